@@ -1,0 +1,3 @@
+from meshrun.cli.main import main
+
+raise SystemExit(main())

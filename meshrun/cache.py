@@ -1,0 +1,40 @@
+"""The folder for what can always be made again: tokenized files and compiled programs."""
+
+import atexit
+import contextlib
+import functools
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+from meshrun import console
+
+MAX_BYTES = 50 * 2**30  # For each kind of entry.
+
+
+def folder(kind: str) -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    path = Path(os.environ.get("MESHRUN_CACHE_DIR") or Path(home, "meshrun"), kind)
+    with contextlib.suppress(OSError):
+        path.mkdir(parents=True, exist_ok=True)
+    return path if path.is_dir() and os.access(path, os.W_OK) else _temporary(path)
+
+
+def trim(kind: str, keep: Path) -> None:
+    """Removes the entries used longest ago, until the rest are within the limit."""
+    with contextlib.suppress(OSError):  # Another run may be trimming too.
+        entries = sorted(folder(kind).iterdir(), key=lambda path: -path.stat().st_mtime)
+        total = 0
+        for entry in entries:
+            total += entry.stat().st_size
+            if total > MAX_BYTES and entry != keep:
+                entry.unlink()
+
+
+@functools.cache
+def _temporary(unwritable: Path) -> Path:
+    console.notice(f"Cannot write to {unwritable}, so nothing is kept. Set MESHRUN_CACHE_DIR.")
+    path = tempfile.mkdtemp(prefix="meshrun-")
+    atexit.register(shutil.rmtree, path, ignore_errors=True)
+    return Path(path)

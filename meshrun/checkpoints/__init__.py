@@ -1,0 +1,1 @@
+"""Weights on disk: TensorFlow bundles, model directories and Hugging Face folders."""

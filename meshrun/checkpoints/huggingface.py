@@ -1,0 +1,136 @@
+"""T5 models in Hugging Face's format, read as Mesh-TF variables and gin bindings."""
+
+import os
+import re
+import shutil
+import tempfile
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import ml_dtypes  # noqa: F401  Lets numpy, and so safetensors, read bfloat16.
+import numpy as np
+import safetensors
+
+from meshrun import storage
+from meshrun.config.statements import Macro
+from meshrun.errors import UsageError, blame_input
+
+CONFIG = "config.json"
+EMBEDDING = "shared/embedding"
+LOGITS = "decoder/logits/kernel"
+ACTIVATIONS: dict[str, Any] = {"relu": "relu", "gated-gelu": ["gelu", "linear"]}
+MAX_DISTANCE = 128  # Of relative positions; Mesh-TF has it built in.
+_IN_LAYER = re.compile(r"(encoder|decoder)\.block\.(\d+)\.layer\.(\d+)\.(.+)\.weight")
+
+
+def variable_name(key: str) -> str | None:
+    """Mesh-TF's name for one of Hugging Face's weights."""
+    if match := _IN_LAYER.fullmatch(key):
+        stack, block, layer, rest = match.groups()
+        rest = "rms_norm/scale" if rest == "layer_norm" else rest.replace(".", "/")
+        kernel = "/kernel" if rest.startswith("DenseReluDense") else ""
+        return f"{stack}/block_{int(block):03d}/layer_{int(layer):03d}/{rest}{kernel}"
+    return {
+        "shared.weight": EMBEDDING,
+        "lm_head.weight": LOGITS,
+        "encoder.final_layer_norm.weight": "encoder/rms_norm/scale",
+        "decoder.final_layer_norm.weight": "decoder/rms_norm/scale",
+    }.get(key)
+
+
+class HuggingFaceModel:
+    def __init__(self, folder: str, name: str) -> None:
+        self.folder, self.name = folder, name
+        self.config = storage.read_json(os.path.join(folder, CONFIG))
+        self._check_architecture()
+        self._entries: dict[str, tuple[Any, str]] = {}
+        for file in self._open_files():
+            for key in file.keys():  # noqa: SIM118  It is not a dict.
+                self._entries[variable_name(key) or key] = (file, key)
+        self._drop_copies()
+        self.shapes: Mapping[str, tuple[int, ...]] = {
+            variable: tuple(file.get_slice(key).get_shape())[:: 1 if variable == EMBEDDING else -1]
+            for variable, (file, key) in self._entries.items()
+        }
+
+    @property
+    def is_tied(self) -> bool:
+        # Transformers 5 always writes tie_word_embeddings as true, and the truth under this name.
+        return bool(
+            self.config.get("scale_decoder_outputs", self.config.get("tie_word_embeddings", True))
+        )
+
+    def read(self, variable: str) -> np.ndarray:
+        file, key = self._entries[variable]
+        value: np.ndarray = file.get_tensor(key)
+        return value if variable == EMBEDDING else value.T
+
+    def bindings(self) -> dict[str, Any]:
+        """What makes Mesh-TF's defaults into this model."""
+        config = self.config
+        with blame_input(f"{self.name} lacks a setting in its {CONFIG}"):
+            sizes = {name: config[name] for name in ("d_model", "d_ff", "d_kv", "num_heads")}
+            layers, vocab_size = config["num_layers"], config["vocab_size"]
+        decoder_layers = config.get("num_decoder_layers") or layers
+        return sizes | {
+            "num_layers": layers,
+            "decoder/make_layer_stack.num_layers": (
+                Macro("num_layers") if decoder_layers == layers else decoder_layers
+            ),
+            "dropout_rate": config.get("dropout_rate", 0.1),
+            "DenseReluDense.activation": ACTIVATIONS[config.get("feed_forward_proj", "relu")],
+            "SelfAttention.relative_attention_type": "bias_shared",
+            "SelfAttention.relative_attention_num_buckets": config.get(
+                "relative_attention_num_buckets", 32
+            ),
+            "sublayer_rms_norm.epsilon": config.get("layer_norm_epsilon", 1e-6),
+            "Unitransformer.positional_embedding": False,
+            "Unitransformer.shared_embedding_and_softmax_weights": self.is_tied,
+            # Rounding up to the table's own size also fits a table that was resized.
+            "Unitransformer.vocab_divisor": 128 if vocab_size % 128 == 0 else vocab_size,
+        }
+
+    def _check_architecture(self) -> None:
+        for setting, supported in (
+            ("model_type", ("t5", "mt5")),
+            ("feed_forward_proj", tuple(ACTIVATIONS)),
+            ("relative_attention_max_distance", (MAX_DISTANCE,)),
+        ):
+            if self.config.get(setting, supported[0]) not in supported:
+                raise UsageError(
+                    f"{self.name} has {setting} {self.config[setting]!r}, and meshrun imports only "
+                    f"{' or '.join(map(repr, supported))}. Choose a T5 1.0 or 1.1 model."
+                )
+
+    def _open_files(self) -> list[Any]:
+        names = [
+            n for n in storage.names_in(self.folder) if re.fullmatch(r"model.*\.safetensors", n)
+        ]
+        if not names:
+            raise UsageError(
+                f"{self.name} has no model.safetensors, and meshrun does not unpickle .bin files. "
+                "Load it in Transformers and call save_pretrained."
+            )
+        with blame_input(f"Cannot read the weights of {self.name}", "Download or copy it again."):
+            return [safetensors.safe_open(self._local(name), "numpy") for name in names]
+
+    def _local(self, name: str) -> str:
+        path = os.path.join(self.folder, name)
+        if storage.is_local(path):
+            return path
+        folder = tempfile.mkdtemp(prefix="meshrun-")  # safetensors maps only local files.
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        storage.gfile.copy(path, os.path.join(folder, name))
+        return os.path.join(folder, name)
+
+    def _drop_copies(self) -> None:
+        """A file may hold the embedding under any of the names that share it."""
+        aliases = ["encoder.embed_tokens.weight", "decoder.embed_tokens.weight"]
+        for alias in aliases + [LOGITS] * self.is_tied:
+            if alias in self._entries:
+                self._entries.setdefault(EMBEDDING, self._entries.pop(alias))
+        # Early conversions of T5 1.0 carry this table, which no model reads.
+        self._entries.pop(
+            "decoder/block_000/layer_001/EncDecAttention/relative_attention_bias", None
+        )

@@ -1,0 +1,116 @@
+"""Groups of flags, and a parser that fails with one message."""
+
+import argparse
+import math
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from meshrun.config import options
+from meshrun.errors import UsageError, suggest
+from meshrun.layout.precision import DTYPES
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, prog: str, description: str) -> None:
+        formatter = argparse.RawDescriptionHelpFormatter
+        super().__init__(prog, None, description, allow_abbrev=False, formatter_class=formatter)
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See `{self.prog} --help`.")
+
+    def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
+        flags, unknown = self.parse_known_args(map(self._from_absl, arguments))
+        if unknown:
+            name = unknown[0].partition("=")[0]
+            hint = suggest(name, self._option_string_actions)
+            raise UsageError(f"{self.prog} has no flag {name}.{hint} See `{self.prog} --help`.")
+        return flags
+
+    def _from_absl(self, argument: str) -> str:
+        """The original's flags may also be written -flag and, for switches, --noflag."""
+        name = re.match(r"--?(no)?(\w+)", argument)
+        known = self._option_string_actions
+        if name and name[1] and f"--no{name[2]}" not in known and f"--{name[2]}" in known:
+            return f"--{name[2]}=false"
+        return f"-{argument}" if f"-{argument.partition('=')[0]}" in known else argument
+
+
+def count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {text!r}")
+    return int(text)
+
+
+def amount(text: str) -> float:
+    try:
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"must be a number of at least 0, not {text!r}")
+
+
+def comma_list(text: str) -> list[str]:
+    return [item.strip() for item in text.split(",") if item.strip()]
+
+
+def _truth(text: str) -> bool:
+    if text.lower() not in ("true", "false", "1", "0"):
+        raise argparse.ArgumentTypeError(f"must be true or false, not {text!r}")
+    return text.lower() in ("true", "1")
+
+
+def add_switch(add: Callable[..., Any], name: str, text: str) -> None:
+    add(name, type=_truth, nargs="?", const=True, metavar="BOOL", help=text)
+
+
+def add_options(parser: Parser, *groups: str) -> None:
+    """The flag of each of meshrun's own settings in these groups."""
+    for group in groups:
+        add = parser.add_argument_group(group).add_argument
+        for name, field in options.FIELDS.items():
+            rules = field.metadata
+            if rules["group"] != group:
+                continue
+            text = rules["help"] + (f" (default: {field.default})" if field.default else "")
+            if rules["kind"] is bool:
+                add_switch(add, f"--{name}", text)
+            else:
+                add(f"--{name}", type=rules["kind"], choices=rules.get("choices"), help=text)
+
+
+def add_common(parser: Parser) -> None:
+    add = parser.add_argument_group("the original's flags").add_argument
+    many = {"action": "append", "default": []}
+    lists = {"type": comma_list, "action": "extend", "default": [], "metavar": "A,B"}
+    add("--model_dir", help="where checkpoints, config and metrics go")
+    add("--gin_file", **many, help="a gin file; t5's and meshrun's are found by name")
+    add("--gin_param", **many, help="a gin binding, applied after every file")
+    add("--gin_location_prefix", **lists, help="more folders to search for gin files")
+    add("--module_import", **many, help="a module that registers tasks or layers")
+    add("--t5_tfds_data_dir", help="where TensorFlow Datasets keeps its data")
+    add("--additional_task_cache_dirs", **lists, help="more folders of cached tasks")
+    add("--additional_deprecated_gin_references", **lists, help="gin names to drop")
+    add_switch(add, "--skip_all_gin_unknowns", "skip gin names that do not exist")
+    add("--batch_size", type=count, help="sequences in a batch, over all devices")
+    add("--input_sequence_length", type=count, metavar="N", help="tokens in a row of inputs")
+    add("--target_sequence_length", type=count, metavar="N", help="tokens in a row of targets")
+    add_options(parser, "run", "devices")
+    parser.add_argument("--precision", choices=DTYPES, help="of activations")
+    add_switch(parser.add_argument, "--verbose", "show library logs and tracebacks")
+
+
+def add_pretrained(parser: Parser) -> None:
+    parser.add_argument(
+        "--pretrained", help="a hub name, a Hugging Face folder, or a Mesh-TF checkpoint or folder"
+    )
+
+
+def add_training(parser: Parser) -> None:
+    add_pretrained(parser)
+    parser.add_argument("--train_file", action="append", help="a file of pairs, or a glob pattern")
+    parser.add_argument(
+        "--learning_rate", type=amount, help="a constant rate (default with --pretrained: 0.001)"
+    )
+    add_options(parser, "training", "files")

@@ -1,0 +1,47 @@
+"""Keeps the libraries' start-up chatter off the console."""
+
+import contextlib
+import importlib
+import logging
+import os
+import sys
+import tempfile
+import warnings
+from collections.abc import Iterator
+
+
+def load_libraries(verbose: bool) -> None:
+    """Imports TensorFlow and the rest, which takes seconds; --help never gets here."""
+    if verbose:
+        logging.basicConfig(level=logging.INFO)
+        importlib.import_module("meshrun.compat")
+        return
+    for variable in ("TF_CPP_MIN_LOG_LEVEL", "TPU_STDERR_LOG_LEVEL", "GLOG_minloglevel"):
+        os.environ.setdefault(variable, "3")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    warnings.simplefilter("ignore")
+    with _stderr_held_back():
+        importlib.import_module("meshrun.compat")
+    for name in ("tensorflow", "absl", "jax", "jax._src.xla_bridge"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+
+
+@contextlib.contextmanager
+def _stderr_held_back() -> Iterator[None]:
+    """TensorFlow's C++ code writes before it has read its log level. Shown if the import fails."""
+    sys.stderr.flush()
+    with tempfile.TemporaryFile() as held:
+        original = os.dup(2)
+        os.dup2(held.fileno(), 2)
+        try:
+            yield
+        except Exception:
+            held.seek(0)
+            os.write(original, held.read())
+            raise
+        finally:
+            sys.stderr.flush()
+            os.dup2(original, 2)
+            os.close(original)

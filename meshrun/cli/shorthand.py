@@ -1,0 +1,59 @@
+"""Flags as the gin bindings that they stand for."""
+
+import argparse
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from meshrun.config import options
+from meshrun.config.origin import CHOSEN, Origin, Source
+from meshrun.config.request import Request
+from meshrun.config.statements import Assignment, Reference
+
+_BINDINGS = {
+    "batch_size": "run.batch_size",
+    "precision": "get_variable_dtype.activation_dtype",
+    "learning_rate": "run.learning_rate_schedule",
+    "train_file": "tsv_dataset_fn.filename",
+    **{name: options.PREFIX + name for name in options.FIELDS},
+}
+
+
+def from_flag(flag: str, name: str, value: Any) -> Assignment:
+    return Assignment(name, value, Origin(Source.COMMAND, f"--{flag}"))
+
+
+def request_from(flags: argparse.Namespace, command: Sequence[str]) -> Request:
+    given = {name: value for name, value in vars(flags).items() if value is not None}
+    bindings = [
+        from_flag(flag, name, given[flag]) for flag, name in _BINDINGS.items() if flag in given
+    ]
+    return Request(
+        model_dir=flags.model_dir,
+        pretrained=given.get("pretrained"),
+        gin_files=flags.gin_file,
+        gin_params=flags.gin_param,
+        flags=bindings,
+        gin_location_prefix=flags.gin_location_prefix,
+        module_import=flags.module_import,
+        tfds_data_dir=flags.t5_tfds_data_dir,
+        task_cache_dirs=flags.additional_task_cache_dirs,
+        deprecated_gin_references=flags.additional_deprecated_gin_references,
+        skip_unknown=bool(flags.skip_all_gin_unknowns),
+        lengths=(flags.input_sequence_length, flags.target_sequence_length),
+        command=["meshrun", *command],
+    )
+
+
+def training_request(flags: argparse.Namespace, command: Sequence[str]) -> Request:
+    request = request_from(flags, command)
+    defaults, bindings = [], list(request.flags)
+    if flags.pretrained:
+        defaults.append(Assignment("run.learning_rate_schedule", 0.001, CHOSEN))
+        bindings.append(from_flag("pretrained", "run.init_checkpoint", flags.pretrained))
+    if flags.train_file:
+        reader = Reference("t5.models.mesh_transformer.tsv_dataset_fn")
+        bindings.append(from_flag("train_file", "run.train_dataset_fn", reader))
+    return dataclasses.replace(
+        request, defaults=defaults, flags=bindings, use_saved_config=not flags.gin_file
+    )

@@ -1,0 +1,127 @@
+"""The only place that patches another library. Import TensorFlow, Mesh-TF and t5 from here."""
+
+import contextlib
+import os
+import pathlib
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+
+def _on_google_cloud() -> bool:
+    with contextlib.suppress(OSError):
+        return "Google" in pathlib.Path("/sys/class/dmi/id/product_name").read_text()
+    return False
+
+
+# Anywhere else, TensorFlow would wait on a metadata server that does not exist.
+if not _on_google_cloud():
+    os.environ.setdefault("NO_GCE_CHECK", "true")
+
+import tensorflow as tf
+import tensorflow.compat.v1 as tf1
+from tensorflow.python.framework import ops
+
+# TensorFlow would take the accelerator memory that XLA needs. The call fails where the
+# caller's own code has already run an op, and then it is too late to matter.
+with contextlib.suppress(RuntimeError):
+    tf.config.set_visible_devices([], "GPU")
+
+# Estimator left TensorFlow in 2.16. Mesh-TF and gin name these parts of it at import.
+tf.estimator = tf1.estimator = types.SimpleNamespace(
+    ModeKeys=types.SimpleNamespace(TRAIN="train", EVAL="eval", PREDICT="infer"),
+    SessionRunHook=tf1.train.SessionRunHook,
+    CheckpointSaverListener=tf1.train.CheckpointSaverListener,
+)
+for _name in ("tpu_config", "tpu_estimator"):
+    sys.modules[f"tensorflow.python.tpu.{_name}"] = types.ModuleType(_name)
+
+# Mesh-TF looks for this function where TensorFlow kept it until 2.13.
+ops.register_tensor_conversion_function = tf.register_tensor_conversion_function
+
+# t5.models imports its PyTorch model, and with it torch, which t5 does not require.
+_no_torch: Any = types.ModuleType("t5.models.hf_model")
+_no_torch.HfPyTorchModel = None
+sys.modules.setdefault("t5.models.hf_model", _no_torch)
+
+# Mesh-TF imports pkg_resources, which setuptools has dropped, for a function we never call.
+_lend_pkg_resources = "pkg_resources" not in sys.modules
+if _lend_pkg_resources:
+    sys.modules["pkg_resources"] = types.ModuleType("pkg_resources")
+
+import mesh_tensorflow as mtf
+import seqio
+import t5.data
+import t5.models
+from mesh_tensorflow.transformer import dataset as mtf_dataset
+from mesh_tensorflow.transformer import learning_rate_schedules, transformer
+from mesh_tensorflow.transformer import utils as mtf_utils
+from t5.models import mesh_transformer
+from tensorflow_datasets.core.utils import gcs_utils
+
+if _lend_pkg_resources:
+    del sys.modules["pkg_resources"]
+
+__all__ = [
+    "learning_rate_schedules",
+    "mesh_transformer",
+    "mtf",
+    "mtf_dataset",
+    "mtf_utils",
+    "seqio",
+    "t5",
+    "tf",
+    "tf1",
+    "transformer",
+]
+
+
+def tfds_may_use_gcs(allowed: bool) -> contextlib.AbstractContextManager[Any]:
+    """TFDS looks every data set up on GCS, even one that is already on disk."""
+    return mock.patch.object(gcs_utils, "_is_gcs_disabled", not allowed)
+
+
+def default_vocabulary_from(replacement: Any) -> contextlib.AbstractContextManager[Any]:
+    """t5's tasks have a gs:// vocabulary built in. Makes it act as `replacement`."""
+    load = seqio.SentencePieceVocabulary._model_context
+
+    def load_instead(vocabulary: Any) -> Any:
+        return load(replacement if is_default_vocabulary(vocabulary) else vocabulary)
+
+    return mock.patch.object(seqio.SentencePieceVocabulary, "_model_context", load_instead)
+
+
+def is_default_vocabulary(vocabulary: Any) -> bool:
+    return getattr(vocabulary, "sentencepiece_model_file", None) == t5.data.DEFAULT_SPM_PATH
+
+
+@contextlib.contextmanager
+def recorded_checkpoint_loads() -> Iterator[list[tuple[str, dict[str, Any]]]]:
+    """Collects what `model.initialize()` would load into TensorFlow variables; we have none."""
+    loads: list[tuple[str, dict[str, Any]]] = []
+    with mock.patch.object(tf1.train, "init_from_checkpoint", lambda *call: loads.append(call)):
+        yield loads
+
+
+@contextlib.contextmanager
+def counted_while_loops(iterations: list[Any]) -> Iterator[None]:
+    """Keeps the counters of the enclosing loops in `iterations` while a loop body is traced.
+
+    Mesh-TF's loops have no counter, and a stateless random draw without one repeats itself.
+    """
+    while_loop = tf1.while_loop
+
+    def counted(cond: Callable[..., Any], body: Callable[..., Any], start: Any, **_: Any) -> Any:
+        def counted_body(iteration: Any, state: Any) -> Any:
+            iterations.append(iteration)
+            try:
+                return iteration + 1, tf.nest.pack_sequence_as(state, tf.nest.flatten(body(*state)))
+            finally:
+                iterations.pop()
+
+        return while_loop(lambda _, state: cond(*state), counted_body, (0, start))[1]
+
+    with mock.patch.object(tf1, "while_loop", counted):
+        yield

@@ -1,0 +1,254 @@
+"""Gin's bindings, with the origin of each and a record of which were read."""
+
+import contextlib
+import copy
+import dataclasses
+import difflib
+import importlib
+import inspect
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import gin
+from gin import config as gin_state
+
+from meshrun import console
+from meshrun.config.origin import UNBOUND, Origin, Source
+from meshrun.config.statements import Assignment, Import, Macro, Reference, leaves, map_leaves
+from meshrun.errors import UsageError, blame_input, suggest, summarize
+
+_MACRO = "gin.macro"
+_IMPORT_FIX = "If your own module defines it, name that module with --module_import."
+
+
+class Key(NamedTuple):
+    scope: str
+    selector: str
+    parameter: str
+
+    @classmethod
+    def of(cls, name: str) -> "Key":
+        if "." not in name.rpartition("/")[2]:
+            return cls(name, _MACRO, "value")
+        return cls(*gin_state.ParsedBindingKey.parse(name).scope_selector_arg)
+
+    def __str__(self) -> str:
+        if self.selector == _MACRO:
+            return self.scope
+        name = f"{gin_state._REGISTRY.minimal_selector(self.selector)}.{self.parameter}"
+        return f"{self.scope}/{name}" if self.scope else name
+
+
+@dataclasses.dataclass(frozen=True)
+class Binding:
+    value: Any  # As gin holds it: references and macros are not evaluated.
+    origin: Origin
+
+
+class Bindings:
+    """Owns gin's global config for the length of one run."""
+
+    def __init__(self, skip_unknown: bool = False) -> None:
+        self._skip_unknown = skip_unknown
+        self._table: dict[Key, Binding] = {}
+        self._read: set[Key] = set()
+        self.skipped: list[str] = []
+
+    def apply(self, statement: Assignment | Import) -> None:
+        if isinstance(statement, Import):
+            self._import(statement)
+            return
+        try:
+            key = Key.of(statement.name)
+            value = map_leaves(statement.value, _to_gin)
+        except (ValueError, KeyError) as error:
+            if not self._skip_unknown:
+                raise UsageError(f"{statement.origin}: {_explain(statement, error)}") from error
+            self.skipped.append(statement.name)
+            return
+        if statement.origin.is_users:
+            self._drop_saved_scoped_copies(key)
+        self._table[key] = Binding(value, statement.origin)
+        gin.bind_parameter(tuple(key), value)
+
+    def bind(self, name: str, value: Any, origin: Origin) -> None:
+        self.apply(Assignment(name, value, origin))
+
+    def unbind(self, name: str) -> None:
+        self._remove(Key.of(name))
+
+    def is_bound(self, name: str) -> bool:
+        return Key.of(name) in self._table
+
+    def get(self, name: str, default: Any = None) -> Any:
+        """The evaluated value, or `default` if nothing binds the name."""
+        key = Key.of(name)
+        self._read.add(key)
+        if key not in self._table:
+            return default
+        self._require_macros(key)
+        with blame_input(f"{self._table[key].origin}: cannot evaluate {name}"):
+            return copy.deepcopy(self._table[key].value)
+
+    def peek(self, name: str) -> Any:
+        """The value with macros filled in but no reference evaluated. It does not count as read."""
+        return self._resolved(Key.of(name))
+
+    def refers_to(self, name: str, function: Any) -> bool:
+        value = self.peek(name)
+        if isinstance(value, gin_state.ConfigurableReference):
+            value = value.configurable.wrapper
+        return value is function
+
+    def origin(self, name: str) -> Origin:
+        """The most deliberate origin among the binding and the macros in its value."""
+        origins = [self._table[key].origin for key in self._with_macros(Key.of(name))]
+        return max(origins, key=lambda origin: origin.source, default=UNBOUND)
+
+    def mark_read(self, *names: str) -> None:
+        """For bindings that were considered without being evaluated."""
+        for name in names:
+            self._read.update(self._with_macros(Key.of(name)))
+
+    def items(self) -> list[tuple[Key, Binding]]:
+        return list(self._table.items())
+
+    def settings(self) -> dict[str, tuple[Any, Origin]]:
+        """Every binding that has been read, with macros filled in."""
+        keys = [key for key in self._table if self._was_read(key)]
+        return {str(key): (self._resolved(key), self._table[key].origin) for key in keys}
+
+    def as_gin(self, replaced: Mapping[str, Any], omitted: Iterable[str]) -> str:
+        """The whole config as a gin file, with some bindings replaced and some left out."""
+        config = {owner: dict(values) for owner, values in gin_state._CONFIG.items()}
+        for key in map(Key.of, omitted):
+            config.get(key[:2], {}).pop(key.parameter, None)
+        for name, value in replaced.items():
+            key = Key.of(name)
+            config.setdefault(key[:2], {})[key.parameter] = map_leaves(value, _to_gin)
+        return str(gin_state._config_str({owner: v for owner, v in config.items() if v}))
+
+    def report_unread(self) -> None:
+        """Warns of each binding that the user gave and nothing has read."""
+        operative = gin_state._OPERATIVE_CONFIG
+        read = self._read | {Key(*owner, name) for owner in operative for name in operative[owner]}
+        names = sorted({str(key) for key in read if key.selector != "gin.constant"})
+        for key, binding in self._table.items():
+            if binding.origin.is_users and not self._was_read(key):
+                nearest = difflib.get_close_matches(str(key), names, n=1, cutoff=0)
+                console.warn(
+                    f"{key} ({binding.origin}) has no effect: nothing in this run reads it. "
+                    f"The nearest name that is read is {nearest[0]}."
+                )
+
+    def _was_read(self, key: Key) -> bool:
+        return key in self._read or any(
+            selector == key.selector
+            and key.parameter in parameters
+            and (not key.scope or f"{scope}/".startswith(f"{key.scope}/"))
+            for (scope, selector), parameters in gin_state._OPERATIVE_CONFIG.items()
+        )
+
+    def _import(self, statement: Import) -> None:
+        try:
+            importlib.import_module(statement.module)
+        except Exception as error:
+            is_absent = isinstance(error, ImportError)
+            if is_absent and (self._skip_unknown or statement.origin.is_inherited):
+                self.skipped.append(f"import {statement.module}")
+                return
+            fix = (
+                "Install it, or add its folder to PYTHONPATH." if is_absent else "Mend the module."
+            )
+            raise UsageError(
+                f"{statement.origin}: cannot import {statement.module}: {summarize(error)}. {fix}"
+            ) from error
+        gin.parse_config(f"import {statement.module}")  # So that a saved config lists it.
+
+    def _drop_saved_scoped_copies(self, key: Key) -> None:
+        # An operative config repeats each value under encoder/ and decoder/, and gin
+        # prefers those copies to anything the user binds without a scope.
+        if key.scope:
+            return
+        for other, binding in self.items():
+            if other.scope and other[1:] == key[1:] and binding.origin.source == Source.SAVED:
+                self._remove(other)
+
+    def _remove(self, key: Key) -> None:
+        if self._table.pop(key, None):
+            del gin_state._CONFIG[key[:2]][key.parameter]
+            if not gin_state._CONFIG[key[:2]]:
+                del gin_state._CONFIG[key[:2]]
+
+    def _with_macros(self, key: Key) -> list[Key]:
+        found = [key] if key in self._table else []
+        for current in found:
+            macros = _macros_in(self._table[current].value)
+            found += [macro for macro in macros if macro in self._table and macro not in found]
+        return found
+
+    def _require_macros(self, key: Key) -> None:
+        for current in self._with_macros(key):
+            for macro in _macros_in(self._table[current].value):
+                if macro not in self._table:
+                    raise UsageError(
+                        f"{self._table[current].origin}: {current} uses %{macro}, which has no "
+                        f'value. Set it with --gin_param="{macro} = ...".'
+                    )
+
+    def _resolved(self, key: Key, through: tuple[Key, ...] = ()) -> Any:
+        if key in through:
+            raise UsageError(f"The macro %{key} is defined by itself. Give it a value.")
+        if key not in self._table:
+            return None
+
+        def fill(leaf: Any) -> Any:
+            macros = _macros_in(leaf)
+            return self._resolved(macros[0], (*through, key)) if macros else leaf
+
+        return map_leaves(self._table[key].value, fill)
+
+
+@contextlib.contextmanager
+def empty_gin_config() -> Iterator[None]:
+    """Sets the caller's gin state aside for a run, and puts it back afterwards."""
+    stores = (gin_state._CONFIG, gin_state._OPERATIVE_CONFIG, gin_state._IMPORTS)
+    before, was_locked = [store.copy() for store in stores], gin.config_is_locked()
+    gin.clear_config()
+    try:
+        yield
+    finally:
+        gin.clear_config()
+        for store, content in zip(stores, before, strict=True):
+            store.update(content)
+        gin_state._set_config_is_locked(was_locked)
+
+
+def _to_gin(leaf: Any) -> Any:
+    return gin_state.parse_value(repr(leaf)) if isinstance(leaf, Reference | Macro) else leaf
+
+
+def _macros_in(value: Any) -> list[Key]:
+    return [
+        Key("/".join(leaf.scopes), _MACRO, "value")
+        for leaf in leaves(value)
+        if isinstance(leaf, gin_state.ConfigurableReference) and leaf.selector == _MACRO
+    ]
+
+
+def _explain(statement: Assignment, error: Exception) -> str:
+    registry = gin_state._REGISTRY
+    references = [leaf.name for leaf in leaves(statement.value) if isinstance(leaf, Reference)]
+    for name in filter(None, [statement.configurable, *references]):
+        name = name.rpartition("/")[2]
+        if not registry.matching_selectors(name):
+            depth = name.count(".") + 1
+            known = {".".join(selector.split(".")[-depth:]) for selector, _ in registry.items()}
+            return f"nothing is called {name}.{suggest(name, known)} {_IMPORT_FIX}"
+    if "have a parameter named" in str(error):
+        function = registry.get_match(statement.configurable).wrapped
+        parameters = [name for name in inspect.signature(function).parameters if name != "self"]
+        known = {f"{statement.configurable}.{name}" for name in parameters}
+        hint = suggest(statement.name, known) or f" It takes {', '.join(parameters)}."
+        return f"{statement.configurable} has no parameter {statement.parameter}.{hint}"
+    return summarize(error)

@@ -1,0 +1,92 @@
+"""Finds gin files and reads them, with their includes, into statements."""
+
+import codecs
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from meshrun import storage
+from meshrun.compat import mtf_utils, t5
+from meshrun.config.origin import Origin, Source
+from meshrun.config.statements import Assignment, Import, Include, parse
+from meshrun.errors import UsageError, suggest
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+# Inside the package in a wheel, beside it in a checkout.
+MESHRUN_GIN = _PACKAGE / "gin" if (_PACKAGE / "gin").is_dir() else _PACKAGE.parent / "gin"
+T5_GIN = Path(t5.models.__file__).parent / "gin"
+MTF_GIN = Path(mtf_utils.__file__).parent / "gin"
+DEFAULTS = str(MTF_GIN / "defaults.gin")
+_WRITTEN_BY_GIN = re.compile(r"^# Parameters for [\w./]+:\s*\n# ={20}", re.MULTILINE)
+
+
+class GinFiles:
+    """Resolves names itself, because gin crashes on some missing relative paths."""
+
+    def __init__(self, location_prefixes: Sequence[str] = ()) -> None:
+        packaged = [T5_GIN, MESHRUN_GIN, MESHRUN_GIN.parent, MTF_GIN]
+        self._folders = ["", *location_prefixes, *map(str, packaged)]
+        self.saved_folders: list[str] = []  # Where each operative config that was read lies.
+
+    def read(self, name: str, included_by: Sequence[str] = ()) -> list[Assignment | Import]:
+        path = self._find(name, included_by)
+        if path in included_by:
+            raise UsageError(
+                f"{name} includes itself, through {included_by[-1]}. Drop one include."
+            )
+        text = _decode(storage.read_bytes(path), path)
+        source = _source_of(path, text)
+        if source == Source.SAVED:
+            self.saved_folders.append(os.path.dirname(path))
+        label = "Mesh-TF's defaults.gin" if path == DEFAULTS else name
+        statements = parse(text, lambda line: Origin(source, f"{label}:{line}"))
+        return self._expand(statements, [*included_by, path])
+
+    def read_binding(self, text: str, where: str = "--gin_param") -> list[Assignment | Import]:
+        return self._expand(parse(text.strip(), lambda _: Origin(Source.COMMAND, where)), [])
+
+    def _expand(
+        self, statements: Sequence[Assignment | Import | Include], chain: Sequence[str]
+    ) -> list[Assignment | Import]:
+        expanded: list[Assignment | Import] = []
+        for statement in statements:
+            if isinstance(statement, Include):
+                expanded += self.read(statement.filename, chain)
+            else:
+                expanded.append(statement)
+        return expanded
+
+    def _find(self, name: str, included_by: Sequence[str]) -> str:
+        # The original's search order, then the folders around the including file.
+        beside = [os.path.dirname(path) for path in included_by[-1:]]
+        folders = [*self._folders, *beside, *map(os.path.dirname, beside)]
+        for folder in folders if storage.is_local(name) else [""]:
+            path = os.path.join(folder, os.path.expanduser(name))
+            if storage.is_file(path):
+                return storage.absolute(path)
+        known = [str(p.relative_to(f)) for f in (T5_GIN, MESHRUN_GIN) for p in f.rglob("*.gin")]
+        needed = f", included by {included_by[-1]}," if included_by else ""
+        raise UsageError(
+            f"The gin file {name}{needed} was not found.{suggest(name, known)} "
+            "Give its full path, or its folder with --gin_location_prefix."
+        )
+
+
+def _decode(content: bytes, path: str) -> str:
+    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = content.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise UsageError(f"The gin file {path} is not UTF-8 text. Save it as UTF-8.") from error
+    return re.sub(r"\r\n?", "\n", text)
+
+
+def _source_of(path: str, text: str) -> Source:
+    if path == DEFAULTS:
+        return Source.DEFAULT
+    if path.startswith((str(T5_GIN), str(MTF_GIN))):
+        return Source.PACKAGED
+    if "operative_config" in os.path.basename(path) or _WRITTEN_BY_GIN.search(text):
+        return Source.SAVED
+    return Source.FILE

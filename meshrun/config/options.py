@@ -1,0 +1,112 @@
+"""meshrun's own settings. Each is a flag, `--seed=1`, and a gin macro, `meshrun/seed = 1`.
+
+They are macros because the original ignores those, and so still reads our operative configs.
+"""
+
+import codecs
+import dataclasses
+from typing import Any
+
+from meshrun.errors import UsageError
+
+PREFIX = "meshrun/"
+_AUTO = ("auto", "yes", "no")
+
+
+def _option(default: Any, kind: type, group: str, text: str, **rules: Any) -> Any:
+    """Rules: `choices`, `least`, `most`, and `saved=False` for what belongs to one launch."""
+    metadata = {"kind": kind, "group": group, "help": text, "saved": True, **rules}
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    seed: int = _option(
+        0, int, "run", "for weights, data order, dropout and sampling", least=0, most=2**31 - 1
+    )
+    vocabulary: str | None = _option(
+        None, str, "run", "a SentencePiece file, a folder or hub name, or 'bytes'", saved=False
+    )
+    extra_ids: int | None = _option(
+        None, int, "run", "sentinel ids to add to --vocabulary (default: 100)", least=0, saved=False
+    )
+    fitted_lengths: bool = _option(False, bool, "internal", "the lengths were fitted to a file")
+
+    device: str = _option(
+        "auto", str, "devices", "where to run", choices=("auto", "cpu", "gpu", "tpu"), saved=False
+    )
+    cpu_devices: int | None = _option(
+        None, int, "devices", "split the CPU into N devices", least=1, most=1024, saved=False
+    )
+    placement: str = _option(
+        "strict",
+        str,
+        "devices",
+        "whether a placement problem stops the run",
+        choices=("strict", "warn"),
+        saved=False,
+    )
+    log_device_placement: bool = _option(
+        False, bool, "devices", "list every variable's shards and every compiled op", saved=False
+    )
+
+    steps: int | None = _option(
+        None, int, "training", "steps, counted from the pretrained checkpoint", least=1, saved=False
+    )
+    epochs: int | None = _option(None, int, "training", "passes over --train_file", least=1)
+    log_every: int = _option(10, int, "training", "steps between lines of metrics", least=1)
+    objective: str | None = _option(
+        None,
+        str,
+        "training",
+        "what to learn from --train_file; all but 'pairs' read plain text",
+        choices=("pairs", "span_corruption", "lm"),
+    )
+    noise_density: float = _option(
+        0.15, float, "training", "share of tokens in corrupted spans", least=0.01, most=0.9
+    )
+    mean_noise_span_length: float = _option(3.0, float, "training", "in tokens", least=1)
+
+    input_column: str | None = _option(None, str, "files", "a name, or a number from 1")
+    target_column: str | None = _option(None, str, "files", "a name, or a number from 1")
+    header: str = _option("auto", str, "files", "whether a row names the columns", choices=_AUTO)
+    quoting: str = _option(
+        "auto", str, "files", "whether cells are quoted as in CSV", choices=_AUTO
+    )
+    encoding: str | None = _option(None, str, "files", "if not UTF-8, UTF-16 or Windows-1252")
+    skip_bad_rows: bool = _option(False, bool, "files", "skip and count rows that cannot be read")
+
+
+FIELDS = {field.name: field for field in dataclasses.fields(Options)}
+
+
+def checked(name: str, value: Any, where: object) -> Any:
+    field = FIELDS[name]
+    kind, rules = field.metadata["kind"], field.metadata
+    if value is None and field.default is None:
+        return None
+    if type(value) is int and (kind is float or name.endswith("_column")):
+        value = kind(value)
+    expected = None
+    if type(value) is not kind:
+        expected = {int: "a whole number", float: "a number", bool: "True or False"}.get(
+            kind, "text"
+        )
+    elif value not in rules.get("choices", [value]):
+        expected = f"one of {', '.join(rules['choices'])}"
+    elif "least" in rules and not value >= rules["least"]:
+        expected = f"at least {rules['least']}"
+    elif "most" in rules and value > rules["most"]:
+        expected = f"at most {rules['most']}"
+    elif name == "encoding" and not _is_encoding(value):
+        expected = "an encoding that Python knows, such as cp1251"
+    if expected:
+        raise UsageError(f"{where}: {name} must be {expected}, not {value!r}.")
+    return value
+
+
+def _is_encoding(name: Any) -> bool:
+    try:
+        return bool(codecs.lookup(name)._is_text_encoding)
+    except LookupError:
+        return False

@@ -1,0 +1,27 @@
+"""A run as it was asked for, on the command line or from Python, before any file is read."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from meshrun.config.statements import Assignment
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    model_dir: str | None
+    pretrained: str | None = None
+    use_saved_config: bool = False  # Start from the model directory's operative config.
+    # These four are applied in this order, after the saved or pretrained settings.
+    defaults: Sequence[Assignment] = ()
+    gin_files: Sequence[str] = ()
+    gin_params: Sequence[str] = ()
+    flags: Sequence[Assignment] = ()
+
+    gin_location_prefix: Sequence[str] = ()
+    module_import: Sequence[str] = ()
+    tfds_data_dir: str | None = None
+    task_cache_dirs: Sequence[str] = ()
+    deprecated_gin_references: Sequence[str] = ()
+    skip_unknown: bool = False
+    lengths: tuple[int | None, int | None] = (None, None)  # Of inputs and targets, from flags.
+    command: Sequence[str] = ()

@@ -1,0 +1,1 @@
+"""Vocabularies, users' files and training batches."""

@@ -1,0 +1,1 @@
+"""What the host has, and what the runtime can use."""

@@ -1,0 +1,173 @@
+"""Starts XLA's runtime and picks the devices for a run."""
+
+import contextlib
+import dataclasses
+import os
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import psutil
+
+from meshrun import console
+from meshrun.devices import hardware
+from meshrun.errors import PlacementError, UsageError, summarize
+
+ACCELERATORS = ("tpu", "gpu")
+_DEVICE_NAME = re.compile(r"(?:.*/)?(?:device:)?(cpu|gpu|tpu):(\d+)", re.IGNORECASE)
+# Split devices take turns on the cores, so one can wait long for another.
+_CPU_COLLECTIVE_FLAGS = (
+    "--xla_cpu_collective_call_warn_stuck_timeout_seconds=3600 "
+    "--xla_cpu_collective_call_terminate_timeout_seconds=7200"
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Devices:
+    usable: tuple[Any, ...]  # Those that the mesh may cover, in order.
+    found: tuple[Any, ...]  # All that could have done the work.
+    are_named: bool = False
+
+    @property
+    def platform(self) -> str:
+        return str(self.usable[0].platform)
+
+    @property
+    def has_bfloat16(self) -> bool:
+        if self.platform == "gpu":  # From Ampere on.
+            return all(float(getattr(d, "compute_capability", 0)) >= 8 for d in self.usable)
+        return self.platform == "tpu"
+
+    @property
+    def memory(self) -> int | None:
+        """Bytes that each device can give a program."""
+        if self.platform == "cpu":
+            return int(psutil.virtual_memory().total) // 2 // len(self.usable)
+        local = [d for d in self.usable if d.process_index == jax.process_index()]
+        limits = [(device.memory_stats() or {}).get("bytes_limit") for device in local]
+        return min(filter(None, limits), default=None)
+
+
+def name_of(device: Any) -> str:
+    return f"{device.platform}:{device.id}"
+
+
+def select(
+    wanted: str, cpu_devices: int | None, names: Sequence[str] | None, strict: bool
+) -> Devices:
+    """`wanted` is --device, and `names` is mesh_devices."""
+    kind, indices = _parse_names(names) if names else (None, [])
+    if cpu_devices and {wanted, kind} & set(ACCELERATORS):
+        raise UsageError(
+            "--cpu_devices rehearses a mesh on the CPU, but --device or mesh_devices asks for "
+            "an accelerator. Drop one of them, or name cpu:0, cpu:1, ... in mesh_devices."
+        )
+    if wanted == "auto":
+        wanted = kind or ("cpu" if cpu_devices else "auto")
+    host = hardware.inspect_host()
+    cpu_count = cpu_devices or (max(indices) + 1 if kind == "cpu" else None)
+    failure = _start(host, wanted, cpu_count)
+    found = {name: _devices(name) for name in ACCELERATORS}
+    for name in ACCELERATORS:
+        is_expected = wanted == name or (wanted == "auto" and host.count(name))
+        if is_expected and not found[name] and not (wanted == "auto" and any(found.values())):
+            _missing(host, name, wanted == name, failure, strict)
+            wanted, kind, indices = "cpu", None, []
+    if kind not in (None, wanted):
+        raise UsageError(f"--device={wanted} contradicts mesh_devices {names}. Drop one of them.")
+    if wanted == "auto":
+        wanted = next((name for name in ACCELERATORS if found[name]), "cpu")
+        if wanted == "cpu":
+            console.say("No GPU or TPU on this host: running on the CPU.")
+    devices = found.get(wanted) or _cpus(cpu_count)
+    return _chosen(devices, indices, strict, others=found["tpu"] + found["gpu"])
+
+
+def _chosen(
+    devices: tuple[Any, ...], indices: list[int], strict: bool, others: tuple[Any, ...]
+) -> Devices:
+    found = tuple(dict.fromkeys(devices + others))
+    if indices and max(indices) >= len(devices):
+        kind = devices[0].platform
+        problem = f"mesh_devices names {kind}:{max(indices)}, but the runtime has {len(devices)}."
+        if kind == "cpu":
+            raise UsageError(f"{problem} Raise --cpu_devices, or drop it.")
+        if strict:
+            raise PlacementError(f"{problem} Name fewer, or check CUDA_VISIBLE_DEVICES.")
+        console.warn(f"{problem} Using those.")
+        indices = []
+    return Devices(tuple(devices[i] for i in indices) or devices, found, are_named=bool(indices))
+
+
+def _parse_names(names: Sequence[str]) -> tuple[str, list[int]]:
+    matches = [match for name in names if (match := _DEVICE_NAME.fullmatch(name.strip()))]
+    kinds, indices = {match[1].lower() for match in matches}, [int(match[2]) for match in matches]
+    if len(kinds) != 1 or len(set(indices)) != len(names):
+        raise UsageError(
+            f"mesh_devices {list(names)} must name different devices of one kind, "
+            "like ['gpu:0', 'gpu:1']."
+        )
+    return kinds.pop(), indices
+
+
+def _start(host: hardware.Host, wanted: str, cpu_count: int | None) -> str:
+    """Starts the runtime if it is not running. Returns an accelerator's complaint, if any."""
+    if "xla_cpu_collective" not in os.environ.get("XLA_FLAGS", ""):
+        os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {_CPU_COLLECTIVE_FLAGS}"
+    if cpu_count:
+        with contextlib.suppress(RuntimeError):  # Running already; `_cpus` checks the number.
+            jax.config.update("jax_num_cpu_devices", cpu_count)
+    # Left to try every plugin, jax would have libtpu look for a cloud metadata server.
+    accelerators = {"tpu": "tpu", "gpu": "cuda"}
+    platforms = [
+        platform
+        for kind, platform in accelerators.items()
+        if wanted in ("auto", kind) and host.count(kind) and not _is_ruled_out(host, kind)
+    ]
+    jax.config.update("jax_platforms", ",".join([*platforms, "cpu"]))
+    try:
+        jax.devices()
+    except RuntimeError as error:
+        jax.config.update("jax_platforms", "cpu")
+        return summarize(error)
+    return ""
+
+
+def _is_ruled_out(host: hardware.Host, kind: str) -> bool:
+    """Only by the user's word or a missing plugin. Any other diagnosis might be wrong."""
+    is_installed = host.cuda_plugin if kind == "gpu" else host.has_libtpu
+    return not is_installed or "JAX_PLATFORMS" in (host.why_unusable(kind) or "")
+
+
+def _devices(kind: str) -> tuple[Any, ...]:
+    try:
+        return tuple(jax.devices(kind))
+    except RuntimeError:
+        return ()
+
+
+def _cpus(count: int | None) -> tuple[Any, ...]:
+    devices = _devices("cpu")
+    if count and count > len(devices):
+        raise UsageError(
+            f"This process started with {console.counted(len(devices), 'CPU device')} and cannot "
+            f"have {count} now. Restart it, and ask for the largest number first."
+        )
+    return devices[:count]
+
+
+def _missing(host: hardware.Host, kind: str, was_asked: bool, failure: str, strict: bool) -> None:
+    cause = host.why_unusable(kind) or (
+        f"{failure or 'it did not start'}. Check the driver, and start a new process."
+    )
+    if was_asked:
+        message = f"A {kind.upper()} was asked for, but {cause}"
+    else:
+        message = (
+            f"This host has a {kind.upper()} that the runtime cannot use: {cause} "
+            "To run on the CPU anyway, use --device=cpu."
+        )
+    if strict:
+        raise PlacementError(message)
+    console.warn(f"{message} Going on with the CPU, because of --placement=warn.")

@@ -1,0 +1,50 @@
+"""Failures that end a run with one message and an exit code, never a traceback."""
+
+import contextlib
+import difflib
+import re
+from collections.abc import Iterable, Iterator
+
+
+class MeshrunError(Exception):
+    """The run cannot go on. The message names the cause and the fix."""
+
+    exit_code = 1
+
+
+class UsageError(MeshrunError, ValueError):
+    """Bad flags, config or data."""
+
+    exit_code = 2
+
+
+class PlacementError(MeshrunError):
+    """The devices that should do the work are missing or idle."""
+
+    exit_code = 3
+
+
+def summarize(error: BaseException) -> str:
+    """A library's message without the call stack and graph details that it appends."""
+    text = str(getattr(error, "message", None) or error)
+    text = re.sub(r"\{\{.*?\}\} ?|\[\[.*?\]\]|\[Op:\w+\]( name: ?)?", "", text)
+    text = re.split(r"\n\s*In call to configurable|\nTraceback|\nStack trace", text)[0]
+    text = " ".join(text.split())
+    return text[:600] or type(error).__name__
+
+
+@contextlib.contextmanager
+def blame_input(what: str, fix: str = "") -> Iterator[None]:
+    """Reports a failure in code that the user's config chose as the user's to mend."""
+    try:
+        yield
+    except (MeshrunError, MemoryError):
+        raise
+    except Exception as error:
+        raise UsageError(f"{what}: {summarize(error).rstrip('.')}. {fix}".strip()) from error
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """' Did you mean ...?' for the closest known name, or nothing."""
+    matches = difflib.get_close_matches(name, sorted(known), n=1)
+    return f" Did you mean {matches[0]}?" if matches else ""

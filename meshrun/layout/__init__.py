@@ -1,0 +1,1 @@
+"""Mesh, batch, microbatch and precision choices. Pure: no TensorFlow, no jax."""

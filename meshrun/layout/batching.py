@@ -1,0 +1,28 @@
+"""Batch and microbatch arithmetic, with the original's meanings."""
+
+from meshrun.errors import UsageError
+from meshrun.layout.mesh import divisors
+
+BatchSpec = tuple[str, int]
+
+
+def global_batch(spec: BatchSpec, longest: int, replicas: int, exact: bool = True) -> int:
+    """Sequences in a batch. A count of tokens is rounded down unless it must be `exact`."""
+    method, amount = spec
+    if method.startswith("tokens"):
+        if exact and amount % longest:
+            nearest = max(1, round(amount / longest)) * longest
+            raise UsageError(
+                f"The batch size {spec} is not a whole number of sequences of {longest} tokens. "
+                f"Use {nearest} tokens, or ('sequences_per_batch', N)."
+            )
+        amount = max(1, amount // longest)
+    return amount * replicas if method.endswith("replica") else amount
+
+
+def microbatch_count(batch_per_replica: int, longest: int, tokens_per_microbatch: int) -> int:
+    """The fewest equal microbatches that keep within the token limit. 0 means no limit."""
+    if not tokens_per_microbatch:
+        return 1
+    limit = max(1, tokens_per_microbatch // longest)
+    return batch_per_replica // max(d for d in divisors(batch_per_replica) if d <= limit)

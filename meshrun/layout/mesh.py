@@ -1,0 +1,97 @@
+"""A mesh of devices, and the rules that split tensor dimensions over it."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Iterable, Sequence
+
+from meshrun.errors import UsageError
+from meshrun.layout.tensors import Dims, TensorSpec
+
+Rules = tuple[tuple[str, str], ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class MeshLayout:
+    axes: Dims
+    rules: Rules  # Pairs of a tensor dimension and the mesh axis that splits it.
+
+    @property
+    def size(self) -> int:
+        return math.prod(size for _, size in self.axes)
+
+    @property
+    def replicas(self) -> int:
+        return self.parts("batch") * self.parts("outer_batch")
+
+    def axis_of(self, dimension: str) -> str | None:
+        """The mesh axis that really splits this dimension, if any."""
+        splitting = (name for name, size in self.axes if size > 1)
+        return next((axis for axis in splitting if (dimension, axis) in self.rules), None)
+
+    def parts(self, dimension: str) -> int:
+        return dict(self.axes).get(self.axis_of(dimension) or "", 1)
+
+    def partition(self, names: Iterable[str]) -> tuple[str | None, ...]:
+        return tuple(map(self.axis_of, names))
+
+    def shard_bytes(self, tensor: TensorSpec) -> int:
+        return tensor.size * tensor.item_bytes // math.prod(map(self.parts, tensor.names))
+
+    def obstacle(self, shapes: Iterable[Dims]) -> str | None:
+        """Why tensors of these shapes cannot be laid out on this mesh; None if they can."""
+        shapes = sorted(shapes)
+        for name, size in sorted({dim for dims in shapes for dim in dims}, key=lambda d: d[::-1]):
+            if size % self.parts(name):
+                axis = f"{self.axis_of(name)}:{self.parts(name)}"
+                return f"the dimension {name} (size {size}) does not divide over {axis}"
+            axes = [a for a, parts in self.axes if parts > 1 and (name, a) in self.rules]
+            if len(axes) > 1:
+                return f"layout_rules split the dimension {name} over both {' and '.join(axes)}"
+        for dims in shapes:
+            for axis, _ in self.axes:
+                names = [name for name, _ in dims if self.axis_of(name) == axis]
+                if len(names) > 1:
+                    return f"layout_rules split {' and '.join(names)} of one tensor over {axis}"
+        return None
+
+    def __str__(self) -> str:
+        return ",".join(f"{name}:{size}" for name, size in self.axes)
+
+
+def parse_shape(text: str) -> Dims:
+    pairs = _pairs(text, r"[1-9]\d*", "mesh_shape", "batch:2,model:2")
+    if len(dict(pairs)) != len(pairs):
+        raise UsageError(f"mesh_shape {text!r} names an axis twice. Give each axis once.")
+    return tuple((name, int(size)) for name, size in pairs) or (("batch", 1),)
+
+
+def parse_rules(text: str) -> Rules:
+    return _pairs(text, r"\w+", "layout_rules", "batch:batch,d_ff:model,heads:model,vocab:model")
+
+
+def meshes_over(device_count: int, rules: Rules) -> list[MeshLayout]:
+    """Every split of the devices into data and model parallelism, most data parallel first."""
+    data_axis = dict(rules).get("batch", "batch")
+    others = [axis for name, axis in rules if name in ("d_ff", "heads", "vocab")]
+    model_axis = next((axis for axis in others if axis != data_axis), None)
+    if model_axis is None:
+        return [MeshLayout(((data_axis, device_count),), rules)]
+    return [
+        MeshLayout(((data_axis, device_count // model), (model_axis, model)), rules)
+        for model in divisors(device_count)
+    ]
+
+
+def divisors(number: int) -> Sequence[int]:
+    small = [d for d in range(1, math.isqrt(number) + 1) if number % d == 0]
+    return sorted({*small, *(number // d for d in small)})
+
+
+def _pairs(text: str, value: str, setting: str, example: str) -> Rules:
+    # Mesh-TF takes commas, semicolons or spaces between pairs, and ':' or '.' within one.
+    items = [item for item in re.split(r"[,;\s]+", text) if item]
+    matches = [re.fullmatch(rf"(\w+)[:.]({value})", item) for item in items]
+    if not all(matches):
+        raise UsageError(f"Cannot read {setting} {text!r}. Write it like '{example}'.")
+    return tuple((match[1], match[2]) for match in matches if match)

@@ -1,0 +1,40 @@
+"""Tensors described by their named dimensions, and what a model needs, as plain numbers."""
+
+import dataclasses
+import math
+
+Dims = tuple[tuple[str, int], ...]
+
+_ITEM_BYTES = {"bool": 1, "bfloat16": 2, "float16": 2, "int64": 8, "float64": 8}
+
+
+@dataclasses.dataclass(frozen=True)
+class TensorSpec:
+    dims: Dims
+    dtype: str
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(name for name, _ in self.dims)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(size for _, size in self.dims)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def item_bytes(self) -> int:
+        return _ITEM_BYTES.get(self.dtype, 4)
+
+
+@dataclasses.dataclass(frozen=True)
+class Footprint:
+    """What a program needs for one sequence of a batch."""
+
+    shapes: frozenset[Dims]  # Of every tensor, without the batch dimension.
+    state: tuple[TensorSpec, ...]  # Weights and optimizer slots.
+    gradients: tuple[TensorSpec, ...]
+    activations: tuple[TensorSpec, ...]  # Those that are alive at the peak.

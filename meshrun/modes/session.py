@@ -1,0 +1,127 @@
+"""Turns a request into a run's configuration, and owns the global state that the run changes."""
+
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from meshrun import compat, console, storage
+from meshrun.checkpoints import bundle, locate
+from meshrun.checkpoints.directory import OPERATIVE_CONFIG, ModelDirectory
+from meshrun.checkpoints.huggingface import HuggingFaceModel
+from meshrun.compat import seqio
+from meshrun.config import gin_files, obsolete, options
+from meshrun.config.bindings import Bindings, empty_gin_config
+from meshrun.config.origin import CHOSEN, Origin, Source
+from meshrun.config.request import Request
+from meshrun.config.run_config import RunConfig
+from meshrun.config.statements import Assignment, Import
+from meshrun.errors import UsageError
+
+Statements = list[Assignment | Import]
+
+
+class Session:
+    def __init__(self, request: Request, cleanup: contextlib.ExitStack) -> None:
+        self.request = request
+        self.cleanup = cleanup  # Unwound when the run ends.
+        self.directory = ModelDirectory(request.model_dir) if request.model_dir else None
+        self._files = gin_files.GinFiles(request.gin_location_prefix)
+        self.bindings = Bindings(request.skip_unknown)
+        self._apply(self._statements())
+        self.config = RunConfig(self.bindings, request.model_dir)
+        self.options = self.config.options
+
+    @property
+    def model_directory(self) -> ModelDirectory:
+        if self.directory is None:
+            raise UsageError("This run needs a model directory. Give --model_dir.")
+        return self.directory
+
+    @property
+    def saved_config_folders(self) -> list[str]:
+        return self._files.saved_folders
+
+    @functools.cached_property
+    def pretrained(self) -> bundle.Bundle | HuggingFaceModel | None:
+        return locate.open_weights(self.request.pretrained) if self.request.pretrained else None
+
+    @functools.cached_property
+    def initial_weights(self) -> bundle.Bundle | HuggingFaceModel | None:
+        name = self.config.init_checkpoint
+        return self.pretrained or (locate.open_weights(name) if name else None)
+
+    def _statements(self) -> Statements:
+        request = self.request
+        statements: Statements = [
+            Import(module, Origin(Source.COMMAND, "--module_import"))
+            for module in request.module_import
+        ]
+        statements += self._files.read(gin_files.DEFAULTS)
+        if self.pretrained:
+            statements += self._pretrained_settings(self.pretrained)
+        elif request.use_saved_config and self.directory:
+            statements += self._saved_settings(self.directory.path)
+        statements += request.defaults
+        for name in request.gin_files:
+            statements += self._files.read(name)
+        for text in request.gin_params:
+            statements += self._files.read_binding(text)
+        return statements + list(request.flags)
+
+    def _saved_settings(self, folder: str) -> Statements:
+        path = os.path.join(folder, OPERATIVE_CONFIG)
+        return self._files.read(path) if storage.is_file(path) else []
+
+    def _pretrained_settings(self, weights: bundle.Bundle | HuggingFaceModel) -> Statements:
+        if isinstance(weights, HuggingFaceModel):
+            origin = Origin(Source.SAVED, f"{weights.name}'s config.json")
+            return [Assignment(name, value, origin) for name, value in weights.bindings().items()]
+        folder = locate.folder_of(weights)
+        saved = self._saved_settings(folder)
+        if not (saved or self.request.gin_files or self.request.gin_params):
+            raise UsageError(
+                f"{folder} has no {OPERATIVE_CONFIG} to say what model it is. "
+                "Name the model with --gin_file, such as models/t5.1.1.base.gin."
+            )
+        # The other run's data options, and lengths fitted to its file, say nothing of this one.
+        names = {s.name for s in saved if isinstance(s, Assignment)}
+        stale = {name for name in names if name.startswith(options.PREFIX)}
+        if options.PREFIX + "fitted_lengths" in names:
+            stale |= {"run.sequence_length", "utils.run.sequence_length"}
+        return [s for s in saved if not (isinstance(s, Assignment) and s.name in stale)]
+
+    def _apply(self, statements: Sequence[Assignment | Import]) -> None:
+        translation = obsolete.translate(statements, self.request.deprecated_gin_references)
+        for statement in translation.statements:
+            self.bindings.apply(statement)
+        for what, names in (
+            ("Translated obsolete names", translation.translated),
+            ("Dropped obsolete names", translation.dropped),
+            ("Skipped as unknown", self.bindings.skipped),
+        ):
+            if names:
+                console.notice(f"{what}: {console.listed(dict.fromkeys(names), 8)}.")
+        if self.bindings.get("pack_dataset.use_custom_ops"):
+            console.notice("use_custom_ops needs tensor2tensor; using plain packing instead.")
+            self.bindings.bind("pack_dataset.use_custom_ops", False, CHOSEN)
+
+
+@contextlib.contextmanager
+def open_session(request: Request) -> Iterator[Session]:
+    if request.module_import and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # Last, so that a stray file cannot hide a library.
+    paths = (request.model_dir, request.tfds_data_dir)
+    with contextlib.ExitStack() as cleanup:
+        cleanup.enter_context(empty_gin_config())
+        cleanup.enter_context(compat.tfds_may_use_gcs(any(map(_is_on_gcs, paths))))
+        if request.tfds_data_dir:
+            seqio.set_tfds_data_dir_override(request.tfds_data_dir)
+        seqio.add_global_cache_dirs(list(request.task_cache_dirs))
+        yield Session(request, cleanup)
+
+
+def _is_on_gcs(path: Any) -> bool:
+    return str(path).startswith("gs://")

@@ -1,0 +1,1 @@
+"""Mesh-TF graphs, lowered to StableHLO and compiled for a mesh."""

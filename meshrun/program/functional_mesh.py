@@ -1,0 +1,135 @@
+"""A Mesh-TF backend that turns a graph into a pure TensorFlow function at global shapes."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from tensorflow.compiler.tf2xla.python import xla
+
+from meshrun import compat
+from meshrun.compat import mtf, tf, tf1
+from meshrun.errors import UsageError
+from meshrun.program import lookups
+from meshrun.program.graph import Computation, Tensors, all_operations, build_graph, is_contraction
+
+LAYOUT_MARKER = "meshrun_layout"
+_PHILOX = tf.random.Algorithm.PHILOX.value
+
+
+def run_computation(
+    computation: Computation,
+    variables: Tensors,
+    inputs: Tensors,
+    counters: Any,
+    *,
+    gather_embeddings: bool,
+    mark_layouts: bool,
+) -> tuple[Tensors, Tensors]:
+    """Traces the computation's outputs and the new values of the variables it assigns.
+
+    `counters` holds the step, the seed and the microbatch: all that a random draw depends on.
+    """
+    built = build_graph(computation, inputs, counters[0])
+    graph = built.mesh.graph
+    if gather_embeddings:
+        for operation in filter(lookups.is_lookup, all_operations(graph.operations)):
+            operation.lower = functools.partial(lookups.lower_lookup, operation)
+    mesh = _FunctionalMesh(variables, counters)
+    lowering_class = _MarkingLowering if mark_layouts else mtf.Lowering
+    with compat.counted_while_loops(mesh.loop_iterations):
+        lowering = lowering_class(graph, {built.mesh: mesh}, autostack=False)
+    outputs = {name: lowering.export_to_tf_tensor(value) for name, value in built.outputs.items()}
+    return outputs, mesh.assigned
+
+
+class _FunctionalMesh(mtf.placement_mesh_impl.PlacementMeshImpl):
+    """A mesh of one device. XLA partitions the result afterwards."""
+
+    def __init__(self, variables: Tensors, counters: Any) -> None:
+        super().__init__([], [], [""])
+        self.variables = variables
+        self.assigned: Tensors = {}
+        self.loop_iterations: list[Any] = []
+        self._key = tf.bitcast(counters[None, :2], tf.uint64)
+        self._microbatch = counters[2]
+        self._draws = 0
+
+    class LaidOutVariable:
+        def __init__(self, variable: Any, mesh: "_FunctionalMesh") -> None:
+            self._name, self._mesh = variable.name, mesh
+            self.laid_out_tensor = mesh.LaidOutTensor([mesh.variables[self._name]])
+
+        def assign_to_slices(self, assign_fn: Any, values: list[Any]) -> Any:
+            old = self._mesh.assigned.get(self._name, self._mesh.variables[self._name])
+            new = tf.cast(values[0], old.dtype)
+            if assign_fn is mtf.assign_add_slice:
+                new = old + new
+            elif assign_fn is mtf.assign_sub_slice:
+                new = old - new
+            elif assign_fn is not mtf.assign_slice:
+                raise UsageError(
+                    f"{self._name} is assigned by a function of its own. "
+                    "Use mtf.assign, mtf.assign_add or mtf.assign_sub."
+                )
+            self._mesh.assigned[self._name] = new
+            return tf.no_op()
+
+    def slicewise(self, fn: Callable[..., Any], *inputs: Any) -> Any:
+        # The inherited method opens a device and a variable scope per op, which slows tracing.
+        result = fn(*(x.tensor_list[0] if isinstance(x, self.LaidOutTensor) else x for x in inputs))
+        if isinstance(result, tuple):
+            return tuple(self.LaidOutTensor([part]) for part in result)
+        return self.LaidOutTensor([result])
+
+    def import_tf_tensor(self, _x: Any, tf_x: Any) -> Any:
+        return self.LaidOutTensor([tf_x])
+
+    def export_to_tf_tensor(self, _x: Any, laid_out_x: Any) -> Any:
+        return laid_out_x.tensor_list[0]
+
+    def einsum(self, equation: str, *operands: Any) -> Any:
+        return tf.einsum(equation, *operands)
+
+    def Print(self, x: Any, *_: Any, **__: Any) -> Any:  # noqa: N802
+        return x  # A compiled program cannot print, as on the original's TPU path.
+
+    def random(self, shape: Any, tf_fn: Any, kwargs: dict[str, Any]) -> Any:
+        self._draws += 1
+        iteration = functools.reduce(lambda a, b: a * 65537 + b, self.loop_iterations, 0)
+        # Philox counts elements in the first word; the others keep the streams apart.
+        words = tf.stack([[0, self._draws], [self._microbatch, iteration]])
+        stream = {
+            "shape": tf.constant(shape.to_integer_list, tf.int32),
+            "key": self._key,
+            "counter": tf.bitcast(words, tf.uint64),
+            "alg": _PHILOX,
+        }
+        dtype = tf.as_dtype(kwargs.get("dtype", tf.float32))
+        low, high = kwargs.get("minval", 0), kwargs.get("maxval", 1)
+        if tf_fn is tf1.random.normal:
+            noise = tf.raw_ops.StatelessRandomNormalV2(**stream, dtype=dtype)
+            noise = noise * kwargs.get("stddev", 1.0) + kwargs.get("mean", 0.0)
+        elif tf_fn is not tf1.random.uniform:
+            raise UsageError("A layer draws with a function other than mtf's uniform and normal.")
+        elif dtype.is_integer:
+            limits = {"minval": tf.cast(low, dtype), "maxval": tf.cast(high, dtype)}
+            noise = tf.raw_ops.StatelessRandomUniformIntV2(**stream, **limits)
+        else:
+            noise = tf.raw_ops.StatelessRandomUniformV2(**stream, dtype=dtype) * (high - low) + low
+        return self.LaidOutTensor([noise])
+
+
+class _MarkingLowering(mtf.Lowering):
+    """Tags products and reshapes with their dimension names, for the layout rules to act on.
+
+    With only variables and batches sharded, XLA gathers whole expert weights on every device.
+    """
+
+    def set_tensor_lowering(self, tensor: Any, laid_out_tensor: Any) -> None:
+        operation = tensor.operation
+        if is_contraction(operation) or isinstance(operation, mtf.ReshapeOperation):
+            (value,) = laid_out_tensor.tensor_list
+            names = ",".join(tensor.shape.dimension_names)
+            marked = xla.custom_call_v2(LAYOUT_MARKER, [value], [value], names)
+            laid_out_tensor = type(laid_out_tensor)(list(marked))
+        super().set_tensor_lowering(tensor, laid_out_tensor)

@@ -1,0 +1,82 @@
+"""Reads variables, shapes and arithmetic off a Mesh-TF graph, without lowering it."""
+
+import dataclasses
+import math
+from typing import Any
+
+from meshrun.compat import mtf, tf, tf1
+from meshrun.errors import blame_input
+from meshrun.layout.tensors import Dims, Footprint, TensorSpec
+from meshrun.program import lookups
+from meshrun.program.graph import Computation, all_operations, build_graph, is_contraction, spec_of
+
+BUILD_FAILED = "Mesh-TF cannot build the model as gin configures it"
+
+
+@dataclasses.dataclass(frozen=True)
+class Variable(TensorSpec):
+    stored_dtype: str
+    initializer: Any = dataclasses.field(compare=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class Survey:
+    computation: Computation
+    variables: dict[str, Variable]
+    assigned: tuple[str, ...]  # The variables that the graph writes to.
+    outputs: dict[str, TensorSpec]
+    shapes: frozenset[Dims]
+    activations: tuple[TensorSpec, ...]
+    flops: int  # Of matrix products alone; a loop's body counts once.
+
+    def footprint(
+        self, state: tuple[TensorSpec, ...], gradients: tuple[TensorSpec, ...] = ()
+    ) -> Footprint:
+        """For a survey of one sequence."""
+
+        def unbatched(dims: Dims) -> Dims:
+            return tuple(dim for dim in dims if dim[0] not in ("batch", "outer_batch"))
+
+        activations = tuple(TensorSpec(unbatched(a.dims), a.dtype) for a in self.activations)
+        return Footprint(frozenset(map(unbatched, self.shapes)), state, gradients, activations)
+
+
+def survey(computation: Computation) -> Survey:
+    with tf.Graph().as_default(), blame_input(BUILD_FAILED):
+        inputs = {
+            name: tf1.placeholder(spec.dtype, spec.shape)
+            for name, spec in computation.inputs.items()
+        }
+        built = build_graph(computation, inputs, tf1.placeholder(tf.int32, []))
+    graph = built.mesh.graph
+    operations = list(all_operations(graph.operations))
+    products = [op for op in operations if is_contraction(op) and not lookups.is_lookup(op)]
+    assignments = [op for op in operations if isinstance(op, mtf.Assign)]
+    return Survey(
+        computation,
+        variables={
+            variable.name: Variable(
+                spec_of(variable.value).dims,
+                variable.slice_dtype.name,
+                variable.master_dtype.name,
+                built.initializers[variable.name],
+            )
+            for variable in graph.all_variables
+        },
+        assigned=tuple(sorted({v.name for op in assignments for v in op.variables})),
+        outputs={name: spec_of(tensor) for name, tensor in built.outputs.items()},
+        shapes=frozenset(spec_of(tensor).dims for op in operations for tensor in op.outputs),
+        activations=_activations(products),
+        flops=sum(map(_flops, products)),
+    )
+
+
+def _flops(product: Any) -> int:
+    every_dim = {dim for tensor in product.inputs for dim in tensor.shape.dims}
+    return 2 * math.prod(dim.size for dim in every_dim)
+
+
+def _activations(products: list[Any]) -> tuple[TensorSpec, ...]:
+    forward = [op for op in products if "/gradients" not in op.name]
+    specs = map(spec_of, {tensor for op in forward for tensor in op.inputs + op.outputs})
+    return tuple(spec for spec in specs if "batch" in spec.names)

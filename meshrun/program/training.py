@@ -1,0 +1,92 @@
+"""The two Mesh-TF graphs of a training step: one microbatch's gradients, and the update."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from meshrun.compat import mtf, tf, tf1
+from meshrun.errors import UsageError
+from meshrun.layout.tensors import Dims, TensorSpec
+from meshrun.program.graph import Computation, Tensors, shape_of
+from meshrun.program.model import Model, feature_specs
+from meshrun.program.survey import Survey
+
+LOSS = "loss"
+GRADIENT = "gradient of "
+
+
+@dataclasses.dataclass(frozen=True)
+class Training:
+    """Everything about a step but the batch size and the layout."""
+
+    model: Model
+    features: frozenset[str]
+    lengths: Mapping[str, int]
+    optimizer: Callable[..., Any]
+    learning_rate: float | Callable[[Any], Any] | None  # A function takes the step.
+    variable_filter: str | Callable[[Any], Any] | None = None
+    outer_batch: int = 1
+    ensemble_inputs: int | None = None
+
+    def batch_dims(self, sequences: int) -> Dims:
+        ensemble = (("ensemble", self.ensemble_inputs),) if self.ensemble_inputs else ()
+        inner = sequences // self.outer_batch
+        return (*ensemble, ("outer_batch", self.outer_batch), ("batch", inner))
+
+    def gradients(self, microbatch_size: int, microbatches: int) -> Computation:
+        """The loss and gradients of a microbatch, scaled so that their sums are the batch's."""
+
+        def build(mesh: Any, features: Tensors) -> Tensors:
+            features = self.model.as_one_sequence(features)
+            _, loss = self.model.logits_and_loss(features, "train", microbatches)
+            trained = self._trained(mesh.graph.trainable_variables)
+            gradients = mtf.gradients([loss], [variable.value for variable in trained])
+            return {LOSS: loss} | {
+                GRADIENT + variable.name: mtf.to_float(gradient)
+                for variable, gradient in zip(trained, gradients, strict=True)
+                if gradient is not None
+            }
+
+        inputs = feature_specs(self.features, self.batch_dims(microbatch_size), self.lengths)
+        return Computation("gradients", inputs, build)
+
+    def update(self, gradients: Survey) -> Computation:
+        inputs = gradient_specs(gradients)
+
+        def build(mesh: Any, summed: Tensors) -> Tensors:
+            variables = []
+            for key in summed:
+                name = key.removeprefix(GRADIENT)
+                spec = gradients.variables[name]
+                # The optimizer sees float32 weights even when the layers see bfloat16.
+                dtype = mtf.VariableDType(
+                    *map(tf.as_dtype, (spec.stored_dtype, spec.dtype, "float32"))
+                )
+                variables.append(mtf.get_variable(mesh, name, shape_of(spec.dims), dtype).operation)
+            rate = self.learning_rate
+            if callable(rate):
+                rate = rate(tf1.train.get_global_step())
+            self.optimizer(learning_rate=rate).apply_grads(list(summed.values()), variables)
+            if rate is None:  # Adafactor then follows a schedule of its own.
+                return {}
+            return {"learning_rate": mtf.import_tf_tensor(mesh, tf.cast(rate, tf.float32), [])}
+
+        return Computation("update", inputs, build)
+
+    def _trained(self, variables: list[Any]) -> list[Any]:
+        choose = self.variable_filter
+        if isinstance(choose, str):
+            chosen = [variable for variable in variables if re.search(choose, variable.name)]
+        else:
+            chosen = [variable for variable in variables if choose is None or choose(variable)]
+        if not chosen:
+            raise UsageError(
+                f"variable_filter {choose!r} matches no variable, so nothing would be trained. "
+                f"Names look like {variables[-1].name}."
+            )
+        return chosen
+
+
+def gradient_specs(gradients: Survey) -> dict[str, TensorSpec]:
+    return {name: spec for name, spec in gradients.outputs.items() if name != LOSS}

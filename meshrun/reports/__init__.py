@@ -1,0 +1,1 @@
+"""Evidence: placement, metrics and progress."""

@@ -1,0 +1,152 @@
+"""Judges from an executed step whether the mesh's devices did the work. Needs only jax."""
+
+import collections
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+
+from meshrun import console
+from meshrun.devices.runtime import name_of
+from meshrun.reports.trace import Activity
+
+# Updating replicated weights is repeated work too, but far less than this.
+_REPETITION_LIMIT = 1.6
+
+
+@dataclasses.dataclass(frozen=True)
+class Evidence:
+    coordinates: Mapping[Any, Mapping[str, int]]  # Of each device that the plan put in the mesh.
+    found: Sequence[Any]
+    weights: Mapping[str, jax.Array]
+    outputs: Any
+    activity: Mapping[int, Activity]
+    flops_per_device: float | None = None
+    total_flops: float | None = None
+
+
+def judge(evidence: Evidence) -> dict[str, Any]:
+    """The content of placement.json."""
+    devices = list(evidence.coordinates)
+    ran_on = {d for leaf in jax.tree.leaves(evidence.outputs) for d in leaf.sharding.device_set}
+    held = _bytes_held(evidence.weights)
+    # A trace can miss a device that worked, so only missing results prove idleness.
+    idle = [device for device in devices if device not in ran_on]
+    rows = []
+    for device in devices:
+        activity = _activity_of(device, evidence.activity)
+        unseen = 0 if device in idle else None
+        rows.append(
+            {
+                "id": device.id,
+                "kind": device.device_kind,
+                "coordinates": dict(evidence.coordinates[device]),
+                "parameter_bytes": held[device],
+                "ops_executed": len(activity.ops) if activity else unseen,
+                "busy_seconds": activity.busy_seconds if activity else unseen,
+            }
+        )
+    left_out = [name_of(device) for device in evidence.found if device not in devices]
+    warnings = _repetition(evidence)
+    if left_out:
+        warnings.append(
+            f"The mesh leaves out {console.listed(left_out, 16)}. "
+            "Unbind mesh_shape and mesh_devices to use every device."
+        )
+    untraced = [d for d, row in zip(devices, rows, strict=True) if row["ops_executed"] is None]
+    return {
+        "platform": devices[0].platform,
+        "ok": not idle,
+        "traced": not untraced,
+        "verdict": " ".join(
+            [_verdict(devices, idle, untraced), *(f"Warning: {w}" for w in warnings)]
+        ),
+        "warnings": warnings,
+        "left_out": left_out,
+        "flops_per_device": evidence.flops_per_device,
+        "total_flops": evidence.total_flops,
+        "devices": rows,
+    }
+
+
+def show(report: Mapping[str, Any], limit: int = 16) -> None:
+    def cells(row: Mapping[str, Any]) -> list[str]:
+        is_traced = row["ops_executed"] is not None
+        return [
+            f"{report['platform']}:{row['id']}",
+            row["kind"],
+            " ".join(f"{axis}={index}" for axis, index in row["coordinates"].items()),
+            console.size(row["parameter_bytes"]),
+            f"{row['ops_executed']:,}" if is_traced else "not traced",
+            f"{row['busy_seconds'] * 1000:,.1f} ms" if is_traced else "",
+        ]
+
+    rows = report["devices"]
+    console.table(map(cells, rows[:limit]), ["device", "kind", "mesh", "weights", "ops", "busy"])
+    if len(rows) > limit:
+        console.say(f"  and {len(rows) - limit} more in placement.json")
+    console.say(f"Placement {'OK' if report['ok'] else 'FAILED'}: {report['verdict']}")
+
+
+def shards(weights: Mapping[str, jax.Array]) -> dict[str, dict[str, str]]:
+    """For each variable, the slice of it that each device holds."""
+
+    def written(index: tuple[slice, ...]) -> str:
+        parts = (":" if part.start is None else f"{part.start}:{part.stop}" for part in index)
+        return f"[{', '.join(parts)}]"
+
+    return {
+        name: {
+            name_of(device): written(index or ())
+            for device, index in value.sharding.devices_indices_map(value.shape).items()
+        }
+        for name, value in weights.items()
+    }
+
+
+def _activity_of(device: Any, activity: Mapping[int, Activity]) -> Activity | None:
+    if device.process_index != jax.process_index():
+        return None
+    ordinal = device.local_hardware_id
+    return activity.get(device.id if ordinal is None else ordinal)
+
+
+def _bytes_held(weights: Mapping[str, jax.Array]) -> collections.Counter[Any]:
+    held: collections.Counter[Any] = collections.Counter()
+    for value in weights.values():
+        shard = jax.ShapeDtypeStruct(value.sharding.shard_shape(value.shape), value.dtype)
+        held.update(dict.fromkeys(value.sharding.device_set, shard.size * value.dtype.itemsize))
+    return held
+
+
+def _verdict(devices: list[Any], idle: list[Any], untraced: list[Any]) -> str:
+    if idle:
+        return (
+            f"{console.listed(map(name_of, idle))} did no work: the step ran without "
+            f"{len(idle)} of the mesh's {len(devices)} devices. Check mesh_shape and mesh_devices, "
+            "or go on regardless with --placement=warn."
+        )
+    verdict = (
+        f"the step ran on {console.counted(len(devices), f'{devices[0].platform.upper()} device')}"
+    )
+    if devices[0].platform != "cpu":
+        verdict += ", with nothing on the CPU"
+    if untraced:
+        names = console.listed(map(name_of, untraced))
+        verdict += f" ({names} not traced; judged by the executable's devices and output shards)"
+    return f"{verdict}."
+
+
+def _repetition(evidence: Evidence) -> list[str]:
+    if not (evidence.flops_per_device and evidence.total_flops):
+        return []
+    count = len(evidence.coordinates)
+    share = evidence.flops_per_device / evidence.total_flops
+    if share * count < _REPETITION_LIMIT:
+        return []
+    return [
+        f"Devices repeat each other's work: each of {count} does {min(share, 1):.0%} of the "
+        f"step's FLOPs, not {1 / count:.0%}. Check that layout_rules split something over "
+        "every mesh axis."
+    ]

@@ -1,0 +1,47 @@
+"""A progress bar on a terminal, and ordinary log lines anywhere else."""
+
+import time
+
+from tqdm import tqdm
+
+from meshrun import console
+
+_LINE_SECONDS = 30
+_LINES_PER_RUN = 10
+
+
+class Progress:
+    def __init__(self, first_step: int, last_step: int) -> None:
+        self._first, self._last = first_step, last_step
+        self._bar: tqdm | None = None
+        self._start = self._said = 0.0
+
+    def update(self, step: int, loss: float) -> None:
+        now, done = time.monotonic(), step - self._first
+        if done == 1:  # The clock starts here, so that compiling is not taken for training.
+            self._start = now
+            if console.stream().isatty():
+                self._bar = tqdm(total=self._last, initial=step, unit="step", file=console.stream())
+        if self._bar is not None:
+            self._bar.set_postfix_str(f"loss {loss:.4g}", refresh=False)
+            self._bar.update(step - self._bar.n)
+            return
+        stride = max(1, (self._last - self._first) // _LINES_PER_RUN)
+        if (
+            done == 1
+            or done % stride == 0
+            or step == self._last
+            or now - self._said > _LINE_SECONDS
+        ):
+            self._said = now
+            line = f"step {step}/{self._last}  loss {loss:.4g}"
+            if done > 1:
+                pace = (now - self._start) / (done - 1)
+                line += (
+                    f"  {pace:.3g} s/step  {tqdm.format_interval(pace * (self._last - step))} left"
+                )
+            console.say(line)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()

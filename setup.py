@@ -1,0 +1,46 @@
+import re
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+HERE = Path(__file__).parent
+JAX = "0.10.2"  # Exact, because meshrun/program/stablehlo.py uses private parts of it.
+
+setup(
+    name="meshrun",
+    version=re.search(r'__version__ = "(.+)"', (HERE / "meshrun/__init__.py").read_text())[1],
+    description="A gin-configured, device-agnostic runner for T5 on Mesh TensorFlow",
+    long_description=(HERE / "README.md").read_text(),
+    long_description_content_type="text/markdown",
+    python_requires=">=3.11",
+    # gin/ ships inside the package: at the top level it would collide with the gin library.
+    packages=[*find_packages(include=["meshrun*"]), "meshrun.gin"],
+    package_dir={"meshrun": "meshrun", "meshrun.gin": "gin"},
+    package_data={"meshrun.gin": ["*.gin"], "meshrun.demo": ["*.tsv", "*.model"]},
+    entry_points={"console_scripts": ["meshrun = meshrun.cli.main:main"]},
+    install_requires=[
+        "t5==0.9.4",
+        "mesh-tensorflow==0.1.21",
+        "gin-config==0.5.0",
+        "tensorflow==2.22.0",
+        # t5's seqio-nightly pins a tfds-nightly that owns the same files as tensorflow-datasets.
+        # Their versions must agree, and this one needs the next three lines.
+        "seqio-nightly==0.0.18.dev20250227",
+        "tensorflow-datasets==4.9.2",
+        "protobuf<7",
+        "sentencepiece==0.2.1",
+        "importlib_resources",
+        f"jax=={JAX}",
+        "huggingface_hub>=1.0",
+        "numpy>=2.0",
+        "psutil",
+        "safetensors>=0.6",
+        "tabulate",
+        "tqdm",
+    ],
+    extras_require={
+        "cuda": [f"jax[cuda12]=={JAX}"],
+        "tpu": [f"jax[tpu]=={JAX}"],
+        "dev": ["pytest", "pytest-xdist", "hypothesis", "ruff==0.17.8", "mypy==2.5.0", "build"],
+    },
+)
