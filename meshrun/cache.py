@@ -3,14 +3,16 @@
 import atexit
 import contextlib
 import functools
+import hashlib
 import os
 import shutil
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from meshrun import console
 
-MAX_BYTES = 50 * 2**30  # For each kind of entry.
+MAX_BYTES = {"tokens": 50 * 2**30, "modules": 2**30, "compiled": 4 * 2**30}
 
 
 def folder(kind: str) -> Path:
@@ -21,14 +23,33 @@ def folder(kind: str) -> Path:
     return path if path.is_dir() and os.access(path, os.W_OK) else _temporary(path)
 
 
-def trim(kind: str, keep: Path) -> None:
+def remembered(kind: str, key: str, make: Callable[[], bytes]) -> bytes:
+    """What `make` returned for this key before. A damaged entry is made again."""
+    path = folder(kind) / hashlib.sha256(key.encode()).hexdigest()
+
+    def checksum(content: bytes) -> bytes:
+        return hashlib.sha256(key.encode() + content).digest()
+
+    with contextlib.suppress(OSError):
+        entry = path.read_bytes()
+        if entry[:32] == checksum(entry[32:]):
+            path.touch()
+            return entry[32:]
+    content = make()
+    with contextlib.suppress(OSError):  # A full disk costs only time.
+        path.write_bytes(checksum(content) + content)
+    trim(kind, keep=path)
+    return content
+
+
+def trim(kind: str, keep: Path | None = None) -> None:
     """Removes the entries used longest ago, until the rest are within the limit."""
     with contextlib.suppress(OSError):  # Another run may be trimming too.
         entries = sorted(folder(kind).iterdir(), key=lambda path: -path.stat().st_mtime)
         total = 0
         for entry in entries:
             total += entry.stat().st_size
-            if total > MAX_BYTES and entry != keep:
+            if total > MAX_BYTES[kind] and entry != keep:
                 entry.unlink()
 
 

@@ -56,6 +56,10 @@ def prefix_of(folder: str, step: int) -> str:
     return os.path.join(folder, f"model.ckpt-{step}")
 
 
+def step_of(weights: Weights) -> int:
+    return int(weights.read(STEP)) if STEP in weights.shapes else 0
+
+
 def steps_in(folder: str) -> list[int]:
     """From the files themselves: people copy checkpoints without the `checkpoint` file."""
     matches = map(_INDEX.fullmatch, storage.names_in(folder))

@@ -21,6 +21,12 @@ EMBEDDING = "shared/embedding"
 LOGITS = "decoder/logits/kernel"
 ACTIVATIONS: dict[str, Any] = {"relu": "relu", "gated-gelu": ["gelu", "linear"]}
 MAX_DISTANCE = 128  # Of relative positions; Mesh-TF has it built in.
+OUTSIDE_LAYERS = {
+    "shared.weight": EMBEDDING,
+    "lm_head.weight": LOGITS,
+    "encoder.final_layer_norm.weight": "encoder/rms_norm/scale",
+    "decoder.final_layer_norm.weight": "decoder/rms_norm/scale",
+}
 _IN_LAYER = re.compile(r"(encoder|decoder)\.block\.(\d+)\.layer\.(\d+)\.(.+)\.weight")
 
 
@@ -31,12 +37,36 @@ def variable_name(key: str) -> str | None:
         rest = "rms_norm/scale" if rest == "layer_norm" else rest.replace(".", "/")
         kernel = "/kernel" if rest.startswith("DenseReluDense") else ""
         return f"{stack}/block_{int(block):03d}/layer_{int(layer):03d}/{rest}{kernel}"
-    return {
-        "shared.weight": EMBEDDING,
-        "lm_head.weight": LOGITS,
-        "encoder.final_layer_norm.weight": "encoder/rms_norm/scale",
-        "decoder.final_layer_norm.weight": "decoder/rms_norm/scale",
-    }.get(key)
+    return OUTSIDE_LAYERS.get(key)
+
+
+def bindings_for(config: Mapping[str, Any]) -> dict[str, Any]:
+    """What makes Mesh-TF's defaults into the model of this config."""
+    sizes = {name: config[name] for name in ("d_model", "d_ff", "d_kv", "num_heads")}
+    layers, vocab_size = config["num_layers"], config["vocab_size"]
+    decoder_layers = config.get("num_decoder_layers") or layers
+    return sizes | {
+        "num_layers": layers,
+        "decoder/make_layer_stack.num_layers": (
+            Macro("num_layers") if decoder_layers == layers else decoder_layers
+        ),
+        "dropout_rate": config.get("dropout_rate", 0.1),
+        "DenseReluDense.activation": ACTIVATIONS[config.get("feed_forward_proj", "relu")],
+        "SelfAttention.relative_attention_type": "bias_shared",
+        "SelfAttention.relative_attention_num_buckets": config.get(
+            "relative_attention_num_buckets", 32
+        ),
+        "sublayer_rms_norm.epsilon": config.get("layer_norm_epsilon", 1e-6),
+        "Unitransformer.positional_embedding": False,
+        "Unitransformer.shared_embedding_and_softmax_weights": _is_tied(config),
+        # Rounding up to the table's own size also fits a table that was resized.
+        "Unitransformer.vocab_divisor": 128 if vocab_size % 128 == 0 else vocab_size,
+    }
+
+
+def _is_tied(config: Mapping[str, Any]) -> bool:
+    # Transformers 5 always writes tie_word_embeddings as true, and the truth under this name.
+    return bool(config.get("scale_decoder_outputs", config.get("tie_word_embeddings", True)))
 
 
 class HuggingFaceModel:
@@ -54,42 +84,14 @@ class HuggingFaceModel:
             for variable, (file, key) in self._entries.items()
         }
 
-    @property
-    def is_tied(self) -> bool:
-        # Transformers 5 always writes tie_word_embeddings as true, and the truth under this name.
-        return bool(
-            self.config.get("scale_decoder_outputs", self.config.get("tie_word_embeddings", True))
-        )
-
     def read(self, variable: str) -> np.ndarray:
         file, key = self._entries[variable]
         value: np.ndarray = file.get_tensor(key)
         return value if variable == EMBEDDING else value.T
 
     def bindings(self) -> dict[str, Any]:
-        """What makes Mesh-TF's defaults into this model."""
-        config = self.config
         with blame_input(f"{self.name} lacks a setting in its {CONFIG}"):
-            sizes = {name: config[name] for name in ("d_model", "d_ff", "d_kv", "num_heads")}
-            layers, vocab_size = config["num_layers"], config["vocab_size"]
-        decoder_layers = config.get("num_decoder_layers") or layers
-        return sizes | {
-            "num_layers": layers,
-            "decoder/make_layer_stack.num_layers": (
-                Macro("num_layers") if decoder_layers == layers else decoder_layers
-            ),
-            "dropout_rate": config.get("dropout_rate", 0.1),
-            "DenseReluDense.activation": ACTIVATIONS[config.get("feed_forward_proj", "relu")],
-            "SelfAttention.relative_attention_type": "bias_shared",
-            "SelfAttention.relative_attention_num_buckets": config.get(
-                "relative_attention_num_buckets", 32
-            ),
-            "sublayer_rms_norm.epsilon": config.get("layer_norm_epsilon", 1e-6),
-            "Unitransformer.positional_embedding": False,
-            "Unitransformer.shared_embedding_and_softmax_weights": self.is_tied,
-            # Rounding up to the table's own size also fits a table that was resized.
-            "Unitransformer.vocab_divisor": 128 if vocab_size % 128 == 0 else vocab_size,
-        }
+            return bindings_for(self.config)
 
     def _check_architecture(self) -> None:
         for setting, supported in (
@@ -127,7 +129,7 @@ class HuggingFaceModel:
     def _drop_copies(self) -> None:
         """A file may hold the embedding under any of the names that share it."""
         aliases = ["encoder.embed_tokens.weight", "decoder.embed_tokens.weight"]
-        for alias in aliases + [LOGITS] * self.is_tied:
+        for alias in aliases + [LOGITS] * _is_tied(self.config):
             if alias in self._entries:
                 self._entries.setdefault(EMBEDDING, self._entries.pop(alias))
         # Early conversions of T5 1.0 carry this table, which no model reads.

@@ -72,11 +72,6 @@ class Sources:
                 fix = "The vocabulary is of another size: check --vocabulary and --extra_ids."
             source = self.stored[wrong[0]].weights.name
             raise UsageError(f"{source} does not fit the model: {console.listed(found, 3)}. {fix}")
-        if self.wanted and not self.stored.keys() & set(weights):
-            source = next(iter(self.wanted.values()))
-            raise UsageError(
-                f"The filters leave no weight to load from {source.name}. Loosen them."
-            )
         for slot in misshapen:  # Adafactor's, factored another way.
             del self.stored[slot]
 

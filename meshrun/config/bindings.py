@@ -68,6 +68,12 @@ class Bindings:
             return
         if statement.origin.is_users:
             self._drop_saved_scoped_copies(key)
+        before = self._table.get(key)
+        is_flag = (
+            statement.origin.where.startswith("--") and statement.origin.where != "--gin_param"
+        )
+        if is_flag and before and before.origin.where == "--gin_param" and before.value != value:
+            console.notice(f"{statement.origin} takes the place of the --gin_param for {key}.")
         self._table[key] = Binding(value, statement.origin)
         gin.bind_parameter(tuple(key), value)
 
@@ -105,6 +111,9 @@ class Bindings:
         origins = [self._table[key].origin for key in self._with_macros(Key.of(name))]
         return max(origins, key=lambda origin: origin.source, default=UNBOUND)
 
+    def macro_behind(self, name: str) -> str | None:
+        return next((str(key) for key in self._with_macros(Key.of(name))[1:]), None)
+
     def mark_read(self, *names: str) -> None:
         """For bindings that were considered without being evaluated."""
         for name in names:
@@ -121,6 +130,10 @@ class Bindings:
     def as_gin(self, replaced: Mapping[str, Any], omitted: Iterable[str]) -> str:
         """The whole config as a gin file, with some bindings replaced and some left out."""
         config = {owner: dict(values) for owner, values in gin_state._CONFIG.items()}
+        for key, binding in self._table.items():
+            config[key[:2]][key.parameter] = value = map_leaves(binding.value, _as_reference)
+            if str(key) != "run.vocabulary" and not gin_state._is_literally_representable(value):
+                console.notice(f"{key} is a Python object, which the saved config cannot hold.")
         for key in map(Key.of, omitted):
             config.get(key[:2], {}).pop(key.parameter, None)
         for name, value in replaced.items():
@@ -134,7 +147,7 @@ class Bindings:
         read = self._read | {Key(*owner, name) for owner in operative for name in operative[owner]}
         names = sorted({str(key) for key in read if key.selector != "gin.constant"})
         for key, binding in self._table.items():
-            if binding.origin.is_users and not self._was_read(key):
+            if binding.origin.is_users and binding.origin.must_be_read and not self._was_read(key):
                 nearest = difflib.get_close_matches(str(key), names, n=1, cutoff=0)
                 console.warn(
                     f"{key} ({binding.origin}) has no effect: nothing in this run reads it. "
@@ -222,6 +235,21 @@ def empty_gin_config() -> Iterator[None]:
         for store, content in zip(stores, before, strict=True):
             store.update(content)
         gin_state._set_config_is_locked(was_locked)
+
+
+def callers_bindings() -> list[Assignment]:
+    """What the calling program has bound in gin itself."""
+    origin = Origin(Source.COMMAND, "the caller's gin config", must_be_read=False)
+    return [
+        Assignment(str(Key(*owner, parameter)), value, origin)
+        for owner, values in gin_state._CONFIG.items()
+        for parameter, value in values.items()
+    ]
+
+
+def _as_reference(leaf: Any) -> Any:
+    configurable = gin_state._inverse_lookup(leaf) if callable(leaf) else None
+    return _to_gin(Reference(configurable.selector)) if configurable else leaf
 
 
 def _to_gin(leaf: Any) -> Any:

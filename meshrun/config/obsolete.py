@@ -44,6 +44,9 @@ def translate(statements: Sequence[Assignment | Import], also_gone: Sequence[str
         if refers_to_gone and name == "run.vocabulary":
             statement = dataclasses.replace(statement, value=None)
             result.translated.append(f"run.vocabulary = @{_last(value.name)}() to the run's own")
+        elif name.startswith("MtfModel.") and statement.origin.is_users:
+            statement = dataclasses.replace(statement, name=f"run.{statement.parameter}")
+            result.translated.append(f"{name} to {statement.name}")
         elif name in _RENAMED and not refers_to_gone:
             statement = dataclasses.replace(statement, name=_RENAMED[name])
             result.translated.append(f"{name} to {statement.name}")

@@ -50,6 +50,18 @@ class Options:
         False, bool, "devices", "list every variable's shards and every compiled op", saved=False
     )
 
+    tpu: str | None = _option(None, str, "devices", "'local', or this TPU VM's name", saved=False)
+    tpu_zone: str | None = _option(None, str, "devices", "the TPU's zone", saved=False)
+    gcp_project: str | None = _option(None, str, "devices", "the TPU's project", saved=False)
+
+    log_probs: bool = _option(
+        False, bool, "predictions", "add each prediction's log-probability", saved=False
+    )
+    n_best: int = _option(1, int, "predictions", "keep this many beams", least=1, saved=False)
+    num_samples: int = _option(
+        1, int, "predictions", "samples for each input", least=1, saved=False
+    )
+
     steps: int | None = _option(
         None, int, "training", "steps, counted from the pretrained checkpoint", least=1, saved=False
     )

@@ -19,6 +19,7 @@ class Source(enum.IntEnum):
 class Origin:
     source: Source
     where: str
+    must_be_read: bool = True  # False for arguments that several kinds of run share.
 
     @property
     def is_inherited(self) -> bool:

@@ -75,6 +75,14 @@ class RunConfig:
     def text(self, name: str) -> str | None:
         return self.value(name, None, lambda v: isinstance(v, str), "text in quotes") or None
 
+    def path(self, name: str) -> str:
+        """A path that must be given. t5's gin files fill such names with a placeholder."""
+        path = self.text(name)
+        if not path or path.startswith("/path/to/"):
+            macro = self.bindings.macro_behind(name)
+            raise UsageError(f"{name} names no file. Add --gin_param=\"{macro or name} = 'FILE'\".")
+        return path
+
     def function(self, name: str, default: Any = None) -> Any:
         return self.value(name, default, callable, "a reference such as @my_function")
 

@@ -84,8 +84,13 @@ def parse(text: str, origin_of_line: Callable[[int], Origin]) -> list[Statement]
                 statements.append(Include(parsed.filename, origin))
     except SyntaxError as error:
         line = (error.text or "").strip()[:200]
+        reason = (
+            "that is no gin value"
+            if "malformed" in error.msg
+            else error.msg.splitlines()[0].rstrip(".")
+        )
         raise UsageError(
-            f"{origin_of_line(error.lineno or 1)}: cannot parse {line!r}: {error.msg.rstrip('.')}. "
+            f"{origin_of_line(error.lineno or 1)}: cannot parse {line!r}: {reason}. "
             "A binding reads name = value, with text in quotes: MIXTURE_NAME = 'my_task'."
         ) from error
     except (tokenize.TokenError, ValueError, TypeError) as error:

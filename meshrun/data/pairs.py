@@ -75,7 +75,7 @@ class ExampleReader:
         for number, text in self._lines(path):
             if not text.strip():
                 continue
-            if not keys and text.strip().startswith("[") or text.strip() == "{":
+            if (not keys and text.strip().startswith("[")) or text.strip() == "{":
                 raise UsageError(
                     f"{path} is not JSON Lines. Write one {{...}} object on each line."
                 )
@@ -157,7 +157,7 @@ class ExampleReader:
         asked = (self._options.input_column, self._options.target_column)
         if asked[0] and asked[1] and asked[0].isdecimal() and asked[1].isdecimal():
             first, second = int(asked[0]) - 1, int(asked[1]) - 1
-            if first != second and 0 <= min(first, second) and max(first, second) < width:
+            if first != second and min(first, second) >= 0 and max(first, second) < width:
                 return first, second
         used = [i for i in range(width) if any(any(row.cells[i : i + 1]) for row in sample)]
         if not any(asked) and (width == 2 or len(used) == 2):

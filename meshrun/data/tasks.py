@@ -22,5 +22,9 @@ def find(name: Any, origin: object) -> Any:
     return seqio.get_mixture_or_task(name)
 
 
+def needs_download(task: Any) -> bool:
+    return any(isinstance(one.source, seqio.TfdsDataSource) for one in seqio.get_subtasks(task))
+
+
 def _names() -> set[str]:
     return {*seqio.TaskRegistry.names(), *seqio.MixtureRegistry.names()}

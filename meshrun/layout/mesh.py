@@ -59,6 +59,9 @@ class MeshLayout:
         return ",".join(f"{name}:{size}" for name, size in self.axes)
 
 
+ONE_DEVICE = MeshLayout((("batch", 1),), ())
+
+
 def parse_shape(text: str) -> Dims:
     pairs = _pairs(text, r"[1-9]\d*", "mesh_shape", "batch:2,model:2")
     if len(dict(pairs)) != len(pairs):

@@ -22,6 +22,11 @@ class Demand:
     outer_batch: int = 1
     memory_budget: int | None = None  # Bytes on each device.
 
+    def meshes(self) -> list[MeshLayout]:
+        if self.mesh_shape is None:
+            return meshes_over(self.device_count, self.rules)
+        return [MeshLayout(self.mesh_shape, self.rules)]
+
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
@@ -37,10 +42,7 @@ class Plan:
 
 
 def make_plan(demand: Demand, footprint: Footprint) -> Plan:
-    if demand.mesh_shape is None:
-        meshes = meshes_over(demand.device_count, demand.rules)
-    else:
-        meshes = [MeshLayout(demand.mesh_shape, demand.rules)]
+    meshes = demand.meshes()
     batch = batching.global_batch(
         demand.batch, demand.longest, meshes[0].replicas, demand.batch_is_exact
     )
@@ -80,6 +82,6 @@ def _with_microbatches(demand: Demand, footprint: Footprint, mesh: MeshLayout, b
     if demand.tokens_per_microbatch is not None:
         count = batching.microbatch_count(rows, demand.longest, demand.tokens_per_microbatch)
         return plan(count, "as bound")
-    plans = [plan(count, "the fewest that fit") for count in divisors(rows)]
+    plans = [plan(count, "chosen") for count in divisors(rows)]
     budget = demand.memory_budget
     return next((p for p in plans if budget is None or p.estimated_bytes <= budget), plans[-1])

@@ -1,6 +1,7 @@
 """What every mode shares: devices, precision, the plan, and the proof of placement."""
 
 import re
+import shlex
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -9,7 +10,7 @@ import jax
 from meshrun import console, storage
 from meshrun.config.run_config import MICROBATCH_TOKENS
 from meshrun.data.vocabulary import Vocabularies
-from meshrun.devices import runtime
+from meshrun.devices import hardware, runtime
 from meshrun.errors import MeshrunError, PlacementError, UsageError
 from meshrun.layout import mesh as mesh_layout
 from meshrun.layout.plan import Demand, Plan
@@ -31,12 +32,8 @@ class Job:
         self.session, self.mode = session, mode
         self._config, self._bindings = session.config, session.bindings
         self._ignored: list[str] = []
-        options = session.options
-        names = self._config.mesh_devices if self._binds("run.mesh_devices") else None
-        self.devices = runtime.select(
-            options.device, options.cpu_devices, names, options.placement == "strict"
-        )
-        self._mesh_shape = self._bound_mesh_shape()
+        self.devices = self._select_devices()
+        self._mesh_shape = None if mode == "export" else self._bound_mesh_shape()
         self._microbatch_tokens = None
         if mode == "train" and self._binds(MICROBATCH_TOKENS):
             self._microbatch_tokens = self._config.count(MICROBATCH_TOKENS, 0, least=0)
@@ -121,6 +118,22 @@ class Job:
                     f"The model directory is read-only, so {PLACEMENT_FILE} is not saved."
                 )
 
+    def _select_devices(self) -> runtime.Devices:
+        options = self.session.options
+        is_strict = options.placement == "strict"
+        if self.mode == "export":  # It only rewrites weights, whatever mesh trained them.
+            self._bindings.mark_read("run.mesh_shape", "run.mesh_devices")
+            return runtime.select("cpu", None, None, is_strict)
+        wanted = options.device
+        if options.tpu and wanted == "auto" and not options.cpu_devices:
+            wanted = "tpu"
+            if options.tpu != "local" and is_strict and not hardware.inspect_host().tpu_chips:
+                raise PlacementError(_remote_tpu_advice(self.session))
+        elif options.tpu and wanted != "tpu":
+            console.notice(f"Not using --tpu={options.tpu}, because other devices were asked for.")
+        names = self._config.mesh_devices if self._binds("run.mesh_devices") else None
+        return runtime.select(wanted, options.cpu_devices, names, is_strict)
+
     def _binds(self, name: str) -> bool:
         """Whether a mesh, device or microbatch value was chosen for this machine."""
         origin = self._bindings.origin(name)
@@ -176,6 +189,20 @@ class Job:
         elif in_memory not in (None, weights):
             console.notice(f"Keeping weights in float32, not bfloat16 ({memory_origin}).")
         return Precision(activations, weights, dtype("master")[0] or "float32")
+
+
+def _remote_tpu_advice(session: Session) -> str:
+    options = session.options
+    place = {"zone": options.tpu_zone, "project": options.gcp_project}
+    command = [
+        *("gcloud", "compute", "tpus", "tpu-vm", "ssh", str(options.tpu), "--worker=all"),
+        *(f"--{flag}={value}" for flag, value in place.items() if value),
+        f"--command={shlex.join(session.request.command or ['python', 'your_script.py'])}",
+    ]
+    return (
+        f"This host has no TPU, and meshrun runs on the TPU VM itself. With meshrun installed "
+        f"on {options.tpu}, run: {shlex.join(command)}"
+    )
 
 
 def _coordinates(plan: Plan, devices: runtime.Devices) -> dict[Any, dict[str, int]]:

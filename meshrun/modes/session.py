@@ -9,7 +9,7 @@ from typing import Any
 
 from meshrun import compat, console, storage
 from meshrun.checkpoints import bundle, locate
-from meshrun.checkpoints.directory import OPERATIVE_CONFIG, ModelDirectory
+from meshrun.checkpoints.directory import FORMAT_FILE, OPERATIVE_CONFIG, ModelDirectory
 from meshrun.checkpoints.huggingface import HuggingFaceModel
 from meshrun.compat import seqio
 from meshrun.config import gin_files, obsolete, options
@@ -43,6 +43,15 @@ class Session:
     @property
     def saved_config_folders(self) -> list[str]:
         return self._files.saved_folders
+
+    @property
+    def continues_saved_run(self) -> bool:
+        """Whether the saved config is one that the user means to run again as it is."""
+        own = storage.absolute(self.request.model_dir or "")
+        return not self.request.pretrained and any(
+            folder == own or storage.is_file(os.path.join(folder, FORMAT_FILE))
+            for folder in self.saved_config_folders
+        )
 
     @functools.cached_property
     def pretrained(self) -> bundle.Bundle | HuggingFaceModel | None:

@@ -3,15 +3,18 @@
 import collections
 import contextlib
 import dataclasses
+import itertools
 import time
-from typing import Any
+from collections.abc import Iterator
 
 import jax
 import numpy as np
 
 from meshrun import console
 from meshrun.checkpoints.bundle import Bundle
+from meshrun.checkpoints.restore import Sources
 from meshrun.data.batches import Batch, TrainingData, prefetched
+from meshrun.data.vocabulary import Vocabularies
 from meshrun.modes import run_files, training_data
 from meshrun.modes.job import Job
 from meshrun.modes.session import Session
@@ -23,7 +26,24 @@ from meshrun.reports.metrics import MetricsFile
 from meshrun.reports.progress import Progress
 
 
-def train(session: Session) -> None:
+@dataclasses.dataclass(frozen=True)
+class Prepared:
+    """A run that has passed every check, with nothing compiled or written yet."""
+
+    job: Job
+    vocabularies: Vocabularies
+    data: TrainingData
+    setup: Setup
+    step: TrainStep
+    sources: Sources
+    resumed: Resumed | None
+
+    @property
+    def start(self) -> int:
+        return self.resumed.step if self.resumed else self.setup.first_step
+
+
+def prepare(session: Session) -> Prepared:
     session.config.use_options("training")
     directory = session.model_directory
     job = Job(session, "train")
@@ -36,24 +56,32 @@ def train(session: Session) -> None:
     vocabularies = choose_vocabularies(session, training_data.training_task(session), weights)
     data = training_data.open_training_data(session, vocabularies)
     setup = set_up(job, vocabularies, data, resumed)
-    start = resumed.step if resumed else setup.first_step
-    if start >= setup.last_step:
-        console.say(f"Nothing to do: {directory.path} has already finished, at step {start:,}.")
-        return
     step = TrainStep(setup.training, setup.plan, job.device_mesh(setup.plan))
     sources = variable_sources(session, setup, step.variables, step.weights, resumed)
+    return Prepared(job, vocabularies, data, setup, step, sources, resumed)
+
+
+def train(session: Session) -> None:
+    run = prepare(session)
+    directory, setup, step = session.model_directory, run.setup, run.step
+    if run.start >= setup.last_step:
+        console.say(f"Nothing to do: {directory.path} has already finished, at step {run.start:,}.")
+        return
+    run.data.describe()
+    run.job.show_plan(setup.plan, _plan_rows(setup, step, run.start, run.resumed))
+    run.sources.report(step.variables, step.weights)
+    rows = setup.plan.batch_size * (setup.training.ensemble_inputs or 1)
+    batches = run.data.batches(rows, run.resumed.record.get("data") if run.resumed else None)
+    batches = itertools.chain(list(itertools.islice(batches, 1)), batches)  # Bad data fails now.
     directory.prepare_for_training()
-    data.describe()
-    job.show_plan(setup.plan, _plan_rows(setup, step, start, resumed))
-    sources.report(step.variables, step.weights)
-    loop = _Loop(job, setup, step, start)
-    run_files.save_run(session, vocabularies, step, data.lengths, setup.last_step)
+    loop = _Loop(run.job, setup, step, run.start)
+    run_files.save_run(session, run.vocabularies, step, run.data.lengths, setup.last_step)
     session.bindings.report_unread()
     console.say("Compiling the training step...")
     step.compiled  # noqa: B018
-    values = sources.values(step.variables, session.options.seed)
+    values = run.sources.values(step.variables, session.options.seed)
     loop.state = {name: step.mesh.put(value, step.variables[name]) for name, value in values}
-    loop.run(data, resumed.record.get("data") if resumed else None)
+    loop.run(batches)
     console.say(f"Finished at step {setup.last_step:,}. The model is in {directory.path}.")
 
 
@@ -95,9 +123,8 @@ class _Loop:
         self._progress = Progress(start, setup.last_step)
         self.state: Tensors = {}
 
-    def run(self, data: TrainingData, position: dict[str, Any] | None) -> None:
-        rows = self._setup.plan.batch_size * (self._setup.training.ensemble_inputs or 1)
-        placed = ((b, self._step.put_batch(b.features)) for b in data.batches(rows, position))
+    def run(self, data: Iterator[Batch]) -> None:
+        placed = ((batch, self._step.put_batch(batch.features)) for batch in data)
         last = self._setup.last_step
         with contextlib.closing(prefetched(placed)) as batches, contextlib.closing(self._progress):
             for number, (batch, features) in zip(
@@ -141,6 +168,7 @@ class _Loop:
         }
         record = {
             "first_step": self._setup.first_step,
+            "last_step": self._setup.last_step,
             "batch": self._job.session.config.batch_size,
             "batch_size": self._setup.plan.batch_size,
             "data": batch.position,

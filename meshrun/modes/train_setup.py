@@ -15,7 +15,7 @@ from meshrun.layout.plan import Plan, make_plan
 from meshrun.modes import warm_start
 from meshrun.modes.job import Job
 from meshrun.modes.session import Session
-from meshrun.modes.training_data import DATASET_FN
+from meshrun.modes.training_data import DATASET_FN, epochs
 from meshrun.program.train_step import training_footprint
 from meshrun.program.training import Training
 
@@ -111,7 +111,7 @@ def _last_step(session: Session, data: TrainingData, rows: int, plan: Plan, firs
     ends = []
     if settings.steps and steps_origin.source >= bound_origin.source:
         ends.append(first + settings.steps)
-    if settings.epochs and isinstance(data, FileData):
+    if epochs(session) and isinstance(data, FileData):
         ends.append(first + data.steps_for_epochs(rows))
     if ends:
         return min(ends)

@@ -31,7 +31,25 @@ def training_task(session: Session) -> Any:
     bindings = session.bindings
     if not bindings.refers_to(DATASET_FN, mesh_transformer.mesh_train_dataset_fn):
         return None
-    return tasks.find(bindings.get(_TASK_NAME), bindings.origin(_TASK_NAME))
+    return named_task(session, _TASK_NAME)
+
+
+def named_task(session: Session, binding: str) -> Any:
+    """The task that a binding names, unless the name is left over from another run."""
+    bindings = session.bindings
+    name, origin = bindings.get(binding), bindings.origin(binding)
+    if origin.is_users:
+        return tasks.find(name, origin)
+    is_stale = bindings.refers_to(DATASET_FN, mesh_transformer.tsv_dataset_fn)
+    task = tasks.find(name, origin) if tasks.is_registered(name) and not is_stale else None
+    is_same_run = binding == _TASK_NAME and session.continues_saved_run
+    if task is None or (tasks.needs_download(task) and not is_same_run):
+        raise UsageError(
+            f"The mixture {name!r} is inherited from a config, and meshrun does not download or "
+            f"evaluate one unasked. Ask with --gin_param=\"MIXTURE_NAME = '{name}'\" (and "
+            "--module_import for your own task), or use --train_file or --eval_file."
+        )
+    return task
 
 
 def read_options(session: Session) -> ReadOptions:
@@ -52,6 +70,15 @@ def sequence_lengths(session: Session) -> dict[str, int] | None:
     return lengths
 
 
+def epochs(session: Session) -> int | None:
+    """A saved number of epochs gives way to a number of steps that the user asks for now."""
+    origin = session.bindings.origin
+    asks_for_steps = origin("meshrun/steps").is_users or origin("run.train_steps").is_users
+    if session.options.epochs and origin("meshrun/epochs").is_inherited and asks_for_steps:
+        session.bindings.unbind("meshrun/epochs")
+    return session.options.epochs if session.bindings.is_bound("meshrun/epochs") else None
+
+
 def open_training_data(session: Session, vocabularies: Vocabularies) -> TrainingData:
     config, bindings = session.config, session.bindings
     function = config.function(DATASET_FN)
@@ -70,7 +97,7 @@ def open_training_data(session: Session, vocabularies: Vocabularies) -> Training
         session
     ):
         return _file_data(session, vocabularies, lengths, may_fit)
-    if session.options.epochs:
+    if epochs(session):
         raise UsageError("--epochs counts passes over a --train_file. For this data, use --steps.")
     arguments = {
         "sequence_length": lengths,
@@ -129,7 +156,7 @@ def _file_data(
         _require_aligned(store, paths)
     elif kind == "pairs" and may_fit:
         lengths = _fitted(session, store, lengths)
-    return FileData(store, lengths, settings.seed, objective, settings.epochs)
+    return FileData(store, lengths, settings.seed, objective, epochs(session))
 
 
 def _fitted(session: Session, store: TokenStore, limits: dict[str, int]) -> dict[str, int]:

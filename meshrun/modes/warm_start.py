@@ -9,7 +9,7 @@ from meshrun.checkpoints import locate
 from meshrun.checkpoints.bundle import STEP
 from meshrun.checkpoints.restore import Sources
 from meshrun.compat import tf, tf1
-from meshrun.errors import blame_input
+from meshrun.errors import UsageError, blame_input
 from meshrun.modes.session import Session
 from meshrun.program.model import Model
 
@@ -31,7 +31,12 @@ def initial_sources(session: Session, model: Model, variables: Collection[str]) 
             names = {getattr(v, "name", v).removesuffix(":0"): k for k, v in targets.items()}
             sources.take(locate.open_weights(path), names)
         if weights:
-            sources.take(weights, _selected(session, [*variables, STEP]))
+            selected = _selected(session, [*variables, STEP])
+            if not selected.keys() - {STEP}:
+                raise UsageError(
+                    f"The filters leave no weight to load from {weights.name}. Loosen them."
+                )
+            sources.take(weights, selected)
     return sources
 
 

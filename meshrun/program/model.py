@@ -6,7 +6,7 @@ from typing import Any
 
 from meshrun.compat import mtf, mtf_utils, tf, transformer
 from meshrun.errors import UsageError
-from meshrun.layout.mesh import MeshLayout
+from meshrun.layout.mesh import ONE_DEVICE, MeshLayout
 from meshrun.layout.precision import Precision
 from meshrun.layout.tensors import Dims, TensorSpec
 from meshrun.program.graph import Tensors, shape_of
@@ -20,11 +20,15 @@ class Model:
     input_vocab_size: int
     output_vocab_size: int
     precision: Precision
-    mesh: MeshLayout = MeshLayout((("batch", 1),), ())  # Experts size their groups by it.
+    mesh: MeshLayout = ONE_DEVICE  # Experts size their groups by it.
 
     @property
     def is_language_model(self) -> bool:
         return self.model_type in ("lm", "delimited_lm")
+
+    @property
+    def has_encoder(self) -> bool:
+        return self.model_type in ("bitransformer", "bi_student_teacher")
 
     @property
     def variable_dtype(self) -> Any:

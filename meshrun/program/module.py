@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from meshrun import cache
 from meshrun.compat import tf
 from meshrun.errors import blame_input
 from meshrun.program import stablehlo
@@ -50,6 +51,17 @@ class Module:
 
 
 def lower(survey: Survey, mesh: DeviceMesh) -> Module:
+    """From the cache if the same graph was lowered before."""
+    # A TPU multiplies by a one-hot matrix faster than it scatters.
+    style = {"gather_embeddings": mesh.platform != "tpu", "mark_layouts": mesh.layout.size > 1}
+    fingerprint = survey.fingerprint()
+    if fingerprint is None:
+        return Module(survey, _trace(survey, style))
+    key = repr([fingerprint, style])
+    return Module(survey, cache.remembered("modules", key, lambda: _trace(survey, style)))
+
+
+def _trace(survey: Survey, style: dict[str, bool]) -> bytes:
     computation = survey.computation
     count = len(survey.variables)
 
@@ -59,9 +71,7 @@ def lower(survey: Survey, mesh: DeviceMesh) -> Module:
             dict(zip(survey.variables, arguments[:count], strict=True)),
             dict(zip(computation.inputs, arguments[count:-1], strict=True)),
             arguments[-1],
-            # A TPU multiplies by a one-hot matrix faster than it scatters.
-            gather_embeddings=mesh.platform != "tpu",
-            mark_layouts=mesh.layout.size > 1,
+            **style,
         )
         return [*(outputs[n] for n in survey.outputs), *(assigned[n] for n in survey.assigned)]
 
@@ -71,4 +81,4 @@ def lower(survey: Survey, mesh: DeviceMesh) -> Module:
     with blame_input("The model cannot be lowered to XLA", "Layers may use only ops that XLA has."):
         # The result is the same for every device, and TensorFlow has only a CPU here.
         hlo = function.experimental_get_compiler_ir(*signature)(stage="hlo_serialized")
-    return Module(survey, stablehlo.from_hlo(hlo))
+    return stablehlo.from_hlo(hlo)

@@ -1,13 +1,16 @@
 """Reads variables, shapes and arithmetic off a Mesh-TF graph, without lowering it."""
 
 import dataclasses
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 from meshrun.compat import mtf, tf, tf1
 from meshrun.errors import blame_input
 from meshrun.layout.tensors import Dims, Footprint, TensorSpec
 from meshrun.program import lookups
+from meshrun.program.fingerprint import fingerprint
 from meshrun.program.graph import Computation, all_operations, build_graph, is_contraction, spec_of
 
 BUILD_FAILED = "Mesh-TF cannot build the model as gin configures it"
@@ -28,6 +31,7 @@ class Survey:
     shapes: frozenset[Dims]
     activations: tuple[TensorSpec, ...]
     flops: int  # Of matrix products alone; a loop's body counts once.
+    fingerprint: Callable[[], str | None]
 
     def footprint(
         self, state: tuple[TensorSpec, ...], gradients: tuple[TensorSpec, ...] = ()
@@ -42,7 +46,7 @@ class Survey:
 
 
 def survey(computation: Computation) -> Survey:
-    with tf.Graph().as_default(), blame_input(BUILD_FAILED):
+    with tf.Graph().as_default() as tf_graph, blame_input(BUILD_FAILED):
         inputs = {
             name: tf1.placeholder(spec.dtype, spec.shape)
             for name, spec in computation.inputs.items()
@@ -63,11 +67,12 @@ def survey(computation: Computation) -> Survey:
             )
             for variable in graph.all_variables
         },
-        assigned=tuple(sorted({v.name for op in assignments for v in op.variables})),
+        assigned=tuple(dict.fromkeys(v.name for op in assignments for v in op.variables)),
         outputs={name: spec_of(tensor) for name, tensor in built.outputs.items()},
         shapes=frozenset(spec_of(tensor).dims for op in operations for tensor in op.outputs),
         activations=_activations(products),
         flops=sum(map(_flops, products)),
+        fingerprint=functools.partial(fingerprint, graph.operations, built.outputs, tf_graph),
     )
 
 

@@ -1,0 +1,44 @@
+import os
+import socket
+import tempfile
+
+import pytest
+from hypothesis import settings
+
+# Before any library loads: no cloud look-ups, and one process that can rehearse every mesh.
+os.environ.update(NO_GCE_CHECK="true", TPU_SKIP_MDS_QUERY="1", TF_CPP_MIN_LOG_LEVEL="3")
+os.environ["JAX_NUM_CPU_DEVICES"] = "8"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """All workers share one cache, so that a program is lowered and compiled once."""
+    if "MESHRUN_CACHE_DIR" not in os.environ:
+        folder = tempfile.TemporaryDirectory(prefix="meshrun-tests-")
+        config.add_cleanup(folder.cleanup)
+        os.environ["MESHRUN_CACHE_DIR"] = folder.name
+
+
+@pytest.fixture(autouse=True)
+def no_network(request, monkeypatch):
+    if request.node.get_closest_marker("hub"):
+        return
+    resolve = socket.getaddrinfo
+
+    def loopback_only(host, *args, **kwargs):
+        assert host in ("localhost", "127.0.0.1", "::1", None), f"the test reached for {host}"
+        return resolve(host, *args, **kwargs)
+
+    monkeypatch.setattr(socket, "getaddrinfo", loopback_only)
+
+
+@pytest.fixture(scope="session")
+def tiny_run(tmp_path_factory):
+    """A finished run from a TSV file. Tests that change it must copy it."""
+    import support
+
+    folder = tmp_path_factory.mktemp("tiny") / "model"
+    support.succeed(*support.tiny(folder), "--steps=4", "--log_every=1")
+    return folder
