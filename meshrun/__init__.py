@@ -1,3 +1,11 @@
 """A gin-configured, device-agnostic runner for T5 on Mesh TensorFlow."""
 
 __version__ = "0.1.0"
+
+
+def __getattr__(name: str) -> object:
+    if name == "MtfModel":  # On demand, because it imports TensorFlow.
+        from meshrun.mtf_model import MtfModel
+
+        return MtfModel
+    raise AttributeError(f"module 'meshrun' has no attribute {name!r}")

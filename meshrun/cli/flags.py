@@ -114,3 +114,69 @@ def add_training(parser: Parser) -> None:
         "--learning_rate", type=amount, help="a constant rate (default with --pretrained: 0.001)"
     )
     add_options(parser, "training", "files")
+
+
+def add_checkpoint(parser: Parser) -> None:
+    add_pretrained(parser)
+    parser.add_argument("--checkpoint_step", type=int, help="the step to use (default: the last)")
+
+
+def add_search(parser: Parser) -> None:
+    add = parser.add_argument_group("decoding").add_argument
+    add("--beam_size", type=count, help="beams to search with (default: 1)")
+    add("--temperature", type=amount, help="above 0, sample (default: 0)")
+    add("--keep_top_k", type=int, metavar="K", help="sample from the K likeliest tokens")
+    add("--max_decode_length", type=count, metavar="N", help="the most tokens in a prediction")
+
+
+def add_predict(parser: Parser) -> None:
+    parser.add_argument(
+        "--input_file", default="-", help="one input a line (default: standard input)"
+    )
+    parser.add_argument(
+        "--output_file", default="-", help="text or .jsonl (default: standard output)"
+    )
+    parser.add_argument("--encoding", help=options.FIELDS["encoding"].metadata["help"])
+    add_options(parser, "predictions")
+
+
+def add_score(parser: Parser) -> None:
+    parser.add_argument("--input_file", required=True, help="pairs, or inputs for --target_file")
+    parser.add_argument("--target_file", help="one target a line")
+    parser.add_argument(
+        "--output_file", default="-", help="one score a line (default: standard output)"
+    )
+    add_options(parser, "files")
+
+
+def add_eval(parser: Parser) -> None:
+    data = parser.add_mutually_exclusive_group(required=True)
+    data.add_argument("--eval_file", help="a file of pairs")
+    data.add_argument("--mixture_or_task", help="a seqio task or mixture")
+    parser.add_argument("--eval_split", help="of the task (default: validation)")
+    parser.add_argument("--output_file", help="where to write the metrics as JSON")
+    add_options(parser, "files")
+
+
+def add_export(parser: Parser) -> None:
+    parser.add_argument("--export_dir", required=True, help="a new folder")
+    formats = ("saved_model", "scoring", "huggingface")
+    text = "a SavedModel that predicts (default) or scores, or a Hugging Face folder"
+    parser.add_argument("--format", choices=formats, default=formats[0], help=text)
+
+
+def add_model_api(parser: Parser) -> None:
+    add = parser.add_argument_group("the original's model API").add_argument
+    modes = ("train", "finetune", "eval", "predict", "score", "export_predict", "export_score")
+    add_switch(add, "--use_model_api", "run --mode through MtfModel")
+    add("--mode", choices=modes)
+    add("--checkpoint_mode", choices=("latest", "all", "specific"))
+    add("--checkpoint_steps", type=lambda text: list(map(int, comma_list(text))), metavar="A,B")
+    for name in ("train_steps", "model_parallelism"):
+        add(f"--{name}", type=count, metavar="N")
+    for name in (
+        *("mixture_or_task", "pretrained_model_dir", "eval_summary_dir", "eval_split"),
+        *("input_file", "target_file", "output_file", "export_dir", "tpu_topology", "tpu_job_name"),
+    ):
+        add(f"--{name}", metavar="TEXT")
+    add_options(parser, "predictions")

@@ -19,10 +19,26 @@ class Command:
     action: str  # A function of meshrun.cli.actions, which is slow to import.
 
 
+_DECODING = [flags.add_checkpoint, flags.add_search, flags.add_common]
 COMMANDS = {
+    "demo": Command("train a tiny model on bundled data", [flags.add_common], "demo"),
     "train": Command("train or fine-tune a model", [flags.add_training, flags.add_common], "train"),
+    "predict": Command("predict from lines of text", [flags.add_predict, *_DECODING], "predict"),
+    "score": Command(
+        "score targets given inputs",
+        [flags.add_score, flags.add_checkpoint, flags.add_common],
+        "score",
+    ),
+    "eval": Command(
+        "measure a model on a file or a task", [flags.add_eval, *_DECODING], "evaluate"
+    ),
+    "export": Command(
+        "write a SavedModel or a Hugging Face folder", [flags.add_export, *_DECODING], "export"
+    ),
 }
-_ORIGINAL = Command("", [flags.add_training, flags.add_common], "original")
+_ORIGINAL = Command(
+    "", [flags.add_common, flags.add_model_api, flags.add_search, flags.add_training], "original"
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -46,7 +62,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def parser_for(name: str | None) -> flags.Parser:
     if name:
-        parser = flags.Parser(f"meshrun {name}", COMMANDS[name].summary.capitalize() + ".")
+        parser = flags.Parser(f"meshrun {name}", COMMANDS[name].summary)
     else:
         listing = "\n".join(f"  {name:9}{command.summary}" for name, command in COMMANDS.items())
         parser = flags.Parser(

@@ -15,6 +15,10 @@ _BINDINGS = {
     "precision": "get_variable_dtype.activation_dtype",
     "learning_rate": "run.learning_rate_schedule",
     "train_file": "tsv_dataset_fn.filename",
+    "beam_size": "Bitransformer.decode.beam_size",
+    "temperature": "Bitransformer.decode.temperature",
+    "keep_top_k": "Bitransformer.decode.sampling_keep_top_k",
+    "max_decode_length": "Bitransformer.decode.max_decode_length",
     **{name: options.PREFIX + name for name in options.FIELDS},
 }
 
@@ -57,3 +61,25 @@ def training_request(flags: argparse.Namespace, command: Sequence[str]) -> Reque
     return dataclasses.replace(
         request, defaults=defaults, flags=bindings, use_saved_config=not flags.gin_file
     )
+
+
+def inference_request(
+    flags: argparse.Namespace, command: Sequence[str], selection: str = "run.eval_checkpoint_step"
+) -> Request:
+    request = request_from(flags, command)
+    bindings = list(request.flags)
+    if flags.checkpoint_step is not None:
+        bindings.append(from_flag("checkpoint_step", selection, flags.checkpoint_step))
+    if task := getattr(flags, "mixture_or_task", None):
+        function = Reference("t5.models.mesh_transformer.mesh_eval_dataset_fn")
+        bindings += [
+            from_flag("mixture_or_task", "run.eval_dataset_fn", function),
+            from_flag("mixture_or_task", "mesh_eval_dataset_fn.mixture_or_task_name", task),
+        ]
+    if split := getattr(flags, "eval_split", None):
+        bindings.append(from_flag("eval_split", "run.dataset_split", split))
+    defaults = [
+        Assignment(selection, -1, CHOSEN),
+        Assignment("run.dataset_split", "validation", CHOSEN),
+    ]
+    return dataclasses.replace(request, defaults=defaults, flags=bindings, use_saved_config=True)

@@ -216,6 +216,8 @@ class Bindings:
             return None
 
         def fill(leaf: Any) -> Any:
+            if getattr(leaf, "selector", None) == "gin.constant":
+                return copy.deepcopy(leaf)
             macros = _macros_in(leaf)
             return self._resolved(macros[0], (*through, key)) if macros else leaf
 

@@ -1,0 +1,67 @@
+"""Writes results, one to a line, to a file or to standard output."""
+
+import contextlib
+import json
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator
+
+from meshrun import storage
+from meshrun.errors import UsageError
+
+STANDARD_OUTPUT = "-"
+# Everything that some reader takes for the end of a line.
+_LINE_BREAK = re.compile("\r\n|[\n\r\v\f\x1c-\x1e\x85\u2028\u2029]")
+
+
+@contextlib.contextmanager
+def line_writer(
+    path: str, inputs: Iterable[str] = ()
+) -> Iterator[Callable[[Iterable[object]], None]]:
+    """A file appears only once it is complete."""
+    check_destination(path, inputs)
+    with contextlib.ExitStack() as stack:
+        if path == STANDARD_OUTPUT:
+            file = sys.stdout.buffer
+        elif os.path.exists(path) and (os.path.islink(path) or not os.path.isfile(path)):
+            stack.enter_context(storage.writing(path))
+            file = stack.enter_context(open(path, "wb"))  # A pipe or a link must not be replaced.
+        else:
+            file = stack.enter_context(storage.replacing(path))
+
+        def write(values: Iterable[object]) -> None:
+            file.write("".join(f"{one_line(value)}\n" for value in values).encode())
+            if storage.is_local(path):  # On gs://, a flush uploads the whole file again.
+                file.flush()
+
+        yield write
+
+
+def check_destination(path: str, inputs: Iterable[str]) -> None:
+    if path != STANDARD_OUTPUT and any(_is_same_file(path, other) for other in inputs):
+        raise UsageError(f"The output {path} would overwrite an input. Name another file.")
+    if storage.gfile.isdir(path):
+        raise UsageError(f"The output {path} is a folder. Name a file.")
+
+
+def write_lines(path: str, values: Iterable[object]) -> None:
+    with line_writer(path) as write:
+        write(values)
+
+
+def one_line(value: object) -> str:
+    text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+    return _LINE_BREAK.sub(" ", text)
+
+
+def json_line(record: object) -> str:
+    """JSON leaves a few line breaks unescaped, which `one_line` would turn into spaces."""
+    text = json.dumps(record, ensure_ascii=False)
+    return _LINE_BREAK.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+
+
+def _is_same_file(first: str, second: str) -> bool:
+    if storage.is_local(first) and storage.is_local(second):
+        return os.path.realpath(first) == os.path.realpath(second)
+    return first == second
