@@ -5,6 +5,7 @@ import dataclasses
 import io
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -155,3 +156,64 @@ def training_step(*arguments):
     flags = parser_for("train").parse([str(a) for a in arguments if a != "train"])
     with open_session(shorthand.training_request(flags, [])) as session:
         yield train.prepare(session)
+
+
+@contextlib.contextmanager
+def text_model(*arguments):
+    """The model that `meshrun predict` would use."""
+    from meshrun.cli import shorthand
+    from meshrun.cli.main import parser_for
+    from meshrun.modes import inference_setup
+    from meshrun.modes.session import open_session
+
+    flags = parser_for("predict").parse(["--cpu_devices=1", *map(str, arguments)])
+    with (
+        contextlib.redirect_stdout(io.StringIO()),
+        open_session(shorthand.inference_request(flags, [])) as session,
+    ):
+        run = inference_setup.set_up(session, "predict", only_one=True)
+        run.model.runner.use(next(run.checkpoints).weights)
+        yield run.model
+
+
+def logits(model, inputs, targets):
+    from meshrun.modes.runner import Work
+    from meshrun.program import inference
+
+    features = {"inputs": np.int32(inputs), "targets": np.int32(targets)}
+    work = Work(
+        "logits", inference.logits, {name: value.shape[1] for name, value in features.items()}
+    )
+    return model.runner.run(work, features)["logits"]
+
+
+def to_eos(ids):
+    ids = [int(token) for token in ids]
+    return ids[: ids.index(1) + 1] if 1 in ids else ids
+
+
+_SERVE = """
+import json, sys
+sys.modules.update(dict.fromkeys(["meshrun", "mesh_tensorflow", "t5", "seqio", "gin"]))
+import tensorflow as tf, tensorflow_text
+model = tf.saved_model.load(sys.argv[1], tags=["serve"])
+result = model.signatures["serving_default"](**{k: tf.constant(v) for k, v in json.load(sys.stdin).items()})
+print(json.dumps({k: v.numpy().tolist() for k, v in result.items()}, default=bytes.decode))
+"""
+
+
+def serve_in_plain_tensorflow(folder, **texts):
+    """In a process where meshrun and Mesh-TF cannot be imported."""
+    arguments = [sys.executable, "-c", _SERVE, str(folder)]
+    done = subprocess.run(arguments, input=json.dumps(texts), capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-2000:]
+    return json.loads(done.stdout)
+
+
+def lines(path):
+    return Path(path).read_text(encoding="utf-8").split("\n")[:-1]
+
+
+def copy_of(case, folder):
+    """A reference directory that a run may write into."""
+    return Path(shutil.copytree(REFERENCE / case, folder / case))

@@ -67,7 +67,7 @@ def steps_in(folder: str) -> list[int]:
 
 
 def write(prefix: str, arrays: Mapping[str, np.ndarray]) -> None:
-    parts = []
+    parts: list[str] = []
     with tf.device("CPU"):
         for names in _shards(arrays):
             parts.append(f"{prefix}-part-{len(parts)}")

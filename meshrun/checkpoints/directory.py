@@ -71,7 +71,9 @@ class ModelDirectory:
         try:
             with storage.writing(f"the checkpoint {self.prefix(step)} (earlier ones are whole)"):
                 gfile.makedirs(staging)
-                bundle.write(os.path.join(staging, "ckpt"), {**arrays, bundle.STEP: np.int64(step)})
+                bundle.write(
+                    os.path.join(staging, "ckpt"), {**arrays, bundle.STEP: np.array(step, np.int64)}
+                )
                 self._set_aside(step)
                 storage.write_json(self.prefix(step) + _RECORD_SUFFIX, record)
                 for name in sorted(storage.names_in(staging), key=lambda n: n.endswith(".index")):

@@ -21,7 +21,8 @@ from meshrun.modes import score as score_mode
 from meshrun.modes import train as train_mode
 from meshrun.modes.session import open_session
 
-Flags, Command = argparse.Namespace, Sequence[str]
+Flags = argparse.Namespace
+Command = Sequence[str]
 
 
 def original(flags: Flags, command: Command) -> None:

@@ -82,8 +82,13 @@ def add_options(parser: Parser, *groups: str) -> None:
 
 def add_common(parser: Parser) -> None:
     add = parser.add_argument_group("the original's flags").add_argument
-    many = {"action": "append", "default": []}
-    lists = {"type": comma_list, "action": "extend", "default": [], "metavar": "A,B"}
+    many: dict[str, Any] = {"action": "append", "default": []}
+    lists: dict[str, Any] = {
+        "type": comma_list,
+        "action": "extend",
+        "default": [],
+        "metavar": "A,B",
+    }
     add("--model_dir", help="where checkpoints, config and metrics go")
     add("--gin_file", **many, help="a gin file; t5's and meshrun's are found by name")
     add("--gin_param", **many, help="a gin binding, applied after every file")

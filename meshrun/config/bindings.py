@@ -144,14 +144,15 @@ class Bindings:
     def report_unread(self) -> None:
         """Warns of each binding that the user gave and nothing has read."""
         operative = gin_state._OPERATIVE_CONFIG
-        read = self._read | {Key(*owner, name) for owner in operative for name in operative[owner]}
+        read = self._read | {
+            Key(scope, of, name) for (scope, of), values in operative.items() for name in values
+        }
         names = sorted({str(key) for key in read if key.selector != "gin.constant"})
         for key, binding in self._table.items():
             if binding.origin.is_users and binding.origin.must_be_read and not self._was_read(key):
-                nearest = difflib.get_close_matches(str(key), names, n=1, cutoff=0)
                 console.warn(
                     f"{key} ({binding.origin}) has no effect: nothing in this run reads it. "
-                    f"The nearest name that is read is {nearest[0]}."
+                    f"The nearest name that is read is {_nearest(str(key), names)}."
                 )
 
     def _was_read(self, key: Key) -> bool:
@@ -243,10 +244,17 @@ def callers_bindings() -> list[Assignment]:
     """What the calling program has bound in gin itself."""
     origin = Origin(Source.COMMAND, "the caller's gin config", must_be_read=False)
     return [
-        Assignment(str(Key(*owner, parameter)), value, origin)
-        for owner, values in gin_state._CONFIG.items()
+        Assignment(str(Key(scope, selector, parameter)), value, origin)
+        for (scope, selector), values in gin_state._CONFIG.items()
         for parameter, value in values.items()
     ]
+
+
+def _nearest(name: str, names: list[str]) -> str:
+    if name == "tokens_per_batch" and "run.batch_size" in names:  # Only T5 1.0's configs read it.
+        return "run.batch_size"
+    same_parameter = [other for other in names if other.split(".")[-1] == name.split(".")[-1]]
+    return difflib.get_close_matches(name, same_parameter or names, n=1, cutoff=0)[0]
 
 
 def _as_reference(leaf: Any) -> Any:

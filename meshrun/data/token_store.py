@@ -43,7 +43,7 @@ class Examples:
         return (np.cumsum(flat) - flat).reshape(self.lengths.shape)
 
     @classmethod
-    def of(cls, examples: Sequence[Sequence[Sequence[int]]]) -> "Examples":
+    def of(cls, examples: Sequence[Sequence[Sequence[int] | np.ndarray]]) -> "Examples":
         lengths = np.array([[len(ids) for ids in example] for example in examples], np.int32)
         ids = itertools.chain.from_iterable(itertools.chain.from_iterable(examples))
         return cls(lengths, np.fromiter(ids, np.int32, int(lengths.sum())))
@@ -162,7 +162,8 @@ class _Writer:
         for feature, words in enumerate(self._vocabularies):
             ids = vocabulary.encode(words, [example[feature] for example in chunk])
             self._histograms[feature].update(map(len, ids))
-            self._unknown += sum(row.count(getattr(words, "unk_id", None)) for row in ids)
+            unknown: Any = getattr(words, "unk_id", None)
+            self._unknown += sum(row.count(unknown) for row in ids)
             columns.append(ids)
         encoded = list(zip(*columns, strict=True))
         for start in range(0, len(encoded), BLOCK_EXAMPLES):

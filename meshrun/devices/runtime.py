@@ -115,11 +115,13 @@ def _start(host: hardware.Host, wanted: str, cpu_count: int | None) -> str:
     """Starts the runtime if it is not running. Returns an accelerator's complaint, if any."""
     if "xla_cpu_collective" not in os.environ.get("XLA_FLAGS", ""):
         os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {_CPU_COLLECTIVE_FLAGS}"
-    if not jax.config.jax_compilation_cache_dir:  # jax keys it by program, version and device.
+    if not jax.config.values[
+        "jax_compilation_cache_dir"
+    ]:  # jax keys it by program, version and device.
         cache.trim("compiled")
         jax.config.update("jax_compilation_cache_dir", str(cache.folder("compiled")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
-    if cpu_count and cpu_count > jax.config.jax_num_cpu_devices:
+    if cpu_count and cpu_count > jax.config.values["jax_num_cpu_devices"]:
         with contextlib.suppress(RuntimeError):  # Running already; `_cpus` checks the number.
             jax.config.update("jax_num_cpu_devices", cpu_count)
     # Left to try every plugin, jax would have libtpu look for a cloud metadata server.

@@ -103,7 +103,8 @@ def task_metrics(
     task: task_examples.TaskExamples, predictions: Sequence[Any], are_scores: bool
 ) -> tuple[dict[str, float], list[Any]]:
     """The task's numbers, and any ready-made TensorBoard summaries that its metrics return."""
-    values, summaries, targets = {}, [], task.targets()
+    values: dict[str, float] = {}
+    summaries, targets = [], task.targets()
     for function in task.metric_functions:
         name = getattr(function, "__name__", "a metric")
         if not are_scores and "scores" in inspect.signature(function).parameters:

@@ -1,7 +1,8 @@
 """A Mesh-TF backend that turns a graph into a pure TensorFlow function at global shapes."""
 
+import collections
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tensorflow.compiler.tf2xla.python import xla
@@ -60,7 +61,7 @@ class _FunctionalMesh(mtf.placement_mesh_impl.PlacementMeshImpl):
             self.laid_out_tensor = mesh.LaidOutTensor([mesh.variables[self._name]])
 
         def assign_to_slices(self, assign_fn: Any, values: list[Any]) -> Any:
-            old = self._mesh.assigned.get(self._name, self._mesh.variables[self._name])
+            old = collections.ChainMap(self._mesh.assigned, self._mesh.variables)[self._name]
             new = tf.cast(values[0], old.dtype)
             if assign_fn is mtf.assign_add_slice:
                 new = old + new
@@ -88,6 +89,9 @@ class _FunctionalMesh(mtf.placement_mesh_impl.PlacementMeshImpl):
         return laid_out_x.tensor_list[0]
 
     def einsum(self, equation: str, *operands: Any) -> Any:
+        terms, result = equation.split("->")
+        if len(operands) == 2 and _swap_saves_copying(terms.split(","), result, operands):
+            return tf.einsum(f"{','.join(terms.split(',')[::-1])}->{result}", *operands[::-1])
         return tf.einsum(equation, *operands)
 
     def Print(self, x: Any, *_: Any, **__: Any) -> Any:  # noqa: N802
@@ -117,6 +121,15 @@ class _FunctionalMesh(mtf.placement_mesh_impl.PlacementMeshImpl):
         else:
             noise = tf.raw_ops.StatelessRandomUniformV2(**stream, dtype=dtype) * (high - low) + low
         return self.LaidOutTensor([noise])
+
+
+def _swap_saves_copying(terms: list[str], result: str, operands: Sequence[Any]) -> bool:
+    """A CPU must transpose a left operand whose summed dimensions are not its last.
+
+    That is so for both operands of a weight's gradient, and the smaller is cheaper to move.
+    """
+    must_move = all(term[-1:] in result for term in terms)
+    return must_move and operands[0].shape.num_elements() > operands[1].shape.num_elements()
 
 
 class _MarkingLowering(mtf.Lowering):

@@ -41,8 +41,10 @@ class Survey:
         def unbatched(dims: Dims) -> Dims:
             return tuple(dim for dim in dims if dim[0] not in ("batch", "outer_batch"))
 
+        # Beam search has a vocab dimension with one entry for each part that the mesh makes.
+        shapes = (tuple(dim for dim in dims if dim != ("vocab", 1)) for dims in self.shapes)
         activations = tuple(TensorSpec(unbatched(a.dims), a.dtype) for a in self.activations)
-        return Footprint(frozenset(map(unbatched, self.shapes)), state, gradients, activations)
+        return Footprint(frozenset(map(unbatched, shapes)), state, gradients, activations)
 
 
 def survey(computation: Computation) -> Survey:

@@ -1,0 +1,67 @@
+"""What a user gets from the wheel, outside the checkout."""
+
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+import support
+from support import ROOT, bind, tiny, training_step
+
+_WITHOUT_TORCH = """
+import sys
+sys.modules["torch"] = None
+import meshrun.cli.main
+assert meshrun.__file__.startswith(sys.argv[1]), meshrun.__file__
+sys.exit(meshrun.cli.main.main(sys.argv[2:]))
+"""
+
+
+def test_the_wheel_runs_the_demo_quietly_and_without_torch(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    for folder in ("meshrun", "gin"):
+        shutil.copytree(ROOT / folder, source / folder)
+    for name in ("setup.py", "pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+    build = [
+        sys.executable,
+        "-m",
+        "pip",
+        "wheel",
+        "--quiet",
+        "--no-deps",
+        "--wheel-dir",
+        tmp_path,
+        source,
+    ]
+    subprocess.run(build, check=True, capture_output=True)
+    (wheel,) = tmp_path.glob("*.whl")
+    zipfile.ZipFile(wheel).extractall(site)
+    assert {path.name for path in site.iterdir() if "-" not in path.name} == {"meshrun"}
+    assert {p.name for p in site.glob("meshrun/gin/*")} == {p.name for p in ROOT.glob("gin/*.gin")}
+    done = subprocess.run(
+        [sys.executable, "-c", _WITHOUT_TORCH, site, "demo", *bind("run.train_steps = 400")],
+        cwd=tmp_path,
+        env=support.environment(PYTHONPATH=str(site)),
+        capture_output=True,
+        text=True,
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    losses = support.losses(tmp_path / "demo_model")
+    assert losses[-1] < losses[0] / 20 and done.stdout.count("1914-07-13") == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "devices", "mesh"),
+    [
+        ("finetune", 1, "batch:1,model:1"),
+        ("pretrain_span_corruption", 1, "batch:1,model:1"),
+        ("multi_gpu", 4, "batch:2,model:2"),
+        ("tpu", 8, "batch:8,model:1"),
+    ],
+)
+def test_the_bundled_gin_files_make_a_plan(name, devices, mesh, tmp_path):
+    arguments = [*tiny(tmp_path, devices=devices), f"--gin_file=gin/{name}.gin", "--steps=1"]
+    with training_step(*arguments, *bind("run.mesh_devices = None")) as run:
+        assert str(run.step.plan.mesh) == mesh

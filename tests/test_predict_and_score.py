@@ -1,0 +1,268 @@
+"""Predictions and scores: against the original's, and beyond them."""
+
+import collections
+import json
+import shutil
+import threading
+import time
+
+import numpy as np
+import pytest
+import support
+from support import CASES, REFERENCE, TOY, bind, copy_of, lines, mesh, refuse, succeed
+
+from meshrun.checkpoints import selection
+
+INPUTS, HARD, TARGETS = (
+    REFERENCE / name for name in ("inputs.txt", "hard_inputs.txt", "targets.txt")
+)
+LAYOUTS = {"one": mesh("batch:1", 1), "2x2": mesh("batch:2,model:2", 4)}
+
+
+@pytest.fixture
+def model(tmp_path):
+    return copy_of("t5_1_0", tmp_path)
+
+
+def as_the_original(model_dir, *gin_files, layout="one"):
+    files = [f"--gin_file={name}" for name in (model_dir / "operative_config.gin", *gin_files)]
+    return [*TOY, f"--model_dir={model_dir}", *files, *LAYOUTS[layout]]
+
+
+def subcommand(name, model_dir):
+    return [name, *TOY, f"--model_dir={model_dir}", "--cpu_devices=1"]
+
+
+def predict(model_dir, texts, *more):
+    source, output = model_dir / "in.txt", model_dir / "out.txt"
+    source.write_text("".join(f"{text}\n" for text in texts))
+    out = succeed(
+        *subcommand("predict", model_dir),
+        f"--input_file={source}",
+        f"--output_file={output}",
+        *more,
+    )
+    return lines(output), out
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("case", CASES)
+def test_the_originals_predictions_and_scores(case, layout, tmp_path):
+    model = copy_of(case, tmp_path)
+    for search, inputs, expected in (
+        ("greedy_decode.gin", INPUTS, "greedy.txt"),
+        ("greedy_decode.gin", HARD, "hard_greedy.txt"),
+        ("beam_search.gin", HARD, "hard_beam.txt"),
+    ):
+        files = bind(f"input_filename = '{inputs}'", f"output_filename = '{tmp_path}/out'")
+        succeed(*as_the_original(model, "infer.gin", search, layout=layout), *files)
+        assert lines(tmp_path / "out-1200") == lines(model / expected)
+    assert not (tmp_path / "out-0").exists()  # "all" leaves step 0 out.
+    files = bind(
+        f"inputs_filename = '{INPUTS}'",
+        f"targets_filename = '{TARGETS}'",
+        f"scores_filename = '{tmp_path}/s'",
+    )
+    succeed(*as_the_original(model, "score_from_file.gin", layout=layout), *files)
+    np.testing.assert_allclose(
+        np.loadtxt(tmp_path / "s.scores"), np.loadtxt(model / "scores.txt"), atol=1e-3
+    )
+    assert lines(tmp_path / "s.targets") == lines(TARGETS)
+    report = support.placement(model)
+    assert (
+        report["ok"]
+        and not report["warnings"]
+        and len(report["devices"]) == (1 if layout == "one" else 4)
+    )
+
+
+def test_one_line_for_each_line_in_order(model):
+    texts = ["", *lines(HARD), "", "spell: 1 " * 30, ""]
+    predictions, out = predict(model, texts)
+    assert len(predictions) == len(texts) and predictions[1:-3] == lines(model / "hard_greedy.txt")
+    assert "1 input truncated to 32 tokens" in out
+    with support.text_model(*TOY, f"--model_dir={model}") as loaded:
+        (ids,) = loaded.encode("inputs", [texts[-2]])
+    assert len(ids) == 32 and ids[-1] == 1
+
+
+def test_standard_input_to_standard_output(model):
+    result = support.run_process(*subcommand("predict", model), stdin=HARD.read_text(), LC_ALL="C")
+    assert (result.code, result.out) == (0, (model / "hard_greedy.txt").read_text())
+    assert (
+        "Placement OK" in result.err
+        and "WARNING" not in result.err
+        and "tensorflow" not in result.err
+    )
+
+
+def test_input_is_read_one_window_at_a_time(model):
+    with support.text_model(*TOY, f"--model_dir={model}") as loaded:
+        endless = iter(lambda: "spell: 1", None)
+        assert len(next(loaded.runner.windows(loaded.decoding(), endless))) == 32 * 64
+
+
+def test_log_probabilities_equal_scores(model):
+    records = [
+        json.loads(line) for line in predict(model, lines(HARD), "--n_best=3", "--beam_size=4")[0]
+    ]
+    assert [record["prediction"] for record in records] == lines(model / "hard_beam.txt")
+    assert {len(record["candidates"]) for record in records} == {3}
+    found = [
+        (r["input"], one["prediction"], one["log_prob"]) for r in records for one in r["candidates"]
+    ]
+    pairs = model / "pairs.jsonl"
+    pairs.write_text("".join(json.dumps({"input": i, "target": t}) + "\n" for i, t, _ in found))
+    succeed(*subcommand("score", model), f"--input_file={pairs}", f"--output_file={model}/scores")
+    np.testing.assert_allclose(
+        np.loadtxt(model / "scores"), [entry[2] for entry in found], atol=1e-5
+    )
+
+
+def test_the_seed_makes_sampling_repeatable(model):
+    def sample(seed):
+        return predict(model, lines(HARD), "--temperature=1", "--num_samples=2", f"--seed={seed}")[
+            0
+        ]
+
+    first = sample(1)
+    assert first == sample(1) != sample(2)
+    assert any(
+        len({one["prediction"] for one in json.loads(line)["candidates"]}) == 2 for line in first
+    )
+
+
+def uniformity_at_each_position(model_dir):
+    """If tokens follow the model, their randomized quantiles are uniform, and independent."""
+    settings = [
+        "--checkpoint_step=0",
+        "--temperature=1",
+        "--max_decode_length=6",
+        "--batch_size=1500",
+    ]
+    with support.text_model(
+        *TOY, f"--model_dir={model_dir}", *settings, "--input_sequence_length=4"
+    ) as loaded:
+        inputs = loaded.encode("inputs", ["spell"]) * 1500
+        tokens = np.array(loaded.decode_ids(inputs))
+        tokens = tokens[(tokens != 0).all(1)]  # Scoring would take a sampled 0 for padding.
+        logits = support.logits(loaded, np.array(inputs)[: len(tokens)], tokens).astype(np.float64)
+    probabilities = np.exp(logits - logits.max(-1, keepdims=True))
+    probabilities[..., 0] = 0
+    probabilities /= probabilities.sum(-1, keepdims=True)
+    own = np.take_along_axis(probabilities, tokens[..., None], -1)[..., 0]
+    upper = np.take_along_axis(probabilities.cumsum(-1), tokens[..., None], -1)[..., 0]
+    quantiles = upper - own * np.random.default_rng(0).random(own.shape)
+    from scipy import stats
+
+    fit = min(stats.kstest(column, "uniform").pvalue for column in quantiles.T)
+    return fit, np.abs(np.corrcoef(quantiles.T) - np.eye(6)).max()
+
+
+def test_samples_follow_the_model_at_every_position(model, monkeypatch):
+    fit, correlation = uniformity_at_each_position(model)
+    assert fit > 1e-3 and correlation < 0.1
+
+    from meshrun import compat
+
+    counted = compat.counted_while_loops
+    monkeypatch.setattr(
+        compat, "counted_while_loops", lambda _: counted([])
+    )  # The same draws each time.
+    monkeypatch.setenv("MESHRUN_CACHE_DIR", str(model / "cache"))
+    assert uniformity_at_each_position(model)[1] > 0.3
+
+
+def test_a_short_first_try_does_not_change_greedy_results(model, monkeypatch):
+    from meshrun.modes import text_model
+
+    monkeypatch.setattr(text_model, "_FIRST_TRY_TOKENS", 4)
+    assert predict(model, lines(HARD))[0] == lines(model / "hard_greedy.txt")
+
+
+def test_checkpoint_selection(model, tmp_path):
+    files = bind(f"input_filename = '{INPUTS}'", f"output_filename = '{tmp_path}/out'")
+    command = [*as_the_original(model, "infer.gin"), *files]
+    assert "Its steps are 0, 1200" in refuse(*command, *bind("infer_checkpoint_step = 1000"))
+    (model / "checkpoint").unlink()
+    succeed(*command, *bind("infer_checkpoint_step = [0, -1]"))
+    assert lines(tmp_path / "out-1200") == lines(model / "greedy.txt") != lines(tmp_path / "out-0")
+
+
+def test_following_a_live_run(tiny_run, tmp_path, monkeypatch):
+    from meshrun.checkpoints.directory import ModelDirectory
+
+    monkeypatch.setattr(selection, "POLL_SECONDS", 0.01)
+    (tmp_path / "model.ckpt-2.index").touch()
+    steps = selection.select(ModelDirectory(str(tmp_path)), None)
+    assert next(steps) == 2
+
+    def finish():
+        time.sleep(0.05)
+        for name in ("model.ckpt-4.meshrun.json", "model.ckpt-4.index"):
+            shutil.copy(tiny_run / name, tmp_path)
+
+    threading.Thread(target=finish).start()
+    assert list(steps) == [4]
+
+
+def test_scores_from_a_task(model, tmp_path):
+    settings = bind(f"scores_filename = '{tmp_path}/s'", "run.dataset_split = 'validation'")
+    succeed(*as_the_original(model, "score_from_task.gin"), *settings)
+    pairs = REFERENCE / "validation.tsv"
+    succeed(*subcommand("score", model), f"--input_file={pairs}", f"--output_file={tmp_path}/file")
+    np.testing.assert_allclose(
+        np.loadtxt(tmp_path / "s.scores"), np.loadtxt(tmp_path / "file"), atol=1e-4
+    )
+    assert collections.Counter(lines(tmp_path / "s.lengths")).keys() <= {"2", "3", "4", "5"}
+
+
+@pytest.mark.parametrize("case", ["lm", "delimited_lm", "aligned", "student_teacher"])
+def test_other_model_types_predict_and_score(case, tmp_path):
+    start = [*TOY, f"--pretrained={support.DATA}/recorded/{case}", f"--gin_file={case}.gin"]
+    texts, pairs = tmp_path / "in.txt", tmp_path / "pairs.tsv"
+    texts.write_text("spell: 1 2\nreverse: red\n")
+    succeed("predict", *start, f"--input_file={texts}", f"--output_file={tmp_path}/out")
+    pairs.write_text("spell: 1\tone\nspell: 1\tone two three\n")
+    succeed("score", *start, f"--input_file={pairs}", f"--output_file={tmp_path}/scores")
+    short, long = np.loadtxt(tmp_path / "scores")
+    assert len(lines(tmp_path / "out")) == 2 and long < short < 0
+
+
+def test_a_language_model_continues_a_tasks_examples(tmp_path):
+    start = [
+        *TOY,
+        f"--pretrained={support.DATA}/recorded/lm",
+        "--gin_file=lm.gin",
+        "--gin_file=infer_from_task.gin",
+    ]
+    settings = ["num_priming_tokens = 2", "decode_from_dataset.dataset_split = 'validation'"]
+    succeed(*start, *bind(f"output_filename = '{tmp_path}'", *settings))
+    count = len(lines(REFERENCE / "validation.tsv"))
+    assert [
+        len(lines(tmp_path / f"toy_lm_{end}")) for end in ("0_predictions", "inputs", "targets")
+    ] == [count] * 3
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--beam_size=2", "--temperature=1"], "Beam search cannot sample"),
+        (["--num_samples=2"], "Set --temperature"),
+        (["--n_best=3", "--beam_size=2"], "Raise --beam_size"),
+        (["--checkpoint_step=5"], "Its steps are 0, 1200"),
+        ([f"--output_file={INPUTS}"], "would overwrite an input"),
+        (["--input_file=absent.txt"], "No file matches"),
+    ],
+)
+def test_bad_requests(arguments, message, model):
+    assert message in refuse(
+        *subcommand("predict", model),
+        f"--input_file={INPUTS}",
+        f"--output_file={model}/o",
+        *arguments,
+    )
+
+
+def test_a_placeholder_path_is_named(model):
+    assert "--gin_param=\"input_filename = 'FILE'\"" in refuse(*as_the_original(model, "infer.gin"))
