@@ -41,6 +41,13 @@ setup(
     extras_require={
         "cuda": [f"jax[cuda12]=={JAX}"],
         "tpu": [f"jax[tpu]=={JAX}"],
-        "dev": ["pytest", "pytest-xdist", "hypothesis", "ruff==0.17.8", "mypy==2.5.0", "build"],
+        "dev": [
+            "pytest",
+            "pytest-xdist",
+            "hypothesis",
+            f"jax[tpu]=={JAX}",
+            "ruff==0.17.8",
+            "mypy==2.5.0",
+        ],
     },
 )

@@ -24,19 +24,22 @@ import tensorflow as tf
 import tensorflow.compat.v1 as tf1
 from tensorflow.python.framework import ops
 
-# TensorFlow would take the accelerator memory that XLA needs. The call fails where the
-# caller's own code has already run an op, and then it is too late to matter.
-with contextlib.suppress(RuntimeError):
-    tf.config.set_visible_devices([], "GPU")
+HAS_ESTIMATOR = tuple(map(int, tf.__version__.split(".")[:2])) < (2, 16)
 
-# Estimator left TensorFlow in 2.16. Mesh-TF and gin name these parts of it at import.
-tf.estimator = tf1.estimator = types.SimpleNamespace(
-    ModeKeys=types.SimpleNamespace(TRAIN="train", EVAL="eval", PREDICT="infer"),
-    SessionRunHook=tf1.train.SessionRunHook,
-    CheckpointSaverListener=tf1.train.CheckpointSaverListener,
-)
-for _name in ("tpu_config", "tpu_estimator"):
-    sys.modules[f"tensorflow.python.tpu.{_name}"] = types.ModuleType(_name)
+if not HAS_ESTIMATOR:
+    # TensorFlow would take the accelerator memory that XLA needs. The call fails where the
+    # caller's own code has already run an op, and then it is too late to matter.
+    with contextlib.suppress(RuntimeError):
+        tf.config.set_visible_devices([], "GPU")
+
+    # Estimator left TensorFlow in 2.16. Mesh-TF and gin name these parts of it at import.
+    tf.estimator = tf1.estimator = types.SimpleNamespace(
+        ModeKeys=types.SimpleNamespace(TRAIN="train", EVAL="eval", PREDICT="infer"),
+        SessionRunHook=tf1.train.SessionRunHook,
+        CheckpointSaverListener=tf1.train.CheckpointSaverListener,
+    )
+    for _name in ("tpu_config", "tpu_estimator"):
+        sys.modules[f"tensorflow.python.tpu.{_name}"] = types.ModuleType(_name)
 
 # Mesh-TF looks for this function where TensorFlow kept it until 2.13.
 ops.register_tensor_conversion_function = tf.register_tensor_conversion_function
@@ -63,6 +66,9 @@ from tensorflow_datasets.core.utils import gcs_utils
 
 if _lend_pkg_resources:
     del sys.modules["pkg_resources"]
+
+if HAS_ESTIMATOR:  # Mesh-TF's TPU code reads the defaults of its own absl flags.
+    tf1.flags.FLAGS.mark_as_parsed()
 
 __all__ = [
     "learning_rate_schedules",
@@ -125,3 +131,35 @@ def counted_while_loops(iterations: list[Any]) -> Iterator[None]:
 
     with mock.patch.object(tf1, "while_loop", counted):
         yield
+
+
+def recompute_layers(network: Any) -> None:
+    """Sets `LayerStack.recompute_grads` for one model. Bound in gin, it would be saved for good."""
+    if hasattr(network, "layer_stack"):
+        network.layer_stack._recompute_grads = True
+    for part in ("student", "encoder", "decoder"):
+        if hasattr(network, part):
+            recompute_layers(getattr(network, part))
+
+
+def estimators_with(
+    hooks: list[Any], cpu_devices: int | None
+) -> contextlib.AbstractContextManager[Any]:
+    """`utils.run` builds its own TPUEstimator, with no way to add hooks or CPU devices."""
+    plain = mtf_utils.tpu_estimator.TPUEstimator
+
+    def build(config: Any, **arguments: Any) -> Any:
+        if cpu_devices:
+            session = tf1.ConfigProto(device_count={"CPU": cpu_devices}, allow_soft_placement=True)
+            config = config.replace(session_config=session)
+        estimator = plain(config=config, **arguments)
+        for name in ("train", "predict", "evaluate"):
+            setattr(estimator, name, with_hooks(getattr(estimator, name)))
+        return estimator
+
+    def with_hooks(method: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **kwargs: method(
+            *args, **kwargs | {"hooks": [*kwargs.get("hooks", []), *hooks]}
+        )
+
+    return mock.patch.object(mtf_utils.tpu_estimator, "TPUEstimator", build)

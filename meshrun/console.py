@@ -8,6 +8,8 @@ from typing import TextIO
 from tabulate import tabulate
 from tqdm import tqdm
 
+from meshrun import hosts
+
 _stdout_carries_data = False
 
 
@@ -27,6 +29,8 @@ def stdout_reserved(reserved: bool = True) -> Iterator[None]:
 
 
 def say(message: str) -> None:
+    if not hosts.is_first():
+        return
     tqdm.write(message, file=stream())  # Keeps a progress bar below the text.
     stream().flush()
 

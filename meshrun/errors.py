@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 import re
+import signal
 from collections.abc import Iterable, Iterator
 
 
@@ -22,6 +23,15 @@ class PlacementError(MeshrunError):
     """The devices that should do the work are missing or idle."""
 
     exit_code = 3
+
+
+class StoppedError(MeshrunError):
+    """A signal asked the run to stop, and it saved first."""
+
+    def __init__(self, signal_number: int, step: int) -> None:
+        name = signal.Signals(signal_number).name
+        super().__init__(f"Stopped by {name} after saving step {step}. The same command resumes.")
+        self.exit_code = 128 + signal_number
 
 
 def summarize(error: BaseException) -> str:

@@ -7,10 +7,12 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
+from meshrun import hosts
 from meshrun.compat import tf
 from meshrun.errors import MeshrunError, UsageError, summarize
 
 gfile = tf.io.gfile
+PARTIAL = ".partial-"
 
 
 def is_local(path: str) -> bool:
@@ -68,9 +70,16 @@ def writing(what: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def replacing(path: str) -> Iterator[Any]:
-    """A binary file that takes the place of `path` only once it is complete."""
+    """A binary file that takes the place of `path` only once it is complete.
+
+    With several hosts, only the first writes.
+    """
+    if not hosts.is_first():
+        with open(os.devnull, "wb") as nowhere:
+            yield nowhere
+        return
     folder = os.path.dirname(path)
-    partial = os.path.join(folder, f".partial-{uuid.uuid4().hex}")
+    partial = os.path.join(folder, f"{PARTIAL}{uuid.uuid4().hex}")
     try:
         with writing(path):
             if folder:

@@ -8,6 +8,7 @@ import os
 import shutil
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import numpy as np
@@ -151,11 +152,15 @@ def training_step(*arguments):
     from meshrun.cli import shorthand
     from meshrun.cli.main import parser_for
     from meshrun.modes import train
+    from meshrun.modes.job import Job
+    from meshrun.modes.preflight import preflight
     from meshrun.modes.session import open_session
 
     flags = parser_for("train").parse([str(a) for a in arguments if a != "train"])
     with open_session(shorthand.training_request(flags, [])) as session:
-        yield train.prepare(session)
+        run = preflight(Job(session, "train"))
+        step, sources = train.step_and_sources(run)
+        yield types.SimpleNamespace(step=step, sources=sources, data=run.data, setup=run.setup)
 
 
 @contextlib.contextmanager

@@ -164,7 +164,7 @@ def test_a_trace_that_misses_a_working_device_does_not_stop_the_run():
     devices = jax.devices()[:2]
     mesh = DeviceMesh(MeshLayout((("batch", 2),), ()), devices)
     value = jax.device_put(np.ones(4, np.float32), mesh.sharding())
-    activity = {0: trace.Activity([("dot", 0, 10)])}
+    activity = {0: (1, 1e-8)}
     report = judging.judge(
         judging.Evidence(mesh.coordinates(), devices, {"w": value}, value, activity)
     )

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from meshrun import __version__, storage
+from meshrun import __version__, console, storage
 from meshrun.checkpoints import bundle
 from meshrun.compat import tf
 from meshrun.errors import UsageError
@@ -34,6 +34,10 @@ class ModelDirectory:
                     f"{FORMAT_VERSION}. Upgrade meshrun."
                 )
 
+    @property
+    def is_meshruns(self) -> bool:
+        return storage.is_file(self.file(FORMAT_FILE))
+
     def file(self, name: str) -> str:
         return os.path.join(self.path, name)
 
@@ -57,10 +61,19 @@ class ModelDirectory:
         with storage.writing(self.path):
             for name in storage.names_in(self.path):
                 step = name.removeprefix("model.ckpt-").removesuffix(_RECORD_SUFFIX)
+                is_orphan = (
+                    name.endswith(_RECORD_SUFFIX) and step.isdecimal() and int(step) not in steps
+                )
                 if name.startswith(_SAVING):
                     gfile.rmtree(self.file(name))
-                elif name.endswith(_RECORD_SUFFIX) and step.isdecimal() and int(step) not in steps:
+                elif name.startswith(storage.PARTIAL):
+                    gfile.remove(self.file(name))
+                elif is_orphan and int(step) < max(steps, default=0):  # Its pruning was cut short.
                     self._remove(int(step))
+                elif is_orphan:
+                    console.warn(
+                        f"{self.prefix(int(step))} has no index. It is kept, and passed over."
+                    )
 
     def save(self, step: int, arrays: Mapping[str, np.ndarray], record: Mapping[str, Any]) -> None:
         """A checkpoint exists once its index does, so that file is renamed into place last.

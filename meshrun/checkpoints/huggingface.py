@@ -70,12 +70,12 @@ def _is_tied(config: Mapping[str, Any]) -> bool:
 
 
 class HuggingFaceModel:
-    def __init__(self, folder: str, name: str) -> None:
+    def __init__(self, folder: str, name: str, with_weights: bool = True) -> None:
         self.folder, self.name = folder, name
         self.config = storage.read_json(os.path.join(folder, CONFIG))
         self._check_architecture()
         self._entries: dict[str, tuple[Any, str]] = {}
-        for file in self._open_files():
+        for file in self._open_files() if with_weights else []:
             for key in file.keys():  # noqa: SIM118  It is not a dict.
                 self._entries[variable_name(key) or key] = (file, key)
         self._drop_copies()

@@ -13,7 +13,10 @@ _BUNDLE_FILE = re.compile(r"\.(index|meta|data-\d+-of-\d+)$")
 _SMALL_FILES = ("config.json", "spiece.model", "tokenizer_config.json")
 
 
-def open_weights(name: str) -> bundle.Bundle | huggingface.HuggingFaceModel:
+def open_weights(
+    name: str, with_weights: bool = True
+) -> bundle.Bundle | huggingface.HuggingFaceModel:
+    """Without `with_weights`, a Hugging Face model has only its config and its vocabulary."""
     path = os.path.expanduser(name)
     prefix = _BUNDLE_FILE.sub("", path)
     if storage.is_file(f"{prefix}.index"):
@@ -22,10 +25,10 @@ def open_weights(name: str) -> bundle.Bundle | huggingface.HuggingFaceModel:
         if steps := bundle.steps_in(path):
             return bundle.Bundle(bundle.prefix_of(path, steps[-1]))
         if storage.is_file(os.path.join(path, huggingface.CONFIG)):
-            return huggingface.HuggingFaceModel(path, name)
+            return huggingface.HuggingFaceModel(path, name, with_weights)
         raise UsageError(f"{name} holds no model.ckpt-* files and no config.json. Check the path.")
     if is_hub_name(name):
-        return huggingface.HuggingFaceModel(download(name, with_weights=True), name)
+        return huggingface.HuggingFaceModel(download(name, with_weights), name, with_weights)
     steps = bundle.steps_in(os.path.dirname(path) or ".")
     present = f" That folder has steps {console.listed(steps, 20)}." if steps else ""
     raise UsageError(f"There is no checkpoint at {name}.{present} Check the path.")

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from meshrun import console
+from meshrun import console, hosts
 from meshrun.checkpoints.directory import ModelDirectory
 from meshrun.errors import UsageError
 
@@ -23,7 +23,7 @@ def select(
     """Checks the selection at once, and then yields its steps."""
     if selection is None:
         return _follow(directory, skip_until, stop_after)
-    present = directory.steps()
+    present = hosts.from_first(directory.steps())
     if not present:
         raise UsageError(
             f"{directory.path} has no checkpoint. Check --model_dir; for a Hugging Face model, "
@@ -48,7 +48,7 @@ def _follow(directory: ModelDirectory, seen: int, stop_after: int | None) -> Ite
     """The newest checkpoint, each time there is a newer one, until the run has finished."""
     is_waiting = False
     while True:
-        newer = [step for step in directory.steps() if step > seen]
+        newer = [step for step in hosts.from_first(directory.steps()) if step > seen]
         allowed = [step for step in newer if stop_after is None or step <= stop_after]
         if allowed:
             seen, is_waiting = allowed[-1], False

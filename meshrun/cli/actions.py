@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import json
 import sys
 from collections.abc import Sequence
 
@@ -16,6 +17,7 @@ from meshrun.errors import UsageError
 from meshrun.modes import dispatch, inference_setup
 from meshrun.modes import evaluate as evaluate_mode
 from meshrun.modes import export as export_mode
+from meshrun.modes import plan as plan_mode
 from meshrun.modes import predict as predict_mode
 from meshrun.modes import score as score_mode
 from meshrun.modes import train as train_mode
@@ -38,6 +40,20 @@ def original(flags: Flags, command: Command) -> None:
 def train(flags: Flags, command: Command) -> None:
     with open_session(shorthand.training_request(flags, command)) as session:
         train_mode.train(session)
+
+
+def plan(flags: Flags, command: Command) -> None:
+    request = dataclasses.replace(shorthand.training_request(flags, command), needs_weights=False)
+    with console.stdout_reserved(bool(flags.json)), open_session(request) as session:
+        planned = plan_mode.plan(session, flags.target, bool(flags.estimate))
+        facts = plan_mode.facts(planned)
+        plan_mode.show(planned, facts)
+        if flags.save_program:
+            plan_mode.save_program(planned, flags.save_program)
+    if flags.json:
+        print(json.dumps(facts, indent=2))
+    if not facts["fits"]:
+        raise UsageError(f"The job does not fit on {facts['target']}. {facts['advice']}")
 
 
 def predict(flags: Flags, command: Command) -> None:

@@ -103,7 +103,7 @@ def add_common(parser: Parser) -> None:
     add("--target_sequence_length", type=count, metavar="N", help="tokens in a row of targets")
     add_options(parser, "run", "devices")
     parser.add_argument("--precision", choices=DTYPES, help="of activations")
-    add_switch(parser.add_argument, "--verbose", "show library logs and tracebacks")
+    add_verbose(parser)
 
 
 def add_pretrained(parser: Parser) -> None:
@@ -185,3 +185,25 @@ def add_model_api(parser: Parser) -> None:
     ):
         add(f"--{name}", metavar="TEXT")
     add_options(parser, "predictions")
+
+
+def add_plan(parser: Parser) -> None:
+    parser.add_argument(
+        "--target", help="such as v4-32, v5litepod-16 or 8xH100 (default: this machine)"
+    )
+    parser.add_argument("--save_program", metavar="FILE", help="write the step for tools/replay.py")
+    add_switch(
+        parser.add_argument, "--estimate", "do not run the TPU compiler, which takes minutes"
+    )
+    add_switch(parser.add_argument, "--json", "print the plan as JSON")
+
+
+def add_verbose(parser: Parser) -> None:
+    add_switch(parser.add_argument, "--verbose", "show library logs and tracebacks")
+
+
+def add_doctor(parser: Parser) -> None:
+    parser.add_argument(
+        "--cpu_devices", type=count, metavar="N", help="check N CPU devices instead"
+    )
+    add_verbose(parser)

@@ -2,14 +2,16 @@
 
 import argparse
 import dataclasses
+import functools
 import importlib
+import os
 import sys
 import traceback
 from collections.abc import Callable, Sequence
 
-from meshrun import __version__
+from meshrun import __version__, hosts
 from meshrun.cli import flags, quiet
-from meshrun.errors import MeshrunError, UsageError, suggest
+from meshrun.errors import MeshrunError, StoppedError, UsageError, suggest, summarize
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +25,11 @@ _DECODING = [flags.add_checkpoint, flags.add_search, flags.add_common]
 COMMANDS = {
     "demo": Command("train a tiny model on bundled data", [flags.add_common], "demo"),
     "train": Command("train or fine-tune a model", [flags.add_training, flags.add_common], "train"),
+    "plan": Command(
+        "see what a training command needs, before renting devices",
+        [flags.add_plan, flags.add_training, flags.add_common],
+        "plan",
+    ),
     "predict": Command("predict from lines of text", [flags.add_predict, *_DECODING], "predict"),
     "score": Command(
         "score targets given inputs",
@@ -34,6 +41,9 @@ COMMANDS = {
     ),
     "export": Command(
         "write a SavedModel or a Hugging Face folder", [flags.add_export, *_DECODING], "export"
+    ),
+    "doctor": Command(
+        "check this machine's accelerators and libraries", [flags.add_doctor], "doctor"
     ),
 }
 _ORIGINAL = Command(
@@ -47,17 +57,47 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         command, parsed = _parse(arguments or ["--help"])
         verbose = bool(parsed.verbose)
-        quiet.load_libraries(verbose)
-        getattr(importlib.import_module("meshrun.cli.actions"), command.action)(parsed, arguments)
-    except MeshrunError as error:
+        _act(command, parsed, arguments)
+    except KeyboardInterrupt:
+        return _fail("interrupted", 130)
+    except Exception as error:
+        if not (isinstance(error, MeshrunError) or hosts.share().count > 1):
+            raise
         if verbose:
             traceback.print_exc()
-        print(f"meshrun: error: {error}", file=sys.stderr)
-        return error.exit_code
-    except KeyboardInterrupt:
-        print("meshrun: interrupted", file=sys.stderr)
-        return 130
+        if isinstance(error, MeshrunError):
+            return _fail(
+                f"error: {error}", error.exit_code, is_shared=isinstance(error, StoppedError)
+            )
+        return _fail(
+            f"error: another host may have died: {summarize(error)}. Run again to resume.", 1
+        )
     return 0
+
+
+def _act(command: Command, parsed: argparse.Namespace, arguments: list[str]) -> None:
+    """Imports as late as it can: the libraries take seconds, and may be what is broken."""
+    load = functools.partial(quiet.load_libraries, bool(parsed.verbose))
+    if command.action == "doctor":
+        quiet.silence(bool(parsed.verbose))
+        importlib.import_module("meshrun.reports.doctor").examine(parsed.cpu_devices, load)
+        return
+    load()
+    has_estimator = importlib.import_module("meshrun.compat").HAS_ESTIMATOR
+    if has_estimator or parsed.engine == "estimator":  # That environment's jax cannot run the rest.
+        importlib.import_module("meshrun.cli.estimator_action").run(
+            command.action, parsed, arguments
+        )
+    else:
+        getattr(importlib.import_module("meshrun.cli.actions"), command.action)(parsed, arguments)
+
+
+def _fail(message: str, code: int, is_shared: bool = False) -> int:
+    print(f"meshrun: {message}", file=sys.stderr, flush=True)
+    if hosts.share().count > 1 and not is_shared:
+        sys.stdout.flush()
+        os._exit(code)  # An orderly exit would wait for hosts that are waiting for this one.
+    return code
 
 
 def parser_for(name: str | None) -> flags.Parser:

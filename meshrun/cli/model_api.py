@@ -2,10 +2,10 @@
 
 import argparse
 
+import meshrun
 from meshrun import console
 from meshrun.config.request import Request
 from meshrun.errors import UsageError
-from meshrun.mtf_model import MtfModel
 
 _DEFAULT_TRAIN_STEPS = 1000
 _CHECKPOINT = ("checkpoint_mode", "checkpoint_steps")
@@ -48,14 +48,14 @@ def report_unread(flags: argparse.Namespace) -> None:
             )
             console.warn(f"--{name} has no effect: {reason}")
     for name in ("tpu_job_name", "tpu_topology"):
-        if getattr(flags, name):
+        if getattr(flags, name) and (flags.engine, name) != ("estimator", "tpu_job_name"):
             console.notice(f"--{name} is not needed: meshrun uses the hardware that it finds.")
 
 
 def run(flags: argparse.Namespace, request: Request) -> None:
     if not (flags.mode and flags.model_dir):
         raise UsageError("--use_model_api needs --mode and --model_dir.")
-    model = MtfModel(flags.model_dir, model_parallelism=flags.model_parallelism or 8)
+    model = meshrun.MtfModel(flags.model_dir, model_parallelism=flags.model_parallelism or 8)
     if flags.batch_size:
         model.batch_size = flags.batch_size
     model.request = request

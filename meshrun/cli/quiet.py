@@ -1,6 +1,7 @@
 """Keeps the libraries' start-up chatter off the console."""
 
 import contextlib
+import gc
 import importlib
 import logging
 import os
@@ -10,11 +11,10 @@ import warnings
 from collections.abc import Iterator
 
 
-def load_libraries(verbose: bool) -> None:
-    """Imports TensorFlow and the rest, which takes seconds; --help never gets here."""
+def silence(verbose: bool) -> None:
+    """Must come before the libraries load."""
     if verbose:
         logging.basicConfig(level=logging.INFO)
-        importlib.import_module("meshrun.compat")
         return
     for variable in ("TF_CPP_MIN_LOG_LEVEL", "TPU_STDERR_LOG_LEVEL", "GLOG_minloglevel"):
         os.environ.setdefault(variable, "3")
@@ -22,9 +22,20 @@ def load_libraries(verbose: bool) -> None:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     warnings.simplefilter("ignore")
-    with _stderr_held_back():
-        importlib.import_module("meshrun.compat")
-    for name in ("tensorflow", "absl", "jax", "jax._src.xla_bridge"):
+
+
+def load_libraries(verbose: bool) -> None:
+    """Imports TensorFlow and the rest, which takes seconds; --help never gets here."""
+    silence(verbose)
+    if "meshrun.compat" not in sys.modules:
+        gc.disable()  # Imports make millions of objects that live for good.
+        try:
+            with contextlib.nullcontext() if verbose else _stderr_held_back():
+                importlib.import_module("meshrun.compat")
+        finally:
+            gc.freeze()
+            gc.enable()
+    for name in () if verbose else ("tensorflow", "absl", "jax", "jax._src.xla_bridge"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
 
 

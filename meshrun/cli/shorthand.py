@@ -45,6 +45,7 @@ def request_from(flags: argparse.Namespace, command: Sequence[str]) -> Request:
         deprecated_gin_references=flags.additional_deprecated_gin_references,
         skip_unknown=bool(flags.skip_all_gin_unknowns),
         lengths=(flags.input_sequence_length, flags.target_sequence_length),
+        tpu_job_name=given.get("tpu_job_name"),
         command=["meshrun", *command],
     )
 

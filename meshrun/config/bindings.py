@@ -122,24 +122,26 @@ class Bindings:
     def items(self) -> list[tuple[Key, Binding]]:
         return list(self._table.items())
 
-    def settings(self) -> dict[str, tuple[Any, Origin]]:
-        """Every binding that has been read, with macros filled in."""
-        keys = [key for key in self._table if self._was_read(key)]
-        return {str(key): (self._resolved(key), self._table[key].origin) for key in keys}
-
     def as_gin(self, replaced: Mapping[str, Any], omitted: Iterable[str]) -> str:
         """The whole config as a gin file, with some bindings replaced and some left out."""
         config = {owner: dict(values) for owner, values in gin_state._CONFIG.items()}
         for key, binding in self._table.items():
-            config[key[:2]][key.parameter] = value = map_leaves(binding.value, _as_reference)
-            if str(key) != "run.vocabulary" and not gin_state._is_literally_representable(value):
-                console.notice(f"{key} is a Python object, which the saved config cannot hold.")
+            config[key[:2]][key.parameter] = map_leaves(binding.value, _as_reference)
         for key in map(Key.of, omitted):
             config.get(key[:2], {}).pop(key.parameter, None)
         for name, value in replaced.items():
             key = Key.of(name)
             config.setdefault(key[:2], {})[key.parameter] = map_leaves(value, _to_gin)
         return str(gin_state._config_str({owner: v for owner, v in config.items() if v}))
+
+    def unwritable(self) -> list[str]:
+        """The bindings that `as_gin` must leave out. A vocabulary is saved in its own way."""
+        return [
+            str(key)
+            for key, binding in self._table.items()
+            if str(key) != "run.vocabulary"
+            and not gin_state._is_literally_representable(map_leaves(binding.value, _as_reference))
+        ]
 
     def report_unread(self) -> None:
         """Warns of each binding that the user gave and nothing has read."""

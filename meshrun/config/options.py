@@ -5,6 +5,7 @@ They are macros because the original ignores those, and so still reads our opera
 
 import codecs
 import dataclasses
+import re
 from typing import Any
 
 from meshrun.errors import UsageError
@@ -50,6 +51,37 @@ class Options:
         False, bool, "devices", "list every variable's shards and every compiled op", saved=False
     )
 
+    memory_limit: str | None = _option(
+        None, str, "devices", "a budget for each device, such as 12GiB", saved=False
+    )
+    recompute: str = _option(
+        "auto", str, "devices", "recompute activations to save memory", choices=_AUTO, saved=False
+    )
+    shard_state: str = _option(
+        "auto",
+        str,
+        "devices",
+        "split weights and slots over the batch axis",
+        choices=_AUTO,
+        saved=False,
+    )
+    engine: str = _option(
+        "xla",
+        str,
+        "devices",
+        "'estimator' needs TensorFlow 2.15",
+        choices=("xla", "estimator"),
+        saved=False,
+    )
+    coordinator_address: str | None = _option(
+        None, str, "devices", "HOST:PORT of process 0, for several hosts", saved=False
+    )
+    num_processes: int | None = _option(
+        None, int, "devices", "the number of hosts", least=1, saved=False
+    )
+    process_id: int | None = _option(
+        None, int, "devices", "this host, from 0", least=0, saved=False
+    )
     tpu: str | None = _option(None, str, "devices", "'local', or this TPU VM's name", saved=False)
     tpu_zone: str | None = _option(None, str, "devices", "the TPU's zone", saved=False)
     gcp_project: str | None = _option(None, str, "devices", "the TPU's project", saved=False)
@@ -67,6 +99,14 @@ class Options:
     )
     epochs: int | None = _option(None, int, "training", "passes over --train_file", least=1)
     log_every: int = _option(10, int, "training", "steps between lines of metrics", least=1)
+    stall_seconds: float = _option(
+        300.0,
+        float,
+        "training",
+        "say what a run waits for after this long",
+        least=0.01,
+        saved=False,
+    )
     objective: str | None = _option(
         None,
         str,
@@ -88,6 +128,10 @@ class Options:
     encoding: str | None = _option(None, str, "files", "if not UTF-8, UTF-16 or Windows-1252")
     skip_bad_rows: bool = _option(False, bool, "files", "skip and count rows that cannot be read")
 
+    @property
+    def memory_bytes(self) -> int | None:
+        return _bytes(self.memory_limit) if self.memory_limit else None
+
 
 FIELDS = {field.name: field for field in dataclasses.fields(Options)}
 
@@ -97,7 +141,7 @@ def checked(name: str, value: Any, where: object) -> Any:
     kind, rules = field.metadata["kind"], field.metadata
     if value is None and field.default is None:
         return None
-    if type(value) is int and (kind is float or name.endswith("_column")):
+    if type(value) is int and (kind is float or name.endswith(("_column", "_limit"))):
         value = kind(value)
     expected = None
     if type(value) is not kind:
@@ -112,9 +156,19 @@ def checked(name: str, value: Any, where: object) -> Any:
         expected = f"at most {rules['most']}"
     elif name == "encoding" and not _is_encoding(value):
         expected = "an encoding that Python knows, such as cp1251"
+    elif name == "memory_limit" and not _bytes(value):
+        expected = "a size such as 12GiB, 500MB or a number of bytes"
     if expected:
         raise UsageError(f"{where}: {name} must be {expected}, not {value!r}.")
     return value
+
+
+def _bytes(text: Any) -> int | None:
+    match = re.fullmatch(r"(\d+(?:\.\d*)?(?:e\d+)?) ?(?:([KMGT])(i?))?B?", text, re.IGNORECASE)
+    if not match:
+        return None
+    power = " KMGT".index((match[2] or " ").upper())
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
 
 
 def _is_encoding(name: Any) -> bool:

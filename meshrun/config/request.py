@@ -11,6 +11,7 @@ class Request:
     model_dir: str | None
     pretrained: str | None = None
     use_saved_config: bool = False  # Start from the model directory's operative config.
+    needs_weights: bool = True  # A plan does without, and opens only what is on this machine.
     # These four are applied in this order, after the saved or pretrained settings.
     defaults: Sequence[Assignment] = ()
     gin_files: Sequence[str] = ()
@@ -24,4 +25,5 @@ class Request:
     deprecated_gin_references: Sequence[str] = ()
     skip_unknown: bool = False
     lengths: tuple[int | None, int | None] = (None, None)  # Of inputs and targets, from flags.
+    tpu_job_name: str | None = None
     command: Sequence[str] = ()

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from meshrun import console
+from meshrun import console, hosts
 from meshrun.data import packing, statistics
 from meshrun.data.batches import Batch
 from meshrun.data.objectives import Objective
@@ -34,9 +34,7 @@ class FileData:
         most = max(1, store.block_count // _MIN_WINDOW_BLOCKS)
         self._windows = min(math.ceil(tokens / _WINDOW_TOKENS), most)
         # All that decides which row lies at a position.
-        self._order_id = (
-            f"{store.content_id[:16]} {self.lengths} {seed} {store.summary['examples']}"
-        )
+        self._order_id = f"{store.content_id[:16]} {self.lengths} {seed} {store.summary['examples']} {hosts.share().count}"
 
     def describe(self) -> dict[str, Any]:
         sample = self._window(0, 0).features(0, 1024)
@@ -45,10 +43,12 @@ class FileData:
     def steps_for_epochs(self, size: int) -> int:
         """How many batches hold every example exactly `epochs` times."""
         windows = itertools.product(range(self._epochs or 0), range(self._windows))
-        return math.ceil(sum(len(self._window(*window).rows) for window in windows) / size)
+        rows = max(hosts.gather(sum(len(self._window(*window).rows) for window in windows)))
+        return math.ceil(rows * hosts.share().count / size)
 
     def batches(self, size: int, position: dict[str, Any] | None) -> Iterator[Batch]:
         epoch, window, row = self._start(position)
+        size //= hosts.share().count
         parts: list[packing.Features] = []
         missing = size
         while self._epochs is None or epoch < self._epochs:
@@ -63,6 +63,9 @@ class FileData:
             (epoch, window), row = divmod(epoch * self._windows + window + 1, self._windows), 0
         if parts:
             yield self._batch(parts, size, (epoch, 0, 0), 0)
+        while hosts.share().count > 1:  # Another host's share may be a little longer.
+            nothing = {name: rows[:0] for name, rows in self._window(0, 0).features(0, 1).items()}
+            yield self._batch([nothing], size, (epoch, 0, 0), 0)
 
     def _batch(
         self, parts: list[packing.Features], size: int, at: tuple[int, int, int], of_window: float

@@ -6,8 +6,9 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
-from meshrun import storage
+from meshrun import hosts, storage
 from meshrun.errors import UsageError
 
 STANDARD_OUTPUT = "-"
@@ -21,8 +22,11 @@ def line_writer(
 ) -> Iterator[Callable[[Iterable[object]], None]]:
     """A file appears only once it is complete."""
     check_destination(path, inputs)
+    file: Any
     with contextlib.ExitStack() as stack:
-        if path == STANDARD_OUTPUT:
+        if not hosts.is_first():
+            file = stack.enter_context(open(os.devnull, "wb"))
+        elif path == STANDARD_OUTPUT:
             file = sys.stdout.buffer
         elif os.path.exists(path) and (os.path.islink(path) or not os.path.isfile(path)):
             stack.enter_context(storage.writing(path))

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from meshrun import console
+from meshrun import console, hosts
 from meshrun.data.packing import Features
 
 _PERCENTILES = (50, 90, 99, 100)
@@ -19,7 +19,7 @@ def token_count(summary: Mapping[str, Any]) -> int:
 def percentile(histogram: Sequence[Sequence[int]], percent: float) -> int:
     """Of the lengths with their EOS."""
     lengths, counts = np.array(histogram).T
-    return int(np.percentile(lengths, percent, weights=counts, method="inverted_cdf")) + 1
+    return int(lengths[np.searchsorted(np.cumsum(counts), counts.sum() * percent / 100)]) + 1
 
 
 def describe(
@@ -35,8 +35,9 @@ def describe(
     for note in summary["notes"]:
         console.notice(note)
     full = ", ".join(f"{name} {share:.0%}" for name, share in facts["packing_efficiency"].items())
+    share = f" (the first host's share of {hosts.share().count})" if hosts.share().count > 1 else ""
     console.say(
-        f"Data: {console.counted(summary['examples'], 'line' if is_text else 'example')}, "
+        f"Data{share}: {console.counted(summary['examples'], 'line' if is_text else 'example')}, "
         f"{facts['unknown_token_share']:.1%} unknown tokens, packing efficiency {full}"
     )
     console.say("  first: " + " -> ".join(repr(text[:60]) for text in summary["first_example"]))

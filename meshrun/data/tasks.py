@@ -1,10 +1,12 @@
 """Looks up seqio tasks and mixtures."""
 
 import importlib
+from collections.abc import Mapping
 from typing import Any
 
-from meshrun.compat import seqio
+from meshrun.compat import mtf_dataset, seqio
 from meshrun.errors import UsageError, suggest
+from meshrun.hosts import Share
 
 
 def is_registered(name: str) -> bool:
@@ -20,6 +22,35 @@ def find(name: Any, origin: object) -> Any:
             "Name the module that registers it with --module_import, or use a plain file."
         )
     return seqio.get_mixture_or_task(name)
+
+
+def sharded_dataset(
+    task: Any,
+    share: Share,
+    lengths: Mapping[str, int],
+    split: str,
+    seed: int,
+    use_cached: bool,
+    pack: bool,
+) -> Any:
+    """One host's part of what t5's `mesh_train_dataset_fn` gives."""
+    dataset = task.get_dataset(
+        lengths,
+        split=split,
+        use_cached=use_cached,
+        shuffle=True,
+        seed=seed,
+        num_epochs=None,
+        shard_info=seqio.ShardInfo(share.index, share.count),
+    )
+    features = {name: f for name, f in task.output_features.items() if name in dataset.element_spec}
+    return mtf_dataset.pack_or_pad(
+        dataset.map(lambda example: {name: example[name] for name in features}),
+        lengths,
+        pack=pack,
+        feature_keys=tuple(features),
+        ensure_eos={name for name, feature in features.items() if feature.add_eos},
+    )
 
 
 def needs_download(task: Any) -> bool:

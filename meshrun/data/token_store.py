@@ -21,7 +21,7 @@ from typing import IO, Any
 import numpy as np
 from tqdm import tqdm
 
-from meshrun import cache, console, storage
+from meshrun import cache, console, hosts, storage
 from meshrun.data import pairs, tables, text_lines, vocabulary
 from meshrun.errors import MeshrunError, UsageError
 
@@ -56,7 +56,13 @@ class TokenStore:
         """With two vocabularies the files hold pairs; with one, plain text."""
         self.features = len(vocabularies)
         self.content_id = _content_id(paths)
-        recipe = [self.content_id, paths, options, *map(vocabulary.identity, vocabularies)]
+        recipe = [
+            self.content_id,
+            paths,
+            options,
+            hosts.share(),
+            *map(vocabulary.identity, vocabularies),
+        ]
         for reader in (pairs, tables, text_lines):  # A mended reader must read again.
             recipe.append(Path(str(reader.__file__)).read_bytes())
         self._path = cache.folder("tokens") / hashlib.sha256(repr(recipe).encode()).hexdigest()
@@ -121,7 +127,10 @@ def _tokenize(
         tqdm(desc="tokenizing", unit=" examples", delay=2, disable=None, leave=False) as progress,
     ):
         writer = _Writer(file, vocabularies)
-        for chunk in _chunks(itertools.chain.from_iterable(map(read, paths))):
+        examples = itertools.chain.from_iterable(map(read, paths))
+        for chunk in _chunks(
+            itertools.islice(examples, hosts.share().index, None, hosts.share().count)
+        ):
             writer.add(chunk)
             progress.update(len(chunk))
         if not writer.examples:

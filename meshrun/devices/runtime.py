@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import os
 import re
 from collections.abc import Sequence
@@ -10,8 +11,9 @@ from typing import Any
 import jax
 import psutil
 
-from meshrun import cache, console
+from meshrun import cache, console, hosts
 from meshrun.devices import hardware
+from meshrun.devices.specs import Target
 from meshrun.errors import PlacementError, UsageError, summarize
 
 ACCELERATORS = ("tpu", "gpu")
@@ -28,25 +30,31 @@ class Devices:
     usable: tuple[Any, ...]  # Those that the mesh may cover, in order.
     found: tuple[Any, ...]  # All that could have done the work.
     are_named: bool = False
+    failure: str = ""  # What an accelerator's runtime said, if it did not start.
 
     @property
     def platform(self) -> str:
         return str(self.usable[0].platform)
 
-    @property
-    def has_bfloat16(self) -> bool:
-        if self.platform == "gpu":  # From Ampere on.
-            return all(float(getattr(d, "compute_capability", 0)) >= 8 for d in self.usable)
-        return self.platform == "tpu"
-
-    @property
-    def memory(self) -> int | None:
-        """Bytes that each device can give a program."""
+    def as_target(self) -> Target:
+        local = [device for device in self.usable if device.process_index == jax.process_index()]
         if self.platform == "cpu":
-            return int(psutil.virtual_memory().total) // 2 // len(self.usable)
-        local = [d for d in self.usable if d.process_index == jax.process_index()]
-        limits = [(device.memory_stats() or {}).get("bytes_limit") for device in local]
-        return min(filter(None, limits), default=None)
+            memory: int | None = int(psutil.virtual_memory().total) * 3 // 4 // max(1, len(local))
+        else:
+            limits = [(device.memory_stats() or {}).get("bytes_limit") for device in local]
+            memory = min(filter(None, limits), default=None)
+        # Every host must come to the same plan.
+        memories, fast, counts = zip(
+            *hosts.gather((memory, all(map(has_bfloat16, local)), len(local))), strict=True
+        )
+        memory = min(filter(None, memories), default=None)
+        kind = self.usable[0].device_kind
+        return Target(self.platform, kind, len(self.usable), memory, all(fast), math.gcd(*counts))
+
+
+def has_bfloat16(device: Any) -> bool:
+    is_ampere_or_later = float(getattr(device, "compute_capability", 0)) >= 8
+    return bool(device.platform == "tpu" or (device.platform == "gpu" and is_ampere_or_later))
 
 
 def name_of(device: Any) -> str:
@@ -54,10 +62,14 @@ def name_of(device: Any) -> str:
 
 
 def select(
-    wanted: str, cpu_devices: int | None, names: Sequence[str] | None, strict: bool
+    wanted: str,
+    cpu_devices: int | None,
+    names: Sequence[str] | None,
+    strict: bool,
+    cluster: tuple[str | None, int | None, int | None] | None = None,
 ) -> Devices:
-    """`wanted` is --device, and `names` is mesh_devices."""
-    kind, indices = _parse_names(names) if names else (None, [])
+    """`wanted` is --device, and `names` is mesh_devices. Without `cluster`, no other host is sought."""
+    kind, indices = parse_names(names) if names else (None, [])
     if cpu_devices and {wanted, kind} & set(ACCELERATORS):
         raise UsageError(
             "--cpu_devices rehearses a mesh on the CPU, but --device or mesh_devices asks for "
@@ -67,7 +79,10 @@ def select(
         wanted = kind or ("cpu" if cpu_devices else "auto")
     host = hardware.inspect_host()
     cpu_count = cpu_devices or (max(indices) + 1 if kind == "cpu" else None)
+    if cluster:
+        hosts.join(*cluster, host.tpu_chips if wanted in ("auto", "tpu") else 0, host.gpus)
     failure = _start(host, wanted, cpu_count)
+    hosts.note_runtime_started()
     found = {name: _devices(name) for name in ACCELERATORS}
     for name in ACCELERATORS:
         is_expected = wanted == name or (wanted == "auto" and host.count(name))
@@ -81,7 +96,8 @@ def select(
         if wanted == "cpu":
             console.say("No GPU or TPU on this host: running on the CPU.")
     devices = found.get(wanted) or _cpus(cpu_count)
-    return _chosen(devices, indices, strict, others=found["tpu"] + found["gpu"])
+    chosen = _chosen(devices, indices, strict, others=found["tpu"] + found["gpu"])
+    return dataclasses.replace(chosen, failure=failure)
 
 
 def _chosen(
@@ -100,7 +116,7 @@ def _chosen(
     return Devices(tuple(devices[i] for i in indices) or devices, found, are_named=bool(indices))
 
 
-def _parse_names(names: Sequence[str]) -> tuple[str, list[int]]:
+def parse_names(names: Sequence[str]) -> tuple[str, list[int]]:
     matches = [match for name in names if (match := _DEVICE_NAME.fullmatch(name.strip()))]
     kinds, indices = {match[1].lower() for match in matches}, [int(match[2]) for match in matches]
     if len(kinds) != 1 or len(set(indices)) != len(names):
@@ -160,7 +176,7 @@ def _cpus(count: int | None) -> tuple[Any, ...]:
             f"This process started with {console.counted(len(devices), 'CPU device')} and cannot "
             f"have {count} now. Restart it, and ask for the largest number first."
         )
-    return devices[:count]
+    return devices if hosts.share().count > 1 else devices[:count]
 
 
 def _missing(host: hardware.Host, kind: str, was_asked: bool, failure: str, strict: bool) -> None:

@@ -1,9 +1,49 @@
 """An estimate of the memory that one device needs."""
 
+import collections
+
 from meshrun.layout.mesh import MeshLayout
 from meshrun.layout.tensors import Footprint
 
+# Bytes kept for each byte that a matrix product puts out. A TPU recomputes the elementwise
+# ops between products inside the products; the others store more of their results.
+_KEPT = {"tpu": 1.0, "gpu": 1.3, "cpu": 1.3}
+_LOGITS_COPIES = 1.0
+_WORKING_LAYERS = 2  # A layer's own activations and their gradients, while it is differentiated.
 
-def bytes_per_device(footprint: Footprint, mesh: MeshLayout, sequences_per_replica: int) -> int:
-    fixed = sum(map(mesh.shard_bytes, footprint.state + footprint.gradients))
-    return fixed + sequences_per_replica * sum(map(mesh.shard_bytes, footprint.activations))
+
+def parts(
+    footprint: Footprint,
+    mesh: MeshLayout,
+    rows: int,
+    microbatches: int,
+    recompute: bool,
+    platform: str,
+) -> dict[str, int]:
+    """`rows` is the sequences in one replica's microbatch."""
+    layers: dict[str, list[int]] = collections.defaultdict(list)
+    for layer, tensor in footprint.activations:
+        layers[layer].append(mesh.shard_bytes(tensor, is_state=False))
+    outside = sum(layers.pop("", []))
+    largest = max(map(sum, layers.values()), default=0)
+    # Recomputation keeps what each layer hands to the next. A decoder's cache is about as large.
+    keeps_all = footprint.gradients and not recompute
+    kept = sum(sum(sizes) if keeps_all else sizes[-1] for sizes in layers.values())
+    activations = _KEPT[platform] * (kept + _WORKING_LAYERS * largest) + _LOGITS_COPIES * outside
+    gradients = sum(map(mesh.shard_bytes, footprint.gradients))
+    return {
+        "state": sum(map(mesh.shard_bytes, footprint.state)),
+        "gradients": gradients,
+        "activations": int(rows * activations),
+    }
+
+
+def bytes_per_device(
+    footprint: Footprint,
+    mesh: MeshLayout,
+    rows: int,
+    microbatches: int,
+    recompute: bool,
+    platform: str,
+) -> int:
+    return sum(parts(footprint, mesh, rows, microbatches, recompute, platform).values())

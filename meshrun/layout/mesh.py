@@ -9,12 +9,14 @@ from meshrun.errors import UsageError
 from meshrun.layout.tensors import Dims, TensorSpec
 
 Rules = tuple[tuple[str, str], ...]
+_STATE_DIMENSION = "d_model"  # Every large weight has it, and the usual rules leave it whole.
 
 
 @dataclasses.dataclass(frozen=True)
 class MeshLayout:
     axes: Dims
     rules: Rules  # Pairs of a tensor dimension and the mesh axis that splits it.
+    shard_state: bool = False  # Weights and slots are split over the batch axis too.
 
     @property
     def size(self) -> int:
@@ -32,11 +34,26 @@ class MeshLayout:
     def parts(self, dimension: str) -> int:
         return dict(self.axes).get(self.axis_of(dimension) or "", 1)
 
-    def partition(self, names: Iterable[str]) -> tuple[str | None, ...]:
-        return tuple(map(self.axis_of, names))
+    def partition(self, names: Sequence[str]) -> tuple[str | None, ...]:
+        axes = [self.axis_of(name) for name in names]
+        is_state = not {"batch", "outer_batch"} & set(names)
+        if (
+            self.shard_state
+            and is_state
+            and _STATE_DIMENSION in names
+            and self.axis_of("batch") not in axes
+        ):
+            axes[list(names).index(_STATE_DIMENSION)] = self.axis_of("batch")
+        return tuple(axes)
 
-    def shard_bytes(self, tensor: TensorSpec) -> int:
-        return tensor.size * tensor.item_bytes // math.prod(map(self.parts, tensor.names))
+    def shard_bytes(self, tensor: TensorSpec, is_state: bool = True) -> int:
+        axes = self.partition(tensor.names) if is_state else map(self.axis_of, tensor.names)
+        return tensor.size * tensor.item_bytes // math.prod(dict(self.axes)[a] for a in axes if a)
+
+    def can_shard_state(self, shapes: Iterable[Dims]) -> bool:
+        sizes = {size for dims in shapes for name, size in dims if name == _STATE_DIMENSION}
+        is_free = self.parts("batch") > 1 and self.axis_of(_STATE_DIMENSION) is None
+        return is_free and all(size % self.parts("batch") == 0 for size in sizes)
 
     def obstacle(self, shapes: Iterable[Dims]) -> str | None:
         """Why tensors of these shapes cannot be laid out on this mesh; None if they can."""

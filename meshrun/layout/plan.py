@@ -1,16 +1,35 @@
-"""Chooses the mesh and the microbatches for a job, or refuses one that cannot work."""
+"""Chooses the fastest layout that fits in memory, or refuses one that cannot work."""
 
 import dataclasses
+import itertools
+from collections.abc import Iterator
 
 from meshrun.errors import UsageError
 from meshrun.layout import batching, memory
 from meshrun.layout.mesh import MeshLayout, Rules, divisors, meshes_over
 from meshrun.layout.tensors import Dims, Footprint
 
+_MOST_DEVICES = 4096
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    mesh: MeshLayout
+    batch_size: int
+    microbatches: int
+    recompute: bool
+    estimated_bytes: int
+    fits: bool = True
+    reason: str = ""
+
+    @property
+    def microbatch_size(self) -> int:
+        return self.batch_size // self.microbatches
+
 
 @dataclasses.dataclass(frozen=True)
 class Demand:
-    """What the user fixed. None leaves the choice to the planner."""
+    """What the user and the hardware fix. None leaves the choice to the planner."""
 
     device_count: int
     rules: Rules
@@ -20,44 +39,63 @@ class Demand:
     batch_is_exact: bool = True
     tokens_per_microbatch: int | None = None
     outer_batch: int = 1
+    platform: str = "cpu"
     memory_budget: int | None = None  # Bytes on each device.
+    max_model_parallelism: int | None = None
+    recompute: bool | None = None
+    shard_state: bool | None = None
+    too_large: Plan | None = None  # It ran out of memory, whatever was estimated.
 
     def meshes(self) -> list[MeshLayout]:
-        if self.mesh_shape is None:
-            return meshes_over(self.device_count, self.rules)
-        return [MeshLayout(self.mesh_shape, self.rules)]
-
-
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    mesh: MeshLayout
-    batch_size: int
-    microbatches: int
-    estimated_bytes: int
-    reason: str
-
-    @property
-    def microbatch_size(self) -> int:
-        return self.batch_size // self.microbatches
+        if self.mesh_shape is not None:
+            return [MeshLayout(self.mesh_shape, self.rules)]
+        limit = self.max_model_parallelism or self.device_count
+        meshes = meshes_over(self.device_count, self.rules)
+        return [mesh for mesh in meshes if limit % (mesh.size // mesh.axes[0][1]) == 0]
 
 
 def make_plan(demand: Demand, footprint: Footprint) -> Plan:
-    meshes = demand.meshes()
-    batch = batching.global_batch(
-        demand.batch, demand.longest, meshes[0].replicas, demand.batch_is_exact
+    """The first candidate that fits; if none does, the smallest, marked so."""
+    candidates = list(_candidates(demand, footprint))
+    first = candidates[0]
+    if demand.too_large:
+        failed = demand.too_large
+        smaller = [plan for plan in candidates if plan.estimated_bytes < failed.estimated_bytes]
+        if not smaller:
+            return dataclasses.replace(failed, fits=False)
+        candidates = smaller
+    budget = demand.memory_budget
+    fitting = [plan for plan in candidates if budget is None or plan.estimated_bytes <= budget]
+    plan = fitting[0] if fitting else min(candidates, key=lambda plan: plan.estimated_bytes)
+    return dataclasses.replace(plan, fits=bool(fitting), reason=_reason(demand, first, plan))
+
+
+def advice(demand: Demand, footprint: Footprint, plan: Plan) -> str:
+    """What would fit, for a job that does not."""
+    free = dataclasses.replace(
+        demand,
+        batch=("sequences_per_batch", plan.batch_size),
+        mesh_shape=None,
+        tokens_per_microbatch=None,
+        recompute=None,
+        shard_state=None,
+        too_large=None,
     )
-    if batch % demand.outer_batch:
-        raise UsageError(
-            f"outer_batch_size {demand.outer_batch} does not divide the batch of {batch}. "
-            "Change one of them."
-        )
-    shapes = footprint.shapes | {
-        (("outer_batch", demand.outer_batch), ("batch", batch // demand.outer_batch))
-    }
-    working = [mesh for mesh in meshes if not mesh.obstacle(shapes)]
-    if not working:
-        raise UsageError(refusal(meshes[0], shapes))
-    return _with_microbatches(demand, footprint, working[0], batch)
+    count = free.device_count * (2 if demand.too_large else 1)
+    while count <= _MOST_DEVICES:
+        try:
+            better = make_plan(dataclasses.replace(free, device_count=count), footprint)
+        except UsageError:  # The batch or the model does not divide so far.
+            break
+        if better.fits:
+            layout = f"'{better.mesh}' and microbatches of {better.microbatch_size}"
+            if count == free.device_count:
+                return f"It would fit with the layout left to meshrun: {layout}."
+            return f"It would fit on {count} such devices, with {layout}."
+        count *= 2
+    return (
+        "It needs devices with more memory, shorter sequences, or more devices and a larger batch."
+    )
 
 
 def refusal(mesh: MeshLayout, shapes: frozenset[Dims]) -> str:
@@ -72,16 +110,70 @@ def refusal(mesh: MeshLayout, shapes: frozenset[Dims]) -> str:
     )
 
 
-def _with_microbatches(demand: Demand, footprint: Footprint, mesh: MeshLayout, batch: int) -> Plan:
-    rows = batch // demand.outer_batch // mesh.parts("batch")
+def _candidates(demand: Demand, footprint: Footprint) -> Iterator[Plan]:
+    """From the fastest to the most frugal."""
+    meshes = demand.meshes()
+    batch = batching.global_batch(
+        demand.batch, demand.longest, meshes[0].replicas, demand.batch_is_exact
+    )
+    if batch % demand.outer_batch:
+        raise UsageError(
+            f"outer_batch_size {demand.outer_batch} does not divide the batch of {batch}. "
+            "Change one of them."
+        )
+    inner = batch // demand.outer_batch
+    shapes = footprint.shapes | {(("outer_batch", demand.outer_batch), ("batch", inner))}
+    working = [mesh for mesh in meshes if not mesh.obstacle(shapes)]
+    if not working:
+        raise UsageError(refusal(meshes[0], shapes))
+    # With both the mesh and the microbatches bound, the user has laid the job out.
+    is_free = demand.mesh_shape is None or demand.tokens_per_microbatch is None or demand.too_large
 
-    def plan(count: int, reason: str) -> Plan:
-        needed = memory.bytes_per_device(footprint, mesh, batch // mesh.replicas // count)
-        return Plan(mesh, batch, count, needed, reason)
+    def choices(bound: bool | None, is_possible: bool) -> list[bool]:
+        return (
+            [bound] if bound is not None else [False, True] if is_free and is_possible else [False]
+        )
 
-    if demand.tokens_per_microbatch is not None:
-        count = batching.microbatch_count(rows, demand.longest, demand.tokens_per_microbatch)
-        return plan(count, "as bound")
-    plans = [plan(count, "chosen") for count in divisors(rows)]
-    budget = demand.memory_budget
-    return next((p for p in plans if budget is None or p.estimated_bytes <= budget), plans[-1])
+    is_training = bool(footprint.gradients)
+    for shard_state, recompute, mesh in itertools.product(
+        choices(demand.shard_state, True),
+        choices(demand.recompute, is_training and not footprint.has_experts),
+        working,
+    ):
+        laid_out = dataclasses.replace(
+            mesh, shard_state=shard_state and mesh.can_shard_state(shapes)
+        )
+        for count in _microbatch_counts(demand, inner // mesh.parts("batch")):
+            rows = batch // mesh.replicas // count
+            needed = memory.bytes_per_device(
+                footprint, laid_out, rows, count, recompute, demand.platform
+            )
+            yield Plan(laid_out, batch, count, recompute, needed)
+
+
+def _microbatch_counts(demand: Demand, rows: int) -> list[int]:
+    if demand.tokens_per_microbatch is None:
+        return list(divisors(rows))
+    bound = batching.microbatch_count(rows, demand.longest, demand.tokens_per_microbatch)
+    return [
+        count for count in divisors(rows) if count == bound or (count > bound and demand.too_large)
+    ]
+
+
+def _reason(demand: Demand, first: Plan, plan: Plan) -> str:
+    if demand.mesh_shape is not None:
+        start = "the mesh is as bound"
+    elif first.mesh.axes == demand.meshes()[0].axes:
+        start = "data parallelism is fastest"
+    else:
+        start = "the batch does not divide over every device"
+    measures = {
+        "more microbatches": plan.microbatches > first.microbatches,
+        "model parallelism": plan.mesh.axes != first.mesh.axes,
+        "recomputation": plan.recompute and not first.recompute,
+        "weights and optimizer state sharded over the batch axis": (
+            plan.mesh.shard_state and not first.mesh.shard_state
+        ),
+    }
+    taken = [name for name, is_taken in measures.items() if is_taken]
+    return f"{start}, but memory demands {' and '.join(taken)}" if taken else start

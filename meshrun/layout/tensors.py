@@ -37,4 +37,9 @@ class Footprint:
     shapes: frozenset[Dims]  # Of every tensor, without the batch dimension.
     state: tuple[TensorSpec, ...]  # Weights and optimizer slots.
     gradients: tuple[TensorSpec, ...]
-    activations: tuple[TensorSpec, ...]  # Those that are alive at the peak.
+    # The result of each matrix product of the forward pass, with its layer ("" outside any).
+    activations: tuple[tuple[str, TensorSpec], ...]
+
+    @property
+    def has_experts(self) -> bool:
+        return any(name == "experts" for dims in self.shapes for name, _ in dims)

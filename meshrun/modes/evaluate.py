@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from meshrun import console, storage
+from meshrun import console, hosts, storage
 from meshrun.compat import mtf_dataset, t5, tf1
 from meshrun.data import line_output, packing
 from meshrun.errors import UsageError, blame_input
@@ -33,8 +33,8 @@ def evaluate_file(
     """`meshrun eval --eval_file`. Returns the metrics of each checkpoint."""
     if output_file:
         line_output.check_destination(output_file, [eval_file])
-    pairs = list(pairs_of(session, eval_file))
     run = inference_setup.set_up(session, "eval")
+    pairs = hosts.from_first(list(pairs_of(session, eval_file)) if hosts.is_first() else [])
     console.say(f"Decoding: {run.model.search}")
     records = []
     for step in run.each_checkpoint():

@@ -4,54 +4,31 @@ import itertools
 import os
 import shlex
 from collections.abc import Mapping
-from typing import Any
 
-from meshrun import console, storage
+from meshrun import console, hosts, storage
 from meshrun.checkpoints.directory import OPERATIVE_CONFIG
-from meshrun.config import options
-from meshrun.config.run_config import MICROBATCH_TOKENS
 from meshrun.data import vocabulary
 from meshrun.layout.tensors import TensorSpec
+from meshrun.modes.preflight import Preflight
 from meshrun.modes.session import Session
-from meshrun.program.train_step import TrainStep
 
 
-def save_run(
-    session: Session,
-    vocabularies: vocabulary.Vocabularies,
-    step: TrainStep,
-    lengths: Mapping[str, int],
-    train_steps: int,
-) -> None:
-    directory, plan = session.model_directory, step.plan
-    rows = plan.microbatch_size // plan.mesh.replicas
-    resolved: dict[str, Any] = {
-        "run.mode": "train",
-        "run.batch_size": ("sequences_per_batch", plan.batch_size),
-        "run.train_steps": train_steps,
-        "run.mesh_shape": str(plan.mesh),
-        MICROBATCH_TOKENS: rows * max(lengths.values()),
-        "get_variable_dtype.master_dtype": next(iter(step.weights.values())).stored_dtype,
-    }
-    if start := session.config.init_checkpoint:
-        # The very checkpoint, since a folder's newest may change.
-        name = (
-            session.initial_weights.name
-            if not directory.steps() and session.initial_weights
-            else start
-        )
-        is_path = storage.gfile.exists(name) or storage.gfile.exists(f"{name}.index")
-        resolved["run.init_checkpoint"] = storage.absolute(name) if is_path else name
-    omitted = [options.PREFIX + n for n, f in options.FIELDS.items() if not f.metadata["saved"]]
-    if vocabulary.can_save(vocabularies):
-        vocabulary.save(vocabularies, directory.path)
+def save_run(run: Preflight, variables: Mapping[str, TensorSpec]) -> None:
+    session = run.job.session
+    directory = session.model_directory
+    run.lock.take()
+    if hosts.is_first():
+        directory.prepare_for_training()
+    if vocabulary.can_save(run.vocabularies):
+        vocabulary.save(run.vocabularies, directory.path)
     else:
         console.notice("This kind of vocabulary cannot be saved. Later runs need its module.")
-    text = session.bindings.as_gin(resolved, [*omitted, "run.mesh_devices"])
-    storage.write(directory.file(OPERATIVE_CONFIG), text)
+    for name in session.bindings.unwritable():
+        console.notice(f"{name} is a Python object, which the saved config cannot hold.")
+    storage.write(directory.file(OPERATIVE_CONFIG), run.config_text())
     _save_command(session)
     if path := session.config.text("tpu_estimator_model_fn.model_info_file"):
-        storage.write(path, "".join(map(_variable_line, step.variables, step.variables.values())))
+        storage.write(path, "".join(map(_variable_line, variables, variables.values())))
 
 
 def _save_command(session: Session) -> None:

@@ -4,16 +4,18 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import numpy as np
 
-from meshrun import console
+from meshrun import console, hosts
 from meshrun.checkpoints.bundle import Weights
 from meshrun.checkpoints.restore import Sources
 from meshrun.layout import batching
 from meshrun.layout.plan import Plan, make_plan
+from meshrun.layout.tensors import Footprint
+from meshrun.modes import proof
 from meshrun.modes.job import Job
 from meshrun.program.graph import Computation, Tensors
 from meshrun.program.inference_program import InferenceProgram
@@ -61,13 +63,18 @@ class Runner:
     def plan(self, work: Work) -> Plan:
         if self._plan is None:
             probe = survey(work.make(self._model, 1, work.limits))
-            self._has_experts = any(name == "experts" for dims in probe.shapes for name, _ in dims)
-            self._plan = self._make_plan(work, probe)
+            footprint = probe.footprint(tuple(probe.variables.values()))
+            self._has_experts = footprint.has_experts
+            self._plan = self._make_plan(work, footprint)
         return self._plan
 
     def windows(self, work: Work, items: Iterable[Item]) -> Iterator[list[Item]]:
         """Bounded stretches of the input, within which rows may be sorted by length."""
-        return chunks(items, self.plan(work).microbatch_size * _WINDOW_BATCHES)
+        windows = chunks(
+            items if hosts.is_first() else (), self.plan(work).microbatch_size * _WINDOW_BATCHES
+        )
+        # The first host's input is every host's, so none can run out before another.
+        return iter(lambda: hosts.from_first(next(windows, [])), [])
 
     def map(self, work: Work, examples: Sequence[Example], output: str) -> list[np.ndarray]:
         """One of the program's outputs for each example, in order."""
@@ -105,7 +112,7 @@ class Runner:
         self._job.session.bindings.report_unread()
         console.say("Compiling...")
         program.compiled  # noqa: B018
-        outputs, _ = self._job.prove(self.plan(work), program, call, lambda _: self._arrays)
+        outputs, _ = proof.prove(self._job, self.plan(work), program, call, lambda _: self._arrays)
         return dict(jax.device_get(outputs))
 
     def program(self, work: Work, rows: int, lengths: Mapping[str, int]) -> InferenceProgram:
@@ -117,7 +124,7 @@ class Runner:
             self._programs[key] = InferenceProgram(computation, self._job.device_mesh(plan))
         return self._programs[key]
 
-    def _make_plan(self, work: Work, probe: Any) -> Plan:
+    def _make_plan(self, work: Work, footprint: Footprint) -> Plan:
         session = self._job.session
         origin = session.bindings.origin("run.batch_size")
         batch = session.config.batch_size
@@ -131,7 +138,7 @@ class Runner:
         demand = dataclasses.replace(
             demand, batch=("sequences_per_batch", _round_up(rows, replicas))
         )
-        plan = make_plan(demand, probe.footprint(tuple(probe.variables.values())))
+        plan = make_plan(demand, footprint)
         lengths = ", ".join(f"{name} {length}" for name, length in work.limits.items())
         self._job.show_plan(plan, {"batch": f"up to {plan.microbatch_size} sequences ({lengths})"})
         return plan

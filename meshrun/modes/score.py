@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from meshrun import console
+from meshrun import console, hosts
 from meshrun.compat import mtf_utils
 from meshrun.data import line_output, text_lines
 from meshrun.data.pairs import ExampleReader
@@ -101,7 +101,7 @@ def _saved(run: inference_setup.Inference, examples: Sequence[Example], save: An
             )
         ]
         with blame_input("Cannot save the scores"):
-            saved = save(results, model.vocabularies.for_mesh_tf)
+            saved = save(results, model.vocabularies.for_mesh_tf) if hosts.is_first() else None
         console.say(f"Scored {console.counted(len(results), 'example')}.")
     return saved
 

@@ -55,12 +55,26 @@ class Session:
 
     @functools.cached_property
     def pretrained(self) -> bundle.Bundle | HuggingFaceModel | None:
-        return locate.open_weights(self.request.pretrained) if self.request.pretrained else None
+        name = self.request.pretrained
+        if name and not self.request.needs_weights and self._is_only_a_config(name):
+            return None
+        return locate.open_weights(name, self.request.needs_weights) if name else None
 
     @functools.cached_property
     def initial_weights(self) -> bundle.Bundle | HuggingFaceModel | None:
         name = self.config.init_checkpoint
-        return self.pretrained or (locate.open_weights(name) if name else None)
+        if self.request.pretrained or not name:
+            return self.pretrained
+        if self.request.needs_weights:
+            return locate.open_weights(name)
+        with contextlib.suppress(UsageError):
+            return locate.open_weights(name, with_weights=False) if storage.is_local(name) else None
+        return None
+
+    def _is_only_a_config(self, folder: str) -> bool:
+        return storage.is_file(os.path.join(folder, OPERATIVE_CONFIG)) and not bundle.steps_in(
+            folder
+        )
 
     def _statements(self) -> Statements:
         request = self.request
@@ -71,6 +85,8 @@ class Session:
         statements += self._files.read(gin_files.DEFAULTS)
         if self.pretrained:
             statements += self._pretrained_settings(self.pretrained)
+        elif request.pretrained:
+            statements += self._saved_settings(request.pretrained)
         elif request.use_saved_config and self.directory:
             statements += self._saved_settings(self.directory.path)
         statements += request.defaults
@@ -129,7 +145,21 @@ def open_session(request: Request) -> Iterator[Session]:
         if request.tfds_data_dir:
             seqio.set_tfds_data_dir_override(request.tfds_data_dir)
         seqio.add_global_cache_dirs(list(request.task_cache_dirs))
-        yield Session(request, cleanup)
+        session = Session(request, cleanup)
+        _check_engine(session.options.engine)
+        yield session
+
+
+def _check_engine(engine: str) -> None:
+    if engine == "estimator" and not compat.HAS_ESTIMATOR:
+        raise UsageError(
+            f"TensorFlow {compat.tf.__version__} has no Estimator. In meshrun's folder, run "
+            "tools/estimator/install, and then use .venv-estimator/bin/meshrun."
+        )
+    if engine != "estimator" and compat.HAS_ESTIMATOR:
+        raise UsageError(
+            f"On TensorFlow {compat.tf.__version__}, only --engine=estimator works. Add it."
+        )
 
 
 def _is_on_gcs(path: Any) -> bool:

@@ -1,23 +1,24 @@
 """From a session to a training step: data, model, plan and the range of steps."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
-from meshrun import console
-from meshrun.checkpoints.bundle import STEP, Bundle
-from meshrun.checkpoints.restore import Sources
+from meshrun import console, hosts
 from meshrun.config.origin import CHOSEN
 from meshrun.data.batches import TrainingData
 from meshrun.data.file_data import FileData
 from meshrun.data.vocabulary import Vocabularies
 from meshrun.errors import UsageError
-from meshrun.layout.plan import Plan, make_plan
+from meshrun.layout.plan import Demand, Plan, make_plan
+from meshrun.layout.tensors import Footprint, TensorSpec
 from meshrun.modes import warm_start
 from meshrun.modes.job import Job
+from meshrun.modes.resume import Resumed
 from meshrun.modes.session import Session
 from meshrun.modes.training_data import DATASET_FN, epochs
-from meshrun.program.train_step import training_footprint
-from meshrun.program.training import Training
+from meshrun.program import costs
+from meshrun.program.training import Training, training_footprint
 
 _POD_TOKENS = 2**19
 _ONE_MACHINE = 8
@@ -25,18 +26,14 @@ _FILE_BATCH = ("sequences_per_replica", 8)
 
 
 @dataclasses.dataclass(frozen=True)
-class Resumed:
-    checkpoint: Bundle
-    step: int
-    record: dict[str, Any]  # Empty for a checkpoint that the original wrote.
-
-
-@dataclasses.dataclass(frozen=True)
 class Setup:
     training: Training
+    footprint: Footprint
+    demand: Demand
     plan: Plan
     first_step: int  # Where the run began, which is what --steps counts from.
     last_step: int
+    started_from: str | None
 
 
 def set_up(
@@ -58,14 +55,21 @@ def set_up(
     footprint, probe = training_footprint(training)
     demand = job.demand(_batch(session, resumed), data.lengths, outer_batch=training.outer_batch)
     plan = make_plan(demand, footprint)
+    if plan.microbatch_size // training.outer_batch % hosts.share().count:
+        raise UsageError(
+            f"A microbatch of {plan.microbatch_size} sequences does not divide over "
+            f"{hosts.share().count} hosts. Use a larger batch, or larger microbatches."
+        )
+    started_from = resumed.record.get("started_from") if resumed else None
     if resumed and "first_step" in resumed.record:
         first = resumed.record["first_step"]
     elif resumed and not config.init_checkpoint:
         first = resumed.step
     else:
         first = warm_start.initial_sources(session, model, probe.variables).step
+        started_from = session.initial_weights.name if session.initial_weights else None
     last = _last_step(session, data, plan.batch_size * (training.ensemble_inputs or 1), plan, first)
-    if last <= first and not resumed:
+    if last <= first and not resumed and session.request.needs_weights:
         raise UsageError(
             f"There are no steps to train: the run starts at step {first:,}, and train_steps is "
             f"{last:,} ({session.bindings.origin('run.train_steps')}). train_steps is absolute: "
@@ -73,21 +77,45 @@ def set_up(
         )
     _warn_of_inherited_traps(session, plan, data)
     training = dataclasses.replace(training, learning_rate=config.learning_rate(last))
-    return Setup(training, plan, first, last)
+    return Setup(training, footprint, demand, plan, first, last, started_from)
 
 
-def variable_sources(
-    session: Session, setup: Setup, variables: Any, weights: Any, resumed: Resumed | None
-) -> Sources:
-    if resumed:
-        sources = Sources()
-        sources.take(resumed.checkpoint, {name: name for name in [*variables, STEP]})
-        sources.check(variables, weights, "To change the model, train in a new --model_dir.")
-    else:
-        sources = warm_start.initial_sources(session, setup.training.model, variables)
-        sources.check(variables, weights, warm_start.MISMATCH_FIX)
-        warm_start.warn_of_unused(session, sources)
-    return sources
+def compile_within_limit(job: Job, step: Any) -> int:
+    """Compiles the step, and returns the bytes that it needs on each device."""
+    needed = costs.bytes_per_device(step.compiled)
+    limit = job.session.options.memory_bytes
+    if limit and needed > limit:
+        raise MemoryError(f"out of memory: it needs {console.size(needed)}")
+    return needed
+
+
+def after_running_out(setup: Setup, error: BaseException) -> Setup:
+    """The next layout for the same global batch. If there is none, its plan does not fit."""
+    if not costs.is_out_of_memory(error):
+        raise error
+    batch = ("sequences_per_batch", setup.plan.batch_size)
+    demand = dataclasses.replace(setup.demand, batch=batch, too_large=setup.plan)
+    plan = make_plan(demand, setup.footprint)
+    if plan.estimated_bytes < setup.plan.estimated_bytes:
+        plan = dataclasses.replace(plan, fits=True)  # Worth a try, whatever the estimate says.
+        console.warn(
+            f"Out of memory with {setup.plan.microbatch_size} sequences in a microbatch. Going on "
+            f"with {plan.microbatch_size} on '{plan.mesh}'; the batch is still {plan.batch_size}."
+        )
+    return dataclasses.replace(setup, demand=demand, plan=plan)
+
+
+def describe(setup: Setup, weights: Mapping[str, TensorSpec], trained_count: int) -> dict[str, str]:
+    """Rows for the table of a plan."""
+    plan, training = setup.plan, setup.training
+    parameters = sum(variable.size for variable in weights.values())
+    lengths = ", ".join(f"{name} {length}" for name, length in training.lengths.items())
+    microbatches = console.counted(plan.microbatches, "microbatch", "microbatches")
+    return {
+        "model": f"{training.model.model_type}, {parameters:,} parameters; "
+        f"{trained_count} of {len(weights)} variables are trained",
+        "batch": f"{plan.batch_size} sequences ({lengths}) in {microbatches}",
+    }
 
 
 def _batch(session: Session, resumed: Resumed | None) -> tuple[str, int]:
@@ -115,7 +143,7 @@ def _last_step(session: Session, data: TrainingData, rows: int, plan: Plan, firs
         ends.append(first + data.steps_for_epochs(rows))
     if ends:
         return min(ends)
-    if session.request.pretrained and bound_origin.is_inherited:
+    if session.request.pretrained and bound_origin.is_inherited and session.request.needs_weights:
         raise UsageError("There are no steps to train yet. Say how long with --steps or --epochs.")
     return session.config.train_steps(plan.batch_size, data.lengths)
 

@@ -1,10 +1,11 @@
 """Opens the training data that the config names."""
 
+import contextlib
 import functools
 import math
 from typing import Any
 
-from meshrun import console, storage
+from meshrun import console, hosts, storage
 from meshrun.compat import mesh_transformer, tf
 from meshrun.config import options
 from meshrun.config.origin import CHOSEN, Origin, Source
@@ -70,6 +71,26 @@ def sequence_lengths(session: Session) -> dict[str, int] | None:
     return lengths
 
 
+def training_lengths(session: Session) -> dict[str, int]:
+    lengths = sequence_lengths(session)
+    if lengths is None:
+        raise UsageError(
+            "Training needs run.sequence_length, like {'inputs': 512, 'targets': 128}."
+        )
+    return lengths
+
+
+def shapes_depend_on_files(session: Session) -> bool:
+    """Whether files that are at hand decide the lengths or the number of steps."""
+    patterns = session.bindings.peek(FILENAME) if _reads_files(session) else None
+    if not patterns or not (_lengths_are_unchosen(session) or session.options.epochs):
+        return False
+    with contextlib.suppress(UsageError):
+        return bool(text_lines.expand(patterns))
+    console.notice("The training files are not here, so the lengths are not fitted to them.")
+    return False
+
+
 def epochs(session: Session) -> int | None:
     """A saved number of epochs gives way to a number of steps that the user asks for now."""
     origin = session.bindings.origin
@@ -87,19 +108,13 @@ def open_training_data(session: Session, vocabularies: Vocabularies) -> Training
             "There is no training data. Use `meshrun train --train_file FILE`, "
             "or --gin_file=dataset.gin with --gin_param=\"MIXTURE_NAME = 'my_task'\"."
         )
-    may_fit = bindings.origin("run.sequence_length").source == Source.DEFAULT
-    lengths = sequence_lengths(session)
-    if lengths is None:
-        raise UsageError(
-            "Training needs run.sequence_length, like {'inputs': 512, 'targets': 128}."
-        )
-    if bindings.refers_to(DATASET_FN, mesh_transformer.tsv_dataset_fn) and not _needs_t5s_reader(
-        session
-    ):
+    may_fit = _lengths_are_unchosen(session)
+    lengths = training_lengths(session)
+    if _reads_files(session):
         return _file_data(session, vocabularies, lengths, may_fit)
     if epochs(session):
         raise UsageError("--epochs counts passes over a --train_file. For this data, use --steps.")
-    arguments = {
+    arguments: dict[str, Any] = {
         "sequence_length": lengths,
         "vocabulary": vocabularies.for_mesh_tf,
         "dataset_split": config.text("run.dataset_split") or "train",
@@ -112,7 +127,29 @@ def open_training_data(session: Session, vocabularies: Vocabularies) -> Training
     tf.random.set_seed(session.options.seed)  # For shuffles that have no seed of their own.
     name = f"the task {task.name}" if task else getattr(function, "__name__", "train_dataset_fn")
     make = functools.partial(function, **arguments)
+    # Without shuffling, the user has fixed each batch, and so every host reads all of it.
+    if task and hosts.share().count > 1 and bindings.get("mesh_train_dataset_fn.shuffle", True):
+        make = functools.partial(
+            tasks.sharded_dataset,
+            task,
+            hosts.share(),
+            lengths,
+            arguments["dataset_split"],
+            seed=arguments.get("seed", bindings.get("mesh_train_dataset_fn.seed")),
+            use_cached=bindings.get("mesh_train_dataset_fn.use_cached", False),
+            pack=bindings.get("mesh_train_dataset_fn.pack", True),
+        )
+        return FunctionData(make, name, lengths, FEATURES, is_seeded=True, is_sharded=True)
     return FunctionData(make, name, lengths, FEATURES, is_seeded=task is not None)
+
+
+def _lengths_are_unchosen(session: Session) -> bool:
+    return session.bindings.origin("run.sequence_length").source == Source.DEFAULT
+
+
+def _reads_files(session: Session) -> bool:
+    is_tsv = session.bindings.refers_to(DATASET_FN, mesh_transformer.tsv_dataset_fn)
+    return is_tsv and not _needs_t5s_reader(session)
 
 
 def _needs_t5s_reader(session: Session) -> bool:
@@ -165,7 +202,8 @@ def _fitted(session: Session, store: TokenStore, limits: dict[str, int]) -> dict
     histograms = store.summary["histograms"]
     for name, histogram, flag in zip(limits, histograms, session.request.lengths, strict=True):
         rounded = (
-            math.ceil(statistics.percentile(histogram, 100) / _LENGTH_MULTIPLE) * _LENGTH_MULTIPLE
+            math.ceil(max(hosts.gather(statistics.percentile(histogram, 100))) / _LENGTH_MULTIPLE)
+            * _LENGTH_MULTIPLE
         )
         lengths[name] = flag or min(limits[name], rounded)
     if lengths != limits:

@@ -1,10 +1,12 @@
 """A mesh layout on real devices: turns dimension names into shardings."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental import mesh_utils, multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from meshrun.layout.mesh import MeshLayout
@@ -12,11 +14,43 @@ from meshrun.layout.tensors import TensorSpec
 
 
 class DeviceMesh:
-    def __init__(self, layout: MeshLayout, devices: Sequence[Any]) -> None:
+    def __init__(
+        self, layout: MeshLayout, devices: Sequence[Any], by_topology: bool = False
+    ) -> None:
+        """With `by_topology`, TPUs that are neighbours in the mesh are so in the network too."""
         names, sizes = zip(*layout.axes, strict=True)
         self.layout = layout
         self.platform: str = devices[0].platform
-        self.mesh = Mesh(np.array(devices).reshape(sizes), names)
+        arranged = np.array(devices).reshape(sizes)
+        if by_topology and self.platform == "tpu":
+            # The last axis gets the fastest links, and the model axis needs them most.
+            order = sorted(
+                range(len(names)), key=lambda axis: names[axis] != layout.axis_of("batch")
+            )
+            shape = [sizes[axis] for axis in order]
+            arranged = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+            arranged = arranged.transpose(np.argsort(order))
+        self.mesh: Any = Mesh(arranged, names)
+
+    @classmethod
+    def without_devices(cls, layout: MeshLayout, platform: str) -> "DeviceMesh":
+        """Enough to lower and export a program, not to compile it."""
+        self = cls.__new__(cls)
+        names, sizes = zip(*layout.axes, strict=True)
+        self.layout, self.platform, self.mesh = (
+            layout,
+            platform,
+            jax.sharding.AbstractMesh(sizes, names),
+        )
+        return self
+
+    def within_replica(self) -> "DeviceMesh":
+        """The same mesh as code inside `shard_map` over the batch axis sees it."""
+        inner = copy.copy(self)
+        data_axis = self.layout.axis_of("batch")
+        axes = tuple((name, 1 if name == data_axis else size) for name, size in self.layout.axes)
+        inner.layout = MeshLayout(axes, self.layout.rules)
+        return inner
 
     def sharding(self, names: Sequence[str] = ()) -> NamedSharding:
         return NamedSharding(self.mesh, PartitionSpec(*self.layout.partition(names)))
@@ -32,8 +66,28 @@ class DeviceMesh:
             spec.shape, self.sharding(spec.names), lambda index: value[index]
         )
 
+    def put_share(self, rows: np.ndarray, spec: TensorSpec) -> jax.Array:
+        """Makes a batch out of each host's own rows, which lie along the dimension `batch`."""
+        sharding, axis = self.sharding(spec.names), spec.names.index("batch")
+        indices = sharding.devices_indices_map(spec.shape)
+        hosts_of: dict[Any, set[int]] = {}
+        for device, index in indices.items():
+            hosts_of.setdefault(str(index), set()).add(device.process_index)
+        splits_only_rows = sum(map(bool, sharding.spec)) == 1 and sharding.spec[axis]
+        if splits_only_rows and all(len(holders) == 1 for holders in hosts_of.values()):
+            return jax.make_array_from_process_local_data(sharding, rows, spec.shape)
+        # A replica spans hosts, so they must exchange rows first.
+        return self.put(np.concatenate(multihost_utils.process_allgather(rows), axis), spec)
+
     def coordinates(self) -> dict[Any, dict[str, int]]:
         return {
             device: dict(zip(self.mesh.axis_names, index, strict=True))
             for index, device in np.ndenumerate(self.mesh.devices)
         }
+
+
+def to_host(value: jax.Array) -> np.ndarray:
+    """One copy of a whole array. With several hosts, all must call this together."""
+    if value.is_fully_addressable or value.is_fully_replicated:
+        return np.asarray(value)
+    return np.asarray(multihost_utils.process_allgather(value, tiled=True))

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from meshrun import compat
 from meshrun.compat import mtf, mtf_utils, tf, transformer
 from meshrun.errors import UsageError
 from meshrun.layout.mesh import ONE_DEVICE, MeshLayout
@@ -21,6 +22,7 @@ class Model:
     output_vocab_size: int
     precision: Precision
     mesh: MeshLayout = ONE_DEVICE  # Experts size their groups by it.
+    recompute: bool = False
 
     @property
     def is_language_model(self) -> bool:
@@ -36,13 +38,16 @@ class Model:
         return mtf.VariableDType(*map(tf.as_dtype, names))
 
     def build(self) -> Any:
-        return mtf_utils.build_model(
+        network = mtf_utils.build_model(
             self.model_type,
             self.input_vocab_size,
             self.output_vocab_size,
             layout_rules=mtf.LayoutRules(self.mesh.rules),
             mesh_shape=shape_of(self.mesh.axes),
         )
+        if self.recompute:
+            compat.recompute_layers(network)
+        return network
 
     def check_features(self, names: Iterable[str]) -> None:
         has = {"inputs", "targets"} & set(names)

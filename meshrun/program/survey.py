@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ from meshrun.program import lookups
 from meshrun.program.fingerprint import fingerprint
 from meshrun.program.graph import Computation, all_operations, build_graph, is_contraction, spec_of
 
+_LAYER = re.compile(r".*?(block_\d+/[^/]+|layer_\d+)")
 BUILD_FAILED = "Mesh-TF cannot build the model as gin configures it"
 
 
@@ -29,7 +31,7 @@ class Survey:
     assigned: tuple[str, ...]  # The variables that the graph writes to.
     outputs: dict[str, TensorSpec]
     shapes: frozenset[Dims]
-    activations: tuple[TensorSpec, ...]
+    activations: tuple[tuple[str, TensorSpec], ...]
     flops: int  # Of matrix products alone; a loop's body counts once.
     fingerprint: Callable[[], str | None]
 
@@ -43,7 +45,9 @@ class Survey:
 
         # Beam search has a vocab dimension with one entry for each part that the mesh makes.
         shapes = (tuple(dim for dim in dims if dim != ("vocab", 1)) for dims in self.shapes)
-        activations = tuple(TensorSpec(unbatched(a.dims), a.dtype) for a in self.activations)
+        activations = tuple(
+            (layer, TensorSpec(unbatched(a.dims), a.dtype)) for layer, a in self.activations
+        )
         return Footprint(frozenset(map(unbatched, shapes)), state, gradients, activations)
 
 
@@ -83,7 +87,10 @@ def _flops(product: Any) -> int:
     return 2 * math.prod(dim.size for dim in every_dim)
 
 
-def _activations(products: list[Any]) -> tuple[TensorSpec, ...]:
-    forward = [op for op in products if "/gradients" not in op.name]
-    specs = map(spec_of, {tensor for op in forward for tensor in op.inputs + op.outputs})
-    return tuple(spec for spec in specs if "batch" in spec.names)
+def _activations(products: list[Any]) -> tuple[tuple[str, TensorSpec], ...]:
+    found = {}  # By name, since recomputation repeats ops under their own names.
+    for product in products:
+        spec, layer = spec_of(product.outputs[0]), _LAYER.match(product.name)
+        if "/gradients" not in product.name and "batch" in spec.names:
+            found[product.name] = (layer[0] if layer else "", spec)
+    return tuple(found.values())

@@ -7,10 +7,10 @@ from typing import Any
 
 from meshrun.compat import mtf, tf, tf1
 from meshrun.errors import UsageError
-from meshrun.layout.tensors import Dims, TensorSpec
+from meshrun.layout.tensors import Dims, Footprint, TensorSpec
 from meshrun.program.graph import Computation, Tensors, shape_of
 from meshrun.program.model import Model, feature_specs
-from meshrun.program.survey import Survey
+from meshrun.program.survey import Survey, survey
 
 LOSS = "loss"
 GRADIENT = "gradient of "
@@ -90,3 +90,12 @@ class Training:
 
 def gradient_specs(gradients: Survey) -> dict[str, TensorSpec]:
     return {name: spec for name, spec in gradients.outputs.items() if name != LOSS}
+
+
+def training_footprint(training: Training) -> tuple[Footprint, Survey]:
+    """What the planner needs, from the graphs for the smallest batch on one device."""
+    training = dataclasses.replace(training, outer_batch=1)
+    gradients = survey(training.gradients(microbatch_size=1, microbatches=1))
+    state = survey(training.update(gradients)).variables | gradients.variables
+    summed = tuple(gradient_specs(gradients).values())
+    return gradients.footprint(tuple(state.values()), summed), gradients

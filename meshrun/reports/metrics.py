@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from meshrun import storage
+from meshrun import hosts, storage
 
 FILE = "metrics.jsonl"
 
@@ -31,5 +31,7 @@ class MetricsFile:
         storage.write(self._path, "".join(json.dumps(record) + "\n" for record in kept))
 
     def append(self, record: Mapping[str, Any]) -> None:
+        if not hosts.is_first():
+            return
         with storage.writing(self._path), storage.gfile.GFile(self._path, "a") as file:
             file.write(json.dumps(record) + "\n")

@@ -21,7 +21,7 @@ class Evidence:
     found: Sequence[Any]
     weights: Mapping[str, jax.Array]
     outputs: Any
-    activity: Mapping[int, Activity]
+    activity: Mapping[int, tuple[int, float]]  # Ops and busy seconds, by device id.
     flops_per_device: float | None = None
     total_flops: float | None = None
 
@@ -35,16 +35,15 @@ def judge(evidence: Evidence) -> dict[str, Any]:
     idle = [device for device in devices if device not in ran_on]
     rows = []
     for device in devices:
-        activity = _activity_of(device, evidence.activity)
-        unseen = 0 if device in idle else None
+        ops, busy = evidence.activity.get(device.id, (0, 0.0) if device in idle else (None, None))
         rows.append(
             {
                 "id": device.id,
                 "kind": device.device_kind,
                 "coordinates": dict(evidence.coordinates[device]),
                 "parameter_bytes": held[device],
-                "ops_executed": len(activity.ops) if activity else unseen,
-                "busy_seconds": activity.busy_seconds if activity else unseen,
+                "ops_executed": ops,
+                "busy_seconds": busy,
             }
         )
     left_out = [name_of(device) for device in evidence.found if device not in devices]
@@ -105,11 +104,17 @@ def shards(weights: Mapping[str, jax.Array]) -> dict[str, dict[str, str]]:
     }
 
 
-def _activity_of(device: Any, activity: Mapping[int, Activity]) -> Activity | None:
-    if device.process_index != jax.process_index():
-        return None
-    ordinal = device.local_hardware_id
-    return activity.get(device.id if ordinal is None else ordinal)
+def by_device_id(
+    activity: Mapping[int, Activity], devices: Sequence[Any]
+) -> list[tuple[int, int, float]]:
+    """The id, ops and busy seconds of each of this host's devices that the trace saw."""
+    rows = []
+    for device in devices:
+        ordinal = device.local_hardware_id
+        seen = activity.get(device.id if ordinal is None else ordinal)
+        if seen and device.process_index == jax.process_index():
+            rows.append((device.id, len(seen.ops), seen.busy_seconds))
+    return rows
 
 
 def _bytes_held(weights: Mapping[str, jax.Array]) -> collections.Counter[Any]:

@@ -4,7 +4,7 @@ import time
 
 from tqdm import tqdm
 
-from meshrun import console
+from meshrun import console, hosts
 
 _LINE_SECONDS = 30
 _LINES_PER_RUN = 10
@@ -20,7 +20,7 @@ class Progress:
         now, done = time.monotonic(), step - self._first
         if done == 1:  # The clock starts here, so that compiling is not taken for training.
             self._start = now
-            if console.stream().isatty():
+            if console.stream().isatty() and hosts.is_first():
                 self._bar = tqdm(total=self._last, initial=step, unit="step", file=console.stream())
         if self._bar is not None:
             self._bar.set_postfix_str(f"loss {loss:.4g}", refresh=False)

@@ -4,13 +4,14 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from meshrun import storage
+from meshrun import hosts, storage
 from meshrun.compat import tf, tf1
 
 
 class EventFile:
     def __init__(self, folder: str) -> None:
-        self._folder = folder
+        if not hosts.is_first():
+            folder = f"ram://discarded-{time.time_ns()}"
         self._path = f"{folder}/events.out.tfevents.{time.time():.6f}.meshrun"
         with storage.writing(folder):
             storage.gfile.makedirs(folder)

@@ -1,0 +1,1 @@
+"""The second engine: the real TPUEstimator, for machines on TensorFlow 2.15."""
