@@ -8,6 +8,8 @@ from hypothesis import settings
 # Before any library loads: no cloud look-ups, and one process that can rehearse every mesh.
 os.environ.update(NO_GCE_CHECK="true", TPU_SKIP_MDS_QUERY="1", TF_CPP_MIN_LOG_LEVEL="3")
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
+# Tiny programs take longer to optimize than to run.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

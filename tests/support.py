@@ -56,9 +56,7 @@ def refuse(*arguments, code=2):
 
 
 def environment(**changes):
-    inherited = {
-        k: v for k, v in os.environ.items() if k not in ("JAX_NUM_CPU_DEVICES", "XLA_FLAGS")
-    }
+    inherited = {k: v for k, v in os.environ.items() if k != "JAX_NUM_CPU_DEVICES"}
     path = os.pathsep.join(map(str, [REFERENCE, DATA / "cases", ROOT / "tests"]))
     return {**inherited, "PYTHONPATH": path, **changes}
 

@@ -8,7 +8,6 @@ from meshrun.layout.tensors import Footprint
 # Bytes kept for each byte that a matrix product puts out. A TPU recomputes the elementwise
 # ops between products inside the products; the others store more of their results.
 _KEPT = {"tpu": 1.0, "gpu": 1.3, "cpu": 1.3}
-_LOGITS_COPIES = 1.0
 _WORKING_LAYERS = 2  # A layer's own activations and their gradients, while it is differentiated.
 
 
@@ -29,8 +28,10 @@ def parts(
     # Recomputation keeps what each layer hands to the next. A decoder's cache is about as large.
     keeps_all = footprint.gradients and not recompute
     kept = sum(sum(sizes) if keeps_all else sizes[-1] for sizes in layers.values())
-    activations = _KEPT[platform] * (kept + _WORKING_LAYERS * largest) + _LOGITS_COPIES * outside
+    activations = _KEPT[platform] * (kept + _WORKING_LAYERS * largest) + outside
     gradients = sum(map(mesh.shard_bytes, footprint.gradients))
+    if microbatches > 1:  # Beside the sums, the loop holds bfloat16 weights or fresh gradients.
+        gradients += gradients // 2
     return {
         "state": sum(map(mesh.shard_bytes, footprint.state)),
         "gradients": gradients,

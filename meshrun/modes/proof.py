@@ -9,7 +9,6 @@ import jax
 from meshrun import console, hosts
 from meshrun.layout.plan import Plan
 from meshrun.modes.job import Job
-from meshrun.program import stablehlo
 from meshrun.reports import placement, trace
 
 Result = TypeVar("Result")
@@ -38,7 +37,7 @@ def prove(
             outputs=result,
             activity={device: (ops, busy) for rows in by_host for device, ops, busy in rows},
             flops_per_device=costs.get("flops"),
-            total_flops=stablehlo.flops_before_partitioning(program.lowered) if is_split else None,
+            total_flops=program.total_flops() if is_split else None,
         )
     )
     if job.session.options.log_device_placement:

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from meshrun import console, hosts, storage
 from meshrun.checkpoints.directory import OPERATIVE_CONFIG
 from meshrun.data import vocabulary
+from meshrun.errors import MeshrunError, UsageError
 from meshrun.layout.tensors import TensorSpec
 from meshrun.modes.preflight import Preflight
 from meshrun.modes.session import Session
@@ -16,9 +17,12 @@ from meshrun.modes.session import Session
 def save_run(run: Preflight, variables: Mapping[str, TensorSpec]) -> None:
     session = run.job.session
     directory = session.model_directory
-    run.lock.take()
-    if hosts.is_first():
-        directory.prepare_for_training()
+    try:
+        run.lock.take()
+        if hosts.is_first():
+            directory.prepare_for_training()
+    except MeshrunError as error:  # Nothing has run yet, so it is --model_dir that is wrong.
+        raise UsageError(str(error)) from error
     if vocabulary.can_save(run.vocabularies):
         vocabulary.save(run.vocabularies, directory.path)
     else:

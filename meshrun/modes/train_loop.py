@@ -118,7 +118,15 @@ class TrainLoop:
                 self._run.start + 1,
                 self._last,
             ):
-                self._metrics.append({"step": sent.number, **values, "time": time.time()})
+                self._metrics.append(
+                    {
+                        "step": sent.number,
+                        **values,
+                        "tokens": sent.batch.tokens,
+                        "input_wait_seconds": sent.input_seconds,
+                        "time": time.time(),
+                    }
+                )
             self._progress.update(sent.number, values["loss"])
 
     def _save(self, number: int, batch: Batch, wait: bool) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from meshrun.errors import UsageError
 from meshrun.layout.plan import refusal
 from meshrun.layout.tensors import TensorSpec
-from meshrun.program import module
+from meshrun.program import module, stablehlo
 from meshrun.program.device_mesh import DeviceMesh
 from meshrun.program.graph import Computation, Tensors
 from meshrun.program.survey import survey
@@ -46,6 +46,9 @@ class InferenceProgram:
     @functools.cached_property
     def compiled(self) -> jax.stages.Compiled:
         return self.lowered.compile()
+
+    def total_flops(self) -> float:
+        return stablehlo.flops_before_partitioning(self.lowered)
 
     def __call__(
         self, weights: Tensors, features: Mapping[str, np.ndarray], number: int, seed: int

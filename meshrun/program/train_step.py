@@ -14,7 +14,7 @@ from meshrun import hosts
 from meshrun.errors import UsageError
 from meshrun.layout.plan import Plan, refusal
 from meshrun.layout.tensors import TensorSpec
-from meshrun.program import module
+from meshrun.program import module, stablehlo
 from meshrun.program.device_mesh import DeviceMesh
 from meshrun.program.graph import Tensors
 from meshrun.program.model import feature_specs
@@ -107,6 +107,10 @@ class TrainStep:
     @functools.cached_property
     def compiled(self) -> jax.stages.Compiled:
         return self.lowered.compile()
+
+    def total_flops(self) -> float:
+        """XLA's count for all devices together if none repeated work, with a loop's body once."""
+        return stablehlo.flops_before_partitioning(self.lowered) * self._copies
 
     def put_batch(self, features: Mapping[str, np.ndarray]) -> Tensors:
         """Takes this host's rows, and deals them out to microbatches in turn as the original does."""

@@ -110,7 +110,8 @@ def by_device_id(
     """The id, ops and busy seconds of each of this host's devices that the trace saw."""
     rows = []
     for device in devices:
-        ordinal = device.local_hardware_id
+        # A CPU's ops carry its id, and an accelerator's plane has its number on the host.
+        ordinal = None if device.platform == "cpu" else device.local_hardware_id
         seen = activity.get(device.id if ordinal is None else ordinal)
         if seen and device.process_index == jax.process_index():
             rows.append((device.id, len(seen.ops), seen.busy_seconds))

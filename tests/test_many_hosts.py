@@ -1,0 +1,171 @@
+"""Two processes on loopback, with two CPU devices each."""
+
+import json
+import signal
+import socket
+import subprocess
+import time
+
+import numpy as np
+import pytest
+import support
+from support import REFERENCE, TOY, bind, lines, losses, succeed, tiny, toy
+
+from meshrun import hosts
+from meshrun.errors import UsageError
+
+
+@pytest.fixture
+def launch():
+    started = []
+
+    def start(*arguments, second=()):
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            address = f"--coordinator_address=127.0.0.1:{probe.getsockname()[1]}"
+        for index in range(2):
+            flags = [
+                address,
+                "--num_processes=2",
+                f"--process_id={index}",
+                "--cpu_devices=2",
+                *(second if index else ()),
+            ]
+            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+            started.append(
+                subprocess.Popen(
+                    support.command(*arguments, *flags), env=support.environment(), **pipes
+                )
+            )
+        return started[-2:]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.wait()
+
+
+def finish(processes, code=0):
+    results = [support.Result(0, *process.communicate(timeout=300)) for process in processes]
+    assert [process.returncode for process in processes] == [code] * len(processes), results
+    return results
+
+
+def wait_for_steps(folder, processes):
+    while not (folder / "metrics.jsonl").exists() or len(lines(folder / "metrics.jsonl")) < 3:
+        assert all(process.poll() is None for process in processes), processes[0].communicate()
+        time.sleep(0.05)
+
+
+def test_the_losses_of_one_process_and_a_checkpoint_that_it_resumes(launch, tmp_path):
+    unbound = bind("run.mesh_devices = None", "run.mesh_shape = 'batch:2,model:2'")
+    first, second = finish(launch(*toy("t5_1_0", tmp_path, steps=10), *unbound))
+    assert "on 2 hosts" in first.out and "16 sequences" in first.out and "step" not in second.out
+    report = support.placement(tmp_path)
+    assert report["traced"] and len(report["devices"]) == 4
+    assert "10 to 20, resuming" in succeed(*toy("t5_1_0", tmp_path))
+    np.testing.assert_allclose(
+        losses(tmp_path), np.loadtxt(REFERENCE / "t5_1_0" / "losses.txt"), rtol=1e-4
+    )
+
+
+def test_a_signal_stops_both_and_a_death_ends_the_other(launch, tmp_path):
+    """The model axis spans the hosts here, so they also exchange their rows."""
+    arguments = [
+        *tiny(tmp_path),
+        "--steps=1000000",
+        "--log_every=1",
+        *bind("run.mesh_shape = 'model:4'"),
+    ]
+    processes = launch(*arguments)
+    wait_for_steps(tmp_path, processes)
+    processes[1].send_signal(signal.SIGTERM)
+    finish(processes, code=143)
+    (record,) = tmp_path.glob("model.ckpt-*.meshrun.json")
+    assert len(json.loads(record.read_text())["data"]) == 2
+    (tmp_path / "metrics.jsonl").unlink()
+    survivor, victim = processes = launch(*arguments)
+    wait_for_steps(tmp_path, processes)
+    victim.kill()
+    out, _ = survivor.communicate(timeout=120)
+    assert survivor.returncode != 0 and "resuming" in out and "epoch starts over" not in out
+
+
+def test_predicting_with_unequal_inputs(launch, tmp_path):
+    (tmp_path / "empty.txt").touch()
+    model = support.copy_of("t5_1_0", tmp_path)
+    files = [f"--input_file={REFERENCE}/inputs.txt", f"--output_file={tmp_path}/out"]
+    finish(
+        launch(
+            "predict",
+            *TOY,
+            f"--model_dir={model}",
+            *files,
+            second=[f"--input_file={tmp_path}/empty.txt"],
+        )
+    )
+    assert lines(tmp_path / "out") == lines(model / "greedy.txt")
+
+
+def examples_in(batch):
+    for ids, segments in zip(batch["inputs"], batch["inputs_segmentation"], strict=True):
+        yield from (tuple(ids[segments == number]) for number in range(1, segments.max() + 1))
+
+
+@pytest.mark.parametrize("source", ["file", "task"])
+def test_no_example_is_read_twice_in_an_epoch(source, tmp_path, monkeypatch):
+    import toy_task
+
+    from meshrun.compat import seqio
+    from meshrun.data import tasks
+    from meshrun.data.file_data import FileData
+    from meshrun.data.pairs import ReadOptions
+    from meshrun.data.token_store import TokenStore
+
+    path, lengths = tmp_path / "pairs.tsv", {"inputs": 32, "targets": 24}
+    path.write_text("".join(f"{' '.join(str(n))}\tone\n" for n in range(301)))
+    toy_task_ = seqio.TaskRegistry.get("toy")
+    task = seqio.Task(
+        "numbers",
+        seqio.TextLineDataSource({"train": str(path)}),
+        toy_task_.output_features,
+        toy_task_.preprocessors,
+    )
+    shares = []
+    for index in range(2):
+        monkeypatch.setattr(hosts, "share", lambda index=index: hosts.Share(index, 2))
+        if source == "file":
+            data = FileData(
+                TokenStore([str(path)], [toy_task.VOCABULARY] * 2, ReadOptions()),
+                lengths,
+                0,
+                epochs=1,
+            )
+            batches = [
+                b.features
+                for b, _ in zip(
+                    data.batches(8, None), range(data.steps_for_epochs(8)), strict=False
+                )
+            ]
+        else:
+            dataset = tasks.sharded_dataset(task, hosts.share(), lengths, "train", 0, False, True)
+            batches = dataset.batch(4).take(40).as_numpy_iterator()
+        shares.append([example for batch in batches for example in examples_in(batch)])
+    assert not set(shares[0]) & set(shares[1]) and len({*shares[0], *shares[1]}) == 301
+    assert source == "task" or sum(map(len, shares)) == 301
+
+
+def test_clusters_are_found_without_asking_a_server():
+    def arguments(environment, tpu_chips=0, gpus=0):
+        return hosts.cluster_arguments(None, None, None, environment, tpu_chips, gpus)
+
+    slurm = {"SLURM_NTASKS": "2", "SLURM_STEP_NODELIST": "n[1-2]", "SLURM_STEP_NUM_NODES": "2"}
+    assert arguments({}) is arguments({"SLURM_NTASKS": "4"}) is None
+    assert arguments(slurm, gpus=2) == {
+        "cluster_detection_method": "slurm",
+        "local_device_ids": [0, 1],
+    }
+    assert arguments({"TPU_WORKER_HOSTNAMES": "a,b"}, tpu_chips=4) == {}
+    assert arguments({"TPU_WORKER_HOSTNAMES": "localhost"}, tpu_chips=4) is None
+    with pytest.raises(UsageError, match="Give all of"):
+        hosts.cluster_arguments("a:1", 2, None, {}, 0, 0)
