@@ -1,7 +1,7 @@
 """A mesh layout on real devices: turns dimension names into shardings."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -69,7 +69,7 @@ class DeviceMesh:
     def put_share(self, rows: np.ndarray, spec: TensorSpec) -> jax.Array:
         """Makes a batch out of each host's own rows, which lie along the dimension `batch`."""
         sharding, axis = self.sharding(spec.names), spec.names.index("batch")
-        indices = sharding.devices_indices_map(spec.shape)
+        indices: Mapping[Any, Any] = sharding.devices_indices_map(spec.shape)
         hosts_of: dict[Any, set[int]] = {}
         for device, index in indices.items():
             hosts_of.setdefault(str(index), set()).add(device.process_index)
