@@ -200,7 +200,8 @@ import json, sys
 sys.modules.update(dict.fromkeys(["meshrun", "mesh_tensorflow", "t5", "seqio", "gin"]))
 import tensorflow as tf, tensorflow_text
 model = tf.saved_model.load(sys.argv[1], tags=["serve"])
-result = model.signatures["serving_default"](**{k: tf.constant(v) for k, v in json.load(sys.stdin).items()})
+texts = {k: tf.constant(v) for k, v in json.load(sys.stdin).items()}
+result = model.signatures["serving_default"](**texts)
 print(json.dumps({k: v.numpy().tolist() for k, v in result.items()}, default=bytes.decode))
 """
 

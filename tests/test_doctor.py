@@ -61,7 +61,9 @@ def test_a_problem_exits_3(monkeypatch):
 
 def test_the_host_is_read_from_its_files(tmp_path):
     files = {
-        "proc/driver/nvidia/version": "NVRM version: NVIDIA UNIX x86_64 Kernel Module  535.183.01  Sun"
+        "proc/driver/nvidia/version": (
+            "NVRM version: NVIDIA UNIX x86_64 Kernel Module  535.183.01  Sun"
+        )
     }
     cards = [
         ("0x10de", "0x2330", "0x030200"),

@@ -150,6 +150,22 @@ def test_a_model_that_transformers_lacks_is_not_exported_as_t5(model):
     assert "this model is neither" in refuse(*subcommand("export", model), *arguments)
 
 
+def test_an_untied_head_is_never_dropped_in_silence(tmp_path):
+    succeed(
+        *subcommand("export", copy_of("t5_1_1", tmp_path)),
+        "--format=huggingface",
+        f"--export_dir={tmp_path}/hf",
+    )
+    config = tmp_path / "hf" / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"tie_word_embeddings": True}))
+    assert "stores different weights" in refuse(
+        "predict",
+        f"--pretrained={tmp_path}/hf",
+        f"--input_file={HARD}",
+        f"--output_file={tmp_path}/o",
+    )
+
+
 def test_pickled_weights_are_refused(tmp_path):
     (tmp_path / "config.json").write_text("{}")
     (tmp_path / "pytorch_model.bin").touch()

@@ -194,8 +194,8 @@ def test_other_changes_are_listed(tiny_run, tmp_path):
     folder = shutil.copytree(tiny_run, tmp_path / "model")
     out = succeed(*tiny(folder), "--steps=5", "--log_every=1", "--learning_rate=0.5")
     assert (
-        "Changed since the last run: run.learning_rate_schedule: 0.03 -> 0.5, run.train_steps: 4 -> 5."
-        in out
+        "Changed since the last run: run.learning_rate_schedule: "
+        "0.03 -> 0.5, run.train_steps: 4 -> 5." in out
     )
 
 
@@ -220,6 +220,8 @@ def test_the_originals_directory_resumes_and_keeps_its_checkpoints(tmp_path):
         *bind("run.keep_checkpoint_max = 1"),
     )
     assert "1,200 to 1,203, resuming" in out and steps_of(folder) == [0, 1200, 1203]
+    theirs = (support.REFERENCE / "t5_1_0" / "operative_config.gin").read_text()
+    assert (folder / "operative_config.original.gin").read_text() == theirs
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))

@@ -107,6 +107,8 @@ def test_columns_by_name_and_by_number(tmp_path):
         ("a.tsv", TSV + "lonely\n", "a.tsv:4: expected 2 columns, found 1"),
         ("a.tsv", TSV + "a\tb\tc\n", "a.tsv:4: expected 2 columns, found 3"),
         ("a.tsv", "A title\n" + TSV, "a.tsv:1: expected 2 columns"),
+        ("a.tsv", "A title\t\nfr\ten\n" + TSV, "a.tsv:1 is either a title or an example"),
+        ("a.tsv", "Exported\ttoday\ninput\ttarget\n" + TSV, "a.tsv:2 looks like a header"),
         ("a.tsv", "1\ta\tb\n2\tc\td\n", "cannot tell which of its 3 columns"),
         ("a.tsv", "a,b\nc,d\n", "name it .csv"),
         ("a.csv", 'a,b\n"c,d\ne,f\n', "a.csv:2: a quotation mark is unclosed"),

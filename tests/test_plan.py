@@ -124,7 +124,10 @@ def test_every_program_lowers_for_cuda_and_the_saved_step_replays(tmp_path):
         *TINY, "--target=2xH100", f"--save_program={tmp_path}/step", *bind(f"{MICROBATCH} = 64")
     )
     assert not facts["compiled"] and facts["devices"] == 2
-    hide = "import runpy, sys; sys.modules.update(tensorflow=None, gin=None); sys.argv.pop(0); runpy.run_path(sys.argv[0], run_name='__main__')"
+    hide = (
+        "import runpy, sys; sys.modules.update(tensorflow=None, gin=None); "
+        "sys.argv.pop(0); runpy.run_path(sys.argv[0], run_name='__main__')"
+    )
     done = subprocess.run(
         [sys.executable, "-c", hide, ROOT / "tools" / "replay.py", tmp_path / "step"],
         env=support.environment(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2"),

@@ -264,5 +264,13 @@ def test_bad_requests(arguments, message, model):
     )
 
 
+def test_an_empty_input_is_an_error_and_writes_nothing(model):
+    (model / "in").touch()
+    assert "is empty" in refuse(
+        *subcommand("predict", model), f"--input_file={model}/in", f"--output_file={model}/out"
+    )
+    assert not (model / "out").exists()
+
+
 def test_a_placeholder_path_is_named(model):
     assert "--gin_param=\"input_filename = 'FILE'\"" in refuse(*as_the_original(model, "infer.gin"))

@@ -91,8 +91,8 @@ def test_a_binding_that_nothing_reads_is_reported(tmp_path):
     )
     out = succeed(*tiny(tmp_path), "--steps=1", *unread)
     assert (
-        "num_layer (--gin_param) has no effect: nothing in this run reads it. The nearest name that is read is num_layers."
-        in out
+        "num_layer (--gin_param) has no effect: nothing in this run reads "
+        "it. The nearest name that is read is num_layers." in out
     )
     assert out.count("has no effect") == 2 and "using plain packing" in out
 
@@ -167,8 +167,8 @@ def rehearsed(arguments):
     """A TPU command says what to run instead, and runs as it is on a CPU device."""
     message = refuse(*ON_A_TPU, *arguments, code=3)
     assert (
-        "gcloud compute tpus tpu-vm ssh my-tpu --worker=all --zone=us-central1-b --project=my-project"
-        in message
+        "gcloud compute tpus tpu-vm ssh my-tpu --worker=all "
+        "--zone=us-central1-b --project=my-project" in message
     )
     return succeed(*ON_A_TPU, *arguments, "--cpu_devices=1")
 

@@ -6,6 +6,7 @@ import pytest
 from support import MICROBATCH, bind, losses, metrics, succeed, tiny, training_step, weights
 
 from meshrun.program import lookups
+from meshrun.program.train_step import TrainStep
 
 SGD = ("run.optimizer = @SgdOptimizer", "run.learning_rate_schedule = 1.0")
 
@@ -132,3 +133,24 @@ def test_an_ensemble_trains_each_member_on_its_own_rows(tmp_path):
     assert "Placement OK" in succeed(*tiny(tmp_path, devices=2), "--steps=2", *ensemble)
     members = weights(tmp_path / "model.ckpt-2")["decoder/rms_norm/scale"]
     assert members.shape == (2, 16) and not np.allclose(*members)
+
+
+def test_the_host_sends_iterations_per_loop_steps_before_it_waits(tmp_path, monkeypatch):
+    call, events = TrainStep.__call__, []
+
+    class Unfinished:
+        def is_ready(self):
+            return False
+
+        def __float__(self):
+            events.append("wait")
+            return 1.0
+
+    def send(step, state, batch, number, seed):
+        events.append("send")
+        state, metrics = call(step, state, batch, number, seed)
+        return state, (metrics | {"loss": Unfinished()} if number else metrics)
+
+    monkeypatch.setattr(TrainStep, "__call__", send)
+    succeed(*tiny(tmp_path), "--steps=6", *bind("run.iterations_per_loop = 3"))
+    assert events[:7] == ["send"] * 5 + ["wait", "send"]

@@ -30,7 +30,8 @@ import sys
 from meshrun.cli import quiet
 quiet.load_libraries(verbose=False)
 import support
-with support.text_model(f"--pretrained={sys.argv[1]}", "--max_decode_length=64", "--batch_size=32") as model:
+flags = [f"--pretrained={sys.argv[1]}", "--max_decode_length=64", "--batch_size=32"]
+with support.text_model(*flags) as model:
     for _ in range(int(sys.argv[3])):
         model.predict(support.lines(sys.argv[2]))
         print("pass done", file=sys.stderr, flush=True)
@@ -194,7 +195,8 @@ class Bench:
 
 if __name__ == "__main__":
     print(
-        f"{os.cpu_count()} cores\n\n| Work | Program | Figure | meshrun's advantage |\n|---|---|---|---|"
+        f"{os.cpu_count()} cores\n\n| Work | Program | Figure "
+        "| meshrun's advantage |\n|---|---|---|---|"
     )
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(Path(scratch))

@@ -69,7 +69,8 @@ def original(folder: Path) -> bool:
     ours = [repr(line.encode()) for line in (folder / "ours").read_text().splitlines()]
     theirs = (folder / "theirs-300").read_text().splitlines()
     print(
-        f"{sum(map(str.__eq__, ours, theirs))} of {len(ours)} predictions equal; the first is {ours[0]}"
+        f"{sum(map(str.__eq__, ours, theirs))} of {len(ours)} "
+        f"predictions equal; the first is {ours[0]}"
     )
     return ours == theirs
 

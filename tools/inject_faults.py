@@ -76,7 +76,8 @@ def inject(kills: int, seed: int, scratch: Path) -> None:
     finish(harmed, settings)
     support.assert_same_weights(whole / f"model.ckpt-{steps}", harmed / f"model.ckpt-{steps}")
     print(
-        f"After {kills} kills, every variable at step {steps} equals the unharmed run's, bit for bit."
+        f"After {kills} kills, every variable at step {steps} "
+        "equals the unharmed run's, bit for bit."
     )
 
 

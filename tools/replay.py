@@ -59,7 +59,8 @@ def main() -> None:
     devices = jax.devices()[: math.prod(sizes)]
     if len(devices) < math.prod(sizes):
         sys.exit(
-            f"The step needs {math.prod(sizes)} devices, and jax sees {len(devices)}. Plan for those."
+            f"The step needs {math.prod(sizes)} devices, and "
+            f"jax sees {len(devices)}. Plan for those."
         )
     mesh = jax.sharding.Mesh(np.array(devices).reshape(sizes), names)
     state, batch, counters = random_arguments(exported, description, mesh)
@@ -75,19 +76,22 @@ def main() -> None:
     memory = step.memory_analysis()
     print(f"devices      {len(devices)} x {devices[0].device_kind}, jax {jax.__version__}")
     print(
-        f"step time    {seconds:.4f} s (from {min(times):.4f} to {max(times):.4f}); loss {metrics['loss']:.3f}"
+        f"step time    {seconds:.4f} s (from {min(times):.4f} to "
+        f"{max(times):.4f}); loss {metrics['loss']:.3f}"
     )
     print(
         f"utilization  {rate / 1e12:.3g} TFLOP/s a device, "
         + (f"{rate / peak:.1%} of peak" if peak else "peak unknown")
     )
     print(
-        f"memory       {(memory.argument_size_in_bytes + memory.temp_size_in_bytes) / 2**30:.2f} GiB a device"
+        f"memory       {(memory.argument_size_in_bytes + memory.temp_size_in_bytes) / 2**30:.2f} "
+        "GiB a device"
     )
     _, activity = trace.traced(lambda: step(state, batch, counters), devices[0].platform)
     for ordinal, seen in sorted(activity.items()):
         print(
-            f"placement    {devices[0].platform}:{ordinal} ran {len(seen.ops):,} ops, busy {seen.busy_seconds:.4f} s"
+            f"placement    {devices[0].platform}:{ordinal} ran "
+            f"{len(seen.ops):,} ops, busy {seen.busy_seconds:.4f} s"
         )
 
 

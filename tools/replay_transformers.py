@@ -56,7 +56,8 @@ def main() -> None:
     )
     if device == "cuda":
         print(
-            f"memory       {torch.cuda.max_memory_allocated() / 2**30:.2f} GiB on {torch.cuda.get_device_name()}"
+            f"memory       {torch.cuda.max_memory_allocated() / 2**30:.2f} "
+            f"GiB on {torch.cuda.get_device_name()}"
         )
 
 

@@ -128,6 +128,16 @@ class HuggingFaceModel:
 
     def _drop_copies(self) -> None:
         """A file may hold the embedding under any of the names that share it."""
+        has_both = {EMBEDDING, LOGITS} <= self._entries.keys()
+        if (
+            has_both
+            and _is_tied(self.config)
+            and not np.array_equal(self.read(EMBEDDING), self.read(LOGITS).T)
+        ):
+            raise UsageError(
+                f"{self.name} ties lm_head to the embedding, yet stores different weights for it. "
+                f"If it is a T5 1.1 model, set scale_decoder_outputs to false in its {CONFIG}."
+            )
         aliases = ["encoder.embed_tokens.weight", "decoder.embed_tokens.weight"]
         for alias in aliases + [LOGITS] * _is_tied(self.config):
             if alias in self._entries:

@@ -82,7 +82,8 @@ class Sources:
             counts[source][variable in weights] += 1
         fresh = counts.pop("", collections.Counter())
         parts = [
-            f"{count[True]} variables{f' and {count[False]} optimizer slots' if count[False] else ''} "
+            f"{count[True]} "
+            f"variables{f' and {count[False]} optimizer slots' if count[False] else ''} "
             f"from {source}"
             for source, count in counts.items()
         ]

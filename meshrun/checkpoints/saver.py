@@ -25,7 +25,15 @@ class Saver:
     ) -> None:
         """`spare` names steps that pruning must leave."""
         self.finish()
-        self._pending = self._thread.submit(self._write, step, arrays, record, spare)
+
+        def write() -> None:
+            for name, array in arrays.items():
+                if not np.isfinite(array).all():  # An update can overflow from a finite gradient.
+                    raise diverged(f"the variable {name}", step)
+            self._directory.save(step, arrays, record)
+            self._directory.prune(self._keep, step, spare)
+
+        self._pending = self._thread.submit(write)
 
     def check(self) -> None:
         """Raises the error of a save that has failed, without waiting for one under way."""
@@ -40,19 +48,6 @@ class Saver:
     def close(self) -> None:
         self._thread.shutdown()
         self.finish()
-
-    def _write(
-        self,
-        step: int,
-        arrays: Mapping[str, np.ndarray],
-        record: Mapping[str, Any],
-        spare: frozenset[int],
-    ) -> None:
-        for name, array in arrays.items():
-            if not np.isfinite(array).all():  # An update can overflow from a finite gradient.
-                raise diverged(f"the variable {name}", step)
-        self._directory.save(step, arrays, record)
-        self._directory.prune(self._keep, step, spare)
 
 
 def diverged(what: str, step: int) -> MeshrunError:

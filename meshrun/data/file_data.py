@@ -34,7 +34,10 @@ class FileData:
         most = max(1, store.block_count // _MIN_WINDOW_BLOCKS)
         self._windows = min(math.ceil(tokens / _WINDOW_TOKENS), most)
         # All that decides which row lies at a position.
-        self._order_id = f"{store.content_id[:16]} {self.lengths} {seed} {store.summary['examples']} {hosts.share().count}"
+        self._order_id = (
+            f"{store.content_id[:16]} {self.lengths} {seed} "
+            f"{store.summary['examples']} {hosts.share().count}"
+        )
 
     def describe(self) -> dict[str, Any]:
         sample = self._window(0, 0).features(0, 1024)

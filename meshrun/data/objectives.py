@@ -34,7 +34,8 @@ def span_corruption(
     if target_length > lengths["targets"]:
         raise UsageError(
             f"Span corruption of {lengths['inputs']} input tokens makes targets of "
-            f"{target_length}, but their length is {lengths['targets']}. Raise it to {target_length}."
+            f"{target_length}, but their length is "
+            f"{lengths['targets']}. Raise it to {target_length}."
         )
     spans = max(1, round(chunk_length * noise_density / mean_span))
     if vocabulary.extra_ids < spans:

@@ -124,17 +124,29 @@ class ExampleReader:
         options = self._options
         widths = [_width(row.cells) for row in sample]
         width = max(2, max(sorted(set(widths)), key=widths.count))
+        full_row = 0
         for index, row in enumerate(sample[:_HEADER_WITHIN_ROWS] if options.header != "no" else []):
             filled = sum(map(bool, row.cells))
             found = self._named_columns(row.cells) if filled > 1 else None
             if found is None and options.header == "yes" and filled > 1:
                 found = self._numbered_columns(path, sample[index:], max(width, widths[index]))
+            if found and full_row:
+                raise UsageError(
+                    f"{path}:{row.number} looks like a header, but "
+                    f"line {full_row} above it looks like "
+                    "an example. Remove the lines above it, or use --header=no to train on all."
+                )
             if found:
                 title = f", and {console.counted(index, 'row')} above it a title" if index else ""
                 self._note(f"{path}:{row.number} is a header{title}; not used as examples.")
                 return _Columns(*found, widths[index], row.cells[: widths[index]]), index + 1
             if filled >= width:  # As full as the data, so no title.
-                break
+                full_row = full_row or row.number
+        if options.header == "auto" and full_row and widths[0] == 1 < len(sample[0].cells):
+            raise UsageError(
+                f"{path}:{sample[0].number} is either a title or an example with no target. Use "
+                "--header=yes if a header follows it, or --header=no if it is an example."
+            )
         return _Columns(*self._numbered_columns(path, sample, width), width, None), 0
 
     def _named_columns(self, names: Sequence[str]) -> tuple[int, int] | None:

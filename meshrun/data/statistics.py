@@ -56,6 +56,7 @@ def describe(
         }
         console.say(
             f"  {name}: median {spread['p50']} tokens, 90% {spread['p90']}, 99% {spread['p99']}, "
-            f"longest {spread['p100']}; {cut:,} ({cut / summary['examples']:.1%}) truncated to {limit}"
+            f"longest {spread['p100']}; {cut:,} "
+            f"({cut / summary['examples']:.1%}) truncated to {limit}"
         )
     return facts

@@ -68,7 +68,7 @@ def select(
     strict: bool,
     cluster: tuple[str | None, int | None, int | None] | None = None,
 ) -> Devices:
-    """`wanted` is --device, and `names` is mesh_devices. Without `cluster`, no other host is sought."""
+    """`wanted` is --device; `names` is mesh_devices. Only with `cluster` are hosts sought."""
     kind, indices = parse_names(names) if names else (None, [])
     if cpu_devices and {wanted, kind} & set(ACCELERATORS):
         raise UsageError(

@@ -60,7 +60,8 @@ def _devices(session: Session) -> list[str]:
         raise UsageError("The estimator engine needs the TPU's name. Give --tpu.")
     if "gpu" in (kind, options.device) and gpus <= max(indices, default=0):
         raise PlacementError(
-            f"A GPU was asked for, and TensorFlow sees {gpus}. Install tensorflow[and-cuda]==2.15.1."
+            f"A GPU was asked for, and TensorFlow sees {gpus}. "
+            "Install tensorflow[and-cuda]==2.15.1."
         )
     count = gpus if kind == "gpu" else options.cpu_devices or 1
     return [f"{kind}:{index}" for index in indices or range(count)]

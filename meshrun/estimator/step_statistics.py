@@ -44,7 +44,10 @@ def judge(
     verdict = f"the step ran on {console.counted(len(devices), f'{platform.upper()} device')}"
     if idle:
         ran = f", and {console.listed(astray)} did" if astray else ""
-        verdict = f"{console.listed(idle)} did no matrix products{ran}. Check mesh_devices and the drivers"
+        verdict = (
+            f"{console.listed(idle)} did no matrix products{ran}. "
+            "Check mesh_devices and the drivers"
+        )
     warnings = [f"{console.listed(astray)} did matrix products too."] if astray and not idle else []
     positions = np.ndindex(*(size for _, size in mesh.axes))
     return {

@@ -37,14 +37,3 @@ def parts(
         "gradients": gradients,
         "activations": int(rows * activations),
     }
-
-
-def bytes_per_device(
-    footprint: Footprint,
-    mesh: MeshLayout,
-    rows: int,
-    microbatches: int,
-    recompute: bool,
-    platform: str,
-) -> int:
-    return sum(parts(footprint, mesh, rows, microbatches, recompute, platform).values())

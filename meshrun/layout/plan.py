@@ -145,10 +145,8 @@ def _candidates(demand: Demand, footprint: Footprint) -> Iterator[Plan]:
         )
         for count in _microbatch_counts(demand, inner // mesh.parts("batch")):
             rows = batch // mesh.replicas // count
-            needed = memory.bytes_per_device(
-                footprint, laid_out, rows, count, recompute, demand.platform
-            )
-            yield Plan(laid_out, batch, count, recompute, needed)
+            needed = memory.parts(footprint, laid_out, rows, count, recompute, demand.platform)
+            yield Plan(laid_out, batch, count, recompute, sum(needed.values()))
 
 
 def _microbatch_counts(demand: Demand, rows: int) -> list[int]:

@@ -48,7 +48,10 @@ class MachineSettings:
         size = MeshLayout(shape, ()).size
         if size > target.count or (size < target.count and are_named):
             if are_named:
-                has = f"mesh_devices ({self._bindings.origin('run.mesh_devices')}) names {target.count}"
+                has = (
+                    f"mesh_devices ({self._bindings.origin('run.mesh_devices')}) "
+                    f"names {target.count}"
+                )
                 fix = "Name as many, or bind utils.run.mesh_devices = None."
             else:
                 has = f"there are {target}"
@@ -122,7 +125,8 @@ class MachineSettings:
                 return None
             raise UsageError(
                 f"model_parallelism {model!r} does not divide {target}. "
-                f"Use one of {console.listed(divisors(max(1, count // ensemble)), 12)}, or leave it unbound."
+                f"Use one of {console.listed(divisors(max(1, count // ensemble)), 12)}, "
+                "or leave it unbound."
             )
         members = (("ensemble", ensemble),) if ensemble > 1 else ()
         return (*members, ("batch", count // model // ensemble), ("model", model))

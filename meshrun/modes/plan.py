@@ -103,7 +103,9 @@ def show(planned: Planned, found: dict[str, Any]) -> None:
         plan,
         train_setup.describe(planned.setup, step.weights, step.trained_count)
         | {
-            "memory": f"{console.size(found['bytes_per_device'])}{capacity} on each device ({source})",
+            "memory": (
+                f"{console.size(found['bytes_per_device'])}{capacity} on each device ({source})"
+            ),
             "FLOPs": f"{step.flops:.3g} a step, {step.flops / plan.mesh.size:.3g} on each device",
             "collectives": f"{traffic} a step ({source})" if traffic else "none",
         },

@@ -73,6 +73,8 @@ def _from_file(session: Session, input_file: str, output_file: str, name_by_step
                     write(texts[0] for texts in candidates)
                 count += len(window)
                 empty += sum(not texts[0].strip() for texts in candidates)
+            if not count:
+                raise UsageError(f"The input {input_file} is empty. Put one input on each line.")
         place = "standard output" if path == line_output.STANDARD_OUTPUT else path
         console.say(f"Wrote {console.counted(count, 'prediction')} to {place}.")
         if empty > count / 2:

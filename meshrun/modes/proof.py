@@ -9,6 +9,7 @@ import jax
 from meshrun import console, hosts
 from meshrun.layout.plan import Plan
 from meshrun.modes.job import Job
+from meshrun.program.compiled_program import Program
 from meshrun.reports import placement, trace
 
 Result = TypeVar("Result")
@@ -18,7 +19,7 @@ _HLO_INSTRUCTION = re.compile(r"^\s+(?:ROOT )?%?([\w.-]+) = .*? ([\w-]+)\(", re.
 def prove(
     job: Job,
     plan: Plan,
-    program: Any,
+    program: Program,
     work: Callable[[], Result],
     weights_of: Callable[[Result], Mapping[str, jax.Array]],
 ) -> tuple[Result, dict[str, Any]]:
@@ -45,7 +46,7 @@ def prove(
     return result, job.conclude(plan, report)
 
 
-def _details(program: Any, weights: Mapping[str, jax.Array], plan: Plan) -> dict[str, Any]:
+def _details(program: Program, weights: Mapping[str, jax.Array], plan: Plan) -> dict[str, Any]:
     shards = placement.shards(weights)
     ops = _HLO_INSTRUCTION.findall(program.compiled.as_text() or "")
     console.say("Variables:")

@@ -13,12 +13,17 @@ from meshrun.layout.tensors import TensorSpec
 from meshrun.modes.preflight import Preflight
 from meshrun.modes.session import Session
 
+_THEIR_CONFIG = "operative_config.original.gin"
+
 
 def save_run(run: Preflight, variables: Mapping[str, TensorSpec]) -> None:
     session = run.job.session
     directory = session.model_directory
     try:
         run.lock.take()
+        if not directory.is_meshruns and storage.is_file(directory.file(OPERATIVE_CONFIG)):
+            theirs = storage.read_bytes(directory.file(OPERATIVE_CONFIG))
+            storage.write(directory.file(_THEIR_CONFIG), theirs)
         if hosts.is_first():
             directory.prepare_for_training()
     except MeshrunError as error:  # Nothing has run yet, so it is --model_dir that is wrong.

@@ -33,6 +33,8 @@ def score(session: Session, input_file: str, target_file: str | None, output_fil
                 scores = run.model.score(run.model.scored_examples(window), use_predict_fn=True)
                 write(str(np.float32(value)) for value in scores)
                 count += len(window)
+            if not count:
+                raise UsageError(f"The input {input_file} is empty. Put one input on each line.")
         place = "standard output" if output_file == line_output.STANDARD_OUTPUT else output_file
         console.say(f"Wrote {console.counted(count, 'score')} to {place}.")
 

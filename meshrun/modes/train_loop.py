@@ -23,6 +23,8 @@ from meshrun.reports.metrics import MetricsFile
 from meshrun.reports.progress import Progress
 from meshrun.reports.watchdog import Watchdog
 
+_ENOUGH_AHEAD = 4  # To keep devices busy. More would delay the save after a SIGTERM.
+
 
 @dataclasses.dataclass
 class _Sent:
@@ -43,9 +45,7 @@ class TrainLoop:
         self._saver = Saver(
             self._directory, session.config.count("run.keep_checkpoint_max", None, least=0)
         )
-        ahead = session.config.count("run.iterations_per_loop", 100)
-        # On a CPU there is nothing to overlap with, and queued steps would only delay a stop.
-        self.steps_ahead = 1 if run.job.target.platform == "cpu" else ahead
+        self._steps_ahead = _steps_ahead(run)
         self._sent: collections.deque[_Sent] = collections.deque()
         self._metrics = MetricsFile(self._directory.path, run.start)
         self._progress = Progress(run.start, self._last)
@@ -66,7 +66,7 @@ class TrainLoop:
                 is_due = (number - self._run.setup.first_step) % self._save_every == 0
                 must_save = bool(stop) or is_due or number == self._last
                 # Every step up to a checkpoint is seen to be finite before it is written.
-                self._collect(leave=0 if must_save else self.steps_ahead)
+                self._collect(leave=0 if must_save else self._steps_ahead)
                 self._saver.check()
                 if must_save:
                     self._save(number, batch, wait=bool(stop) or number == self._last)
@@ -144,3 +144,14 @@ class TrainLoop:
             if wait:
                 self._saver.finish()
                 hosts.gather(None)  # No host leaves before the checkpoint is whole.
+
+
+def _steps_ahead(run: Preflight) -> int:
+    """How many steps the host may send before it waits for a result."""
+    session, name = run.job.session, "run.iterations_per_loop"
+    bound = session.config.count(name, _ENOUGH_AHEAD)
+    if run.job.target.platform == "cpu" and run.setup.plan.mesh.size > 1:
+        return 1  # Split CPU devices share threads, and queued steps can starve a collective.
+    if not session.bindings.origin(name).is_inherited:
+        return int(bound)
+    return 1 if run.job.target.platform == "cpu" else _ENOUGH_AHEAD

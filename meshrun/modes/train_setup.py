@@ -154,13 +154,15 @@ def _warn_of_inherited_traps(session: Session, plan: Plan, data: TrainingData) -
     if tokens >= _POD_TOKENS and plan.mesh.size <= _ONE_MACHINE:
         console.warn(
             f"A batch of {tokens:,} tokens ({bindings.origin('run.batch_size')}) was sized for a "
-            "TPU pod, and each step will be slow here. Lower it with --batch_size or run.batch_size."
+            "TPU pod, and each step will be slow here. Lower "
+            "it with --batch_size or run.batch_size."
         )
     for name in ("decoder/Unitransformer.loss_denominator", "Unitransformer.loss_denominator"):
         denominator, natural = bindings.peek(name), plan.batch_size * data.lengths["targets"]
         if denominator not in (None, natural) and bindings.origin(name).is_inherited:
             console.warn(
-                f"loss_denominator = {denominator} ({bindings.origin(name)}) belongs to another batch "
+                f"loss_denominator = {denominator} ({bindings.origin(name)}) "
+                "belongs to another batch "
                 f"size, and scales the loss by {natural / denominator:.3g}. "
                 'To undo it: --gin_param="Unitransformer.loss_denominator = None".'
             )

@@ -1,6 +1,5 @@
 """A computation that only reads the weights, compiled for a mesh."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +9,8 @@ import numpy as np
 from meshrun.errors import UsageError
 from meshrun.layout.plan import refusal
 from meshrun.layout.tensors import TensorSpec
-from meshrun.program import module, stablehlo
+from meshrun.program import module
+from meshrun.program.compiled_program import Program
 from meshrun.program.device_mesh import DeviceMesh
 from meshrun.program.graph import Computation, Tensors
 from meshrun.program.survey import survey
@@ -18,14 +18,13 @@ from meshrun.program.survey import survey
 _COUNTERS = TensorSpec((("counter", 3),), "int32")
 
 
-class InferenceProgram:
+class InferenceProgram(Program):
     def __init__(self, computation: Computation, mesh: DeviceMesh) -> None:
         self.survey, self.mesh = survey(computation), mesh
         if mesh.layout.obstacle(self.survey.shapes):
             raise UsageError(refusal(mesh.layout, self.survey.shapes))
 
-    @functools.cached_property
-    def function(self) -> Any:
+    def _jit(self) -> Any:
         lowered = module.lower(self.survey, self.mesh)
 
         def infer(weights: Tensors, features: Tensors, counters: Any) -> Tensors:
@@ -38,17 +37,6 @@ class InferenceProgram:
         specs = (self.survey.variables, dict(self.survey.computation.inputs), _COUNTERS)
         weights, features, counters = jax.tree.map(self.mesh.abstract, specs)
         return weights, features, counters
-
-    @functools.cached_property
-    def lowered(self) -> jax.stages.Lowered:
-        return self.function.lower(*self.arguments)
-
-    @functools.cached_property
-    def compiled(self) -> jax.stages.Compiled:
-        return self.lowered.compile()
-
-    def total_flops(self) -> float:
-        return stablehlo.flops_before_partitioning(self.lowered)
 
     def __call__(
         self, weights: Tensors, features: Mapping[str, np.ndarray], number: int, seed: int

@@ -1,7 +1,6 @@
 """One training step as one XLA program: microbatches, accumulation and the update."""
 
 import dataclasses
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,7 +13,8 @@ from meshrun import hosts
 from meshrun.errors import UsageError
 from meshrun.layout.plan import Plan, refusal
 from meshrun.layout.tensors import TensorSpec
-from meshrun.program import module, stablehlo
+from meshrun.program import module
+from meshrun.program.compiled_program import Program
 from meshrun.program.device_mesh import DeviceMesh
 from meshrun.program.graph import Tensors
 from meshrun.program.model import feature_specs
@@ -24,7 +24,7 @@ from meshrun.program.training import LOSS, Training, gradient_specs
 _COUNTERS = TensorSpec((("counter", 2),), "int32")
 
 
-class TrainStep:
+class TrainStep(Program):
     def __init__(self, training: Training, plan: Plan, mesh: DeviceMesh) -> None:
         self.plan, self.mesh = plan, mesh
         # Left to itself, XLA sums gradients over the replicas after every microbatch. So each
@@ -75,8 +75,7 @@ class TrainStep:
         }
         return bool(self._gradients.assigned) or layout.axis_of("batch") in axes
 
-    @functools.cached_property
-    def function(self) -> Any:
+    def _jit(self) -> Any:
         """(state, batch, counters) -> (state, metrics). The old state's memory is reused."""
         gradients = module.lower(self._gradients, self._loop_mesh)
         update = module.lower(self._update, self.mesh)
@@ -95,25 +94,15 @@ class TrainStep:
 
     @property
     def arguments(self) -> tuple[Tensors, Tensors, Any]:
-        """The shapes and shardings of the function's arguments."""
         state = {name: self.mesh.abstract(spec) for name, spec in self.variables.items()}
         batch = {name: self.mesh.abstract(spec) for name, spec in self._batch.items()}
         return state, batch, self.mesh.abstract(_COUNTERS)
 
-    @functools.cached_property
-    def lowered(self) -> jax.stages.Lowered:
-        return self.function.lower(*self.arguments)
-
-    @functools.cached_property
-    def compiled(self) -> jax.stages.Compiled:
-        return self.lowered.compile()
-
     def total_flops(self) -> float:
-        """XLA's count for all devices together if none repeated work, with a loop's body once."""
-        return stablehlo.flops_before_partitioning(self.lowered) * self._copies
+        return super().total_flops() * self._copies
 
     def put_batch(self, features: Mapping[str, np.ndarray]) -> Tensors:
-        """Takes this host's rows, and deals them out to microbatches in turn as the original does."""
+        """Deals this host's rows out to the microbatches in turn, as the original does."""
         placed = {}
         for name, spec in self._batch.items():
             count, *outer, _, length = spec.shape

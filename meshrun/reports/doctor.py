@@ -50,7 +50,8 @@ def examine(cpu_devices: int | None, import_libraries: Callable[[], None]) -> No
             ),
             (
                 "hardware",
-                f"{console.counted(host.gpus, 'GPU')}{driver}, {console.counted(host.tpu_chips, 'TPU chip')}",
+                f"{console.counted(host.gpus, 'GPU')}{driver}, "
+                f"{console.counted(host.tpu_chips, 'TPU chip')}",
             ),
             ("runtime sees", str(devices.as_target())),
             (
