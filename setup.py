@@ -35,6 +35,7 @@ setup(
         "numpy>=2.0",
         "psutil",
         "safetensors>=0.6",
+        "setuptools",  # gin imports distutils, which from Python 3.12 only this supplies.
         "tabulate",
         "tqdm",
     ],
