@@ -11,10 +11,10 @@ from support import ROOT, bind, tiny, training_step
 
 _WITHOUT_TORCH = """
 import sys
-sys.modules["torch"] = None
 import meshrun.cli.main
 assert meshrun.__file__.startswith(sys.argv[1]), meshrun.__file__
-sys.exit(meshrun.cli.main.main(sys.argv[2:]))
+assert meshrun.cli.main.main(sys.argv[2:]) == 0
+assert "torch" not in sys.modules
 """
 
 

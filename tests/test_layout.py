@@ -15,7 +15,9 @@ from meshrun.layout.tensors import Footprint, TensorSpec
 RULES = parse_rules("batch:batch,d_ff:model,heads:model,vocab:model,experts:batch")
 WEIGHT = TensorSpec((("d_model", 512), ("d_ff", 2048)), "float32")
 SCORES = TensorSpec((("heads", 6), ("length", 128), ("memory_length", 128)), "float32")
-MODEL = Footprint(frozenset({WEIGHT.dims, SCORES.dims}), (WEIGHT,), (WEIGHT,), (SCORES,))
+RESULT = TensorSpec((("length", 128), ("d_model", 512)), "float32")
+LAYERS = tuple((f"layer_{n}", tensor) for n in range(12) for tensor in (SCORES, RESULT))
+MODEL = Footprint(frozenset({WEIGHT.dims, SCORES.dims}), (WEIGHT,), (WEIGHT,), LAYERS)
 
 
 def plan(devices, batch, shape=None, **more):
@@ -26,6 +28,28 @@ def plan(devices, batch, shape=None, **more):
 def test_an_unbound_mesh_is_data_parallel_where_the_batch_allows():
     assert str(plan(4, ("sequences_per_batch", 16)).mesh) == "batch:4,model:1"
     assert str(plan(4, ("sequences_per_batch", 2)).mesh) == "batch:2,model:2"
+
+
+def test_each_measure_is_taken_only_when_memory_demands_it():
+    def measures(budget, **more):
+        chosen = plan(4, ("sequences_per_batch", 16), memory_budget=budget, **more)
+        split = chosen.mesh.parts("d_ff")
+        return (
+            chosen.microbatches > 1,
+            split > 1,
+            chosen.recompute,
+            chosen.mesh.shard_state,
+            chosen.fits,
+        )
+
+    firsts = {}
+    for budget in range(80 * 2**20, 0, -(2**18)):
+        for measure, is_taken in enumerate(measures(budget)[:4]):
+            if is_taken:
+                firsts.setdefault(measure, budget)
+    assert list(firsts) == [0, 1, 2, 3] and len(set(firsts.values())) == 4
+    assert not measures(2**20)[4]
+    assert not measures(firsts[1], max_model_parallelism=1)[1]  # As for GPUs on different hosts.
 
 
 def test_a_refusal_names_the_dimension_and_the_meshes_that_work():
