@@ -2,7 +2,7 @@
 
     python tools/tpu_table.py [MODEL ...]
 
-Needs the `tpu` extra and no TPU. On two cores, a row takes up to 20 minutes and 14 GiB.
+Needs the `tpu` extra and no TPU. On two cores, a row takes minutes; 11B needs over 20 GiB.
 """
 
 import json
