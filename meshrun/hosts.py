@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from meshrun.errors import MeshrunError, UsageError, summarize
 
 Value = TypeVar("Value")
-HEARTBEAT_SECONDS = 60  # How long a host may be silent before the others give up.
+HEARTBEAT_SECONDS = 45  # How long a host may be silent before the others give up.
 _index, _count = 0, 1
 
 

@@ -29,9 +29,8 @@ def estimator(*arguments):
 @needs_estimator
 @pytest.mark.parametrize("devices", [1, 2])
 def test_the_reference_losses(devices, tmp_path):
-    microbatches = bind(f"{support.MICROBATCH} = 256")
-    out = estimator(*toy("t5_1_0", tmp_path), *mesh(f"batch:{devices}", devices), *microbatches)
-    assert f"in {2 // devices} microbatch" in out
+    out = estimator(*toy("t5_1_0", tmp_path), *mesh(f"batch:{devices}", devices))
+    assert "in 1 microbatch" in out
     np.testing.assert_allclose(
         losses(tmp_path), np.loadtxt(REFERENCE / "t5_1_0" / "losses.txt"), rtol=1e-4
     )
@@ -44,7 +43,8 @@ def test_the_reference_losses(devices, tmp_path):
 
 @needs_estimator
 def test_a_file_trains_and_the_other_engine_goes_on(tmp_path):
-    estimator(*tiny(tmp_path), "--steps=3")
+    out = estimator(*tiny(tmp_path), "--steps=3", *bind(f"{support.MICROBATCH} = 128"))
+    assert "in 2 microbatches" in out
     assert "3 to 4, resuming" in succeed(*tiny(tmp_path), "--steps=4")
 
 

@@ -80,9 +80,9 @@ def test_inherited_traps_are_warned_of(tmp_path, capsys):
     ]
     out = succeed(*small, "--steps=1")
     assert "Dropped obsolete names: SentencePieceVocabulary.sentencepiece_model_file" in out
-    assert "loss_denominator = 233472" in out and "TPU pod" not in out
+    assert "warning: loss_denominator = 233472" in out and "TPU pod" not in out
     with training_step(*small, "--steps=2", *bind("Unitransformer.loss_denominator = None")):
-        assert "loss_denominator" not in capsys.readouterr().out
+        assert "warning: loss_denominator" not in capsys.readouterr().out
 
 
 def test_a_binding_that_nothing_reads_is_reported(tmp_path):

@@ -52,10 +52,19 @@ class ModelDirectory:
         path = self.prefix(step) + _RECORD_SUFFIX
         return storage.read_json(path) if storage.is_file(path) else None
 
-    def prepare_for_training(self) -> None:
+    def run_record(self) -> dict[str, Any]:
+        """Stands in for `record` where the estimator engine saved the checkpoint."""
+        return (
+            dict(storage.read_json(self.file(FORMAT_FILE)).get("run", {}))
+            if self.is_meshruns
+            else {}
+        )
+
+    def prepare_for_training(self, run_record: Mapping[str, Any]) -> None:
         """Stamps the format, and clears what a killed run left half written."""
         storage.write_json(
-            self.file(FORMAT_FILE), {"format_version": FORMAT_VERSION, "written_by": __version__}
+            self.file(FORMAT_FILE),
+            {"format_version": FORMAT_VERSION, "written_by": __version__, "run": run_record},
         )
         steps = self.steps()
         with storage.writing(self.path):

@@ -23,7 +23,7 @@ from meshrun.program.survey import survey
 class Resumed:
     checkpoint: Bundle
     step: int
-    record: dict[str, Any]  # Empty for a checkpoint that the original wrote.
+    record: dict[str, Any]  # Empty in a directory where meshrun has never trained.
     damaged: frozenset[int]  # Newer steps that were passed over.
 
     @property
@@ -44,7 +44,10 @@ def newest_whole_checkpoint(directory: ModelDirectory) -> Resumed | None:
         if problem is None:
             newer = frozenset(other for other in steps if other > step)
             return Resumed(
-                Bundle(directory.prefix(step)), step, directory.record(step) or {}, newer
+                Bundle(directory.prefix(step)),
+                step,
+                directory.record(step) or directory.run_record(),
+                newer,
             )
         if step == steps[0]:
             raise UsageError(

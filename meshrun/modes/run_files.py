@@ -25,7 +25,7 @@ def save_run(run: Preflight, variables: Mapping[str, TensorSpec]) -> None:
             theirs = storage.read_bytes(directory.file(OPERATIVE_CONFIG))
             storage.write(directory.file(_THEIR_CONFIG), theirs)
         if hosts.is_first():
-            directory.prepare_for_training()
+            directory.prepare_for_training(run.checkpoint_record())
     except MeshrunError as error:  # Nothing has run yet, so it is --model_dir that is wrong.
         raise UsageError(str(error)) from error
     if vocabulary.can_save(run.vocabularies):
