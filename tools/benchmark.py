@@ -1,6 +1,6 @@
-"""Times meshrun, the original, Transformers and CTranslate2 in turn, on t5-small in float32.
+"""Times training by meshrun, the original and Transformers in turn, on t5-small in float32.
 
-    python tools/benchmark.py [train] [decode]
+    python tools/benchmark.py
 
 Needs tools/original/install and tools/peers/install, and a machine with nothing else to do.
 Each program runs in a process of its own, and is timed by when it prints its lines.
@@ -25,17 +25,6 @@ MODEL = "google-t5/t5-small"
 MESHRUN = [sys.executable, "-m", "meshrun"]
 STEPS, WARM_UP = 10, 3
 SHAPES = ["--batch_size=16", "--input_sequence_length=128", "--target_sequence_length=32"]
-_MESHRUN_DECODE = """
-import sys
-from meshrun.cli import quiet
-quiet.load_libraries(verbose=False)
-import support
-flags = [f"--pretrained={sys.argv[1]}", "--max_decode_length=64", "--batch_size=32"]
-with support.text_model(*flags) as model:
-    for _ in range(int(sys.argv[3])):
-        model.predict(support.lines(sys.argv[2]))
-        print("pass done", file=sys.stderr, flush=True)
-"""
 
 
 def spread(times: Sequence[float], warm_up: int) -> tuple[float, str]:
@@ -150,48 +139,6 @@ class Bench:
         waited = sum(record["input_wait_seconds"] for record in records[WARM_UP:]) / seconds
         print(f"| Share of time waiting for input | meshrun | {waited:.3%} | |", flush=True)
 
-    def decode(self) -> None:
-        texts, passes = self.folder / "texts.txt", 3
-        texts.write_text("".join(f"{text}\n" for text in workload.prompts(256)))
-        runs = {
-            "meshrun": measure(
-                [sys.executable, "-c", _MESHRUN_DECODE, MODEL, texts, passes], self.environment
-            ),
-            "Transformers": self.peer("decode.py", texts, passes, "transformers"),
-            "CTranslate2": self.peer("decode.py", texts, passes, "ctranslate2"),
-        }
-        figures = {name: spread(run.times_of("pass done"), 1) for name, run in runs.items()}
-        row("Greedy decoding", figures | {"the original": self._original_decode(texts)})
-
-    def _original_decode(self, texts: Path) -> tuple[float, str]:
-        """One pass, from its first batch's result to its last, scaled up by the batch left out."""
-        model_dir = self.folder / "converted"
-        start = [
-            "train",
-            f"--pretrained={MODEL}",
-            f"--train_file={self.pairs}",
-            "--steps=1",
-            *SHAPES,
-        ]
-        measure(
-            [*MESHRUN, *start, "--learning_rate=0", f"--model_dir={model_dir}"], self.environment
-        )
-        settings = [
-            *(
-                "run.batch_size = 32",
-                "run.sequence_length = 64",
-                "get_variable_dtype.master_dtype = 'float32'",
-            ),
-            *(f"input_filename = '{texts}'", f"output_filename = '{self.folder}/out'"),
-        ]
-        run = self.original(model_dir, ["infer.gin"], settings)
-        seconds = (
-            (run.times_of("prediction_loop marked as finished")[0] - run.times_of("decoded 0:")[0])
-            * 8
-            / 7
-        )
-        return seconds, f"{seconds:.2f} s (one pass)"
-
 
 if __name__ == "__main__":
     print(
@@ -199,6 +146,4 @@ if __name__ == "__main__":
         "| meshrun's advantage |\n|---|---|---|---|"
     )
     with tempfile.TemporaryDirectory() as scratch:
-        bench = Bench(Path(scratch))
-        for part in sys.argv[1:] or ("train", "decode"):
-            getattr(bench, part)()
+        Bench(Path(scratch)).train()
