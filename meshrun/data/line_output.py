@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from meshrun import hosts, storage
+from meshrun import console, hosts, storage
 from meshrun.errors import UsageError
 
 STANDARD_OUTPUT = "-"
@@ -47,6 +47,11 @@ def check_destination(path: str, inputs: Iterable[str]) -> None:
         raise UsageError(f"The output {path} would overwrite an input. Name another file.")
     if storage.gfile.isdir(path):
         raise UsageError(f"The output {path} is a folder. Name a file.")
+
+
+def report_written(count: int, noun: str, path: str) -> None:
+    place = "standard output" if path == STANDARD_OUTPUT else path
+    console.say(f"Wrote {console.counted(count, noun)} to {place}.")
 
 
 def write_lines(path: str, values: Iterable[object]) -> None:

@@ -16,17 +16,11 @@ Features = dict[str, np.ndarray]
 class PackedRows:
     """Examples assigned to rows. Tokens are copied only for the rows that are asked for."""
 
-    def __init__(
-        self, examples: Examples, order: np.ndarray, lengths: Mapping[str, int], pack: bool = True
-    ) -> None:
+    def __init__(self, examples: Examples, order: np.ndarray, lengths: Mapping[str, int]) -> None:
         self._tokens, self._starts, self._lengths = examples.tokens, examples.starts, lengths
         limits = list(lengths.values())
         self._sizes = np.minimum(examples.lengths + 1, limits)  # A cut example keeps its EOS.
-        if pack:
-            rows = first_fit(self._sizes[order], limits)
-            self.rows = [order[row] for row in rows]
-        else:
-            self.rows = list(order[:, None])
+        self.rows = [order[row] for row in first_fit(self._sizes[order], limits)]
 
     def features(self, start: int, stop: int) -> Features:
         rows = self.rows[start:stop]

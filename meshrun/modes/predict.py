@@ -75,8 +75,7 @@ def _from_file(session: Session, input_file: str, output_file: str, name_by_step
                 empty += sum(not texts[0].strip() for texts in candidates)
             if not count:
                 raise UsageError(f"The input {input_file} is empty. Put one input on each line.")
-        place = "standard output" if path == line_output.STANDARD_OUTPUT else path
-        console.say(f"Wrote {console.counted(count, 'prediction')} to {place}.")
+        line_output.report_written(count, "prediction", path)
         if empty > count / 2:
             console.warn(f"{empty:,} of them are empty. Check the checkpoint and the task prefix.")
 
@@ -123,4 +122,4 @@ def _from_task(session: Session) -> None:
             task.write_inputs_and_targets(folder)
             path = os.path.join(folder, f"{task.name}_{step}_predictions")
             line_output.write_lines(path, task.predictions(run.model))
-            console.say(f"Wrote {console.counted(len(task.examples), 'prediction')} to {path}.")
+            line_output.report_written(len(task.examples), "prediction", path)

@@ -35,8 +35,7 @@ def score(session: Session, input_file: str, target_file: str | None, output_fil
                 count += len(window)
             if not count:
                 raise UsageError(f"The input {input_file} is empty. Put one input on each line.")
-        place = "standard output" if output_file == line_output.STANDARD_OUTPUT else output_file
-        console.say(f"Wrote {console.counted(count, 'score')} to {place}.")
+        line_output.report_written(count, "score", output_file)
 
 
 def pairs_of(session: Session, pattern: str) -> Iterator[tuple[str, str]]:
