@@ -1,6 +1,7 @@
 """Everything meshrun says to a person."""
 
 import contextlib
+import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TextIO
@@ -10,6 +11,7 @@ from tqdm import tqdm
 
 from meshrun import hosts
 
+_COLOURS = {"red": 31, "green": 32, "yellow": 33}
 _stdout_carries_data = False
 
 
@@ -35,12 +37,17 @@ def say(message: str) -> None:
     stream().flush()
 
 
+def coloured(text: str, colour: str) -> str:
+    is_plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+    return text if is_plain or not stream().isatty() else f"\033[{_COLOURS[colour]}m{text}\033[0m"
+
+
 def notice(message: str) -> None:
     say(f"note: {message}")
 
 
 def warn(message: str) -> None:
-    say(f"warning: {message}")
+    say(f"{coloured('warning:', 'yellow')} {message}")
 
 
 def table(rows: Iterable[Sequence[object]], headers: Sequence[str] = ()) -> None:

@@ -114,6 +114,10 @@ def metrics(model_dir):
     return [json.loads(line) for line in Path(model_dir, "metrics.jsonl").read_text().splitlines()]
 
 
+def validations(model_dir):
+    return list(map(json.loads, lines(Path(model_dir, "validation.jsonl"))))
+
+
 def losses(model_dir):
     return np.array([record["loss"] for record in metrics(model_dir)])
 

@@ -2,7 +2,7 @@
 
     python tools/tpu_table.py [MODEL ...]
 
-Needs the `tpu` extra and no TPU. On two cores, a row takes minutes; 11B needs over 20 GiB.
+Needs the `tpu` extra and no TPU. On two cores, a row takes minutes; 11B needs 22 GiB.
 """
 
 import json
@@ -13,7 +13,8 @@ ROWS = {
     "small": ["--target=v3-8", "--batch_size=128"],
     "base": ["--target=v5litepod-8", "--batch_size=256"],
     "large": ["--target=v6e-4", "--batch_size=128"],
-    "11B": ["--target=v4-128", "--batch_size=64"],
+    "3B": ["--target=v5litepod-16", "--batch_size=32"],
+    "11B": ["--target=v4-32", "--batch_size=8"],
 }
 
 

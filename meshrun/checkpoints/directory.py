@@ -17,6 +17,7 @@ from meshrun.storage import gfile
 FORMAT_VERSION = 1
 FORMAT_FILE = "meshrun.json"
 OPERATIVE_CONFIG = "operative_config.gin"
+ONLY_AS_BEST = "only_as_best"  # A key of a checkpoint's record.
 _RECORD_SUFFIX = ".meshrun.json"  # Beside each checkpoint that meshrun wrote, and only those.
 _SAVING = ".saving-"
 
@@ -109,14 +110,29 @@ class ModelDirectory:
         self._write_state(step)
 
     def prune(self, keep: int | None, newest: int, spare: frozenset[int] = frozenset()) -> None:
-        """Keeps the last `keep` of meshrun's own checkpoints up to `newest`, and all others."""
-        if not keep:
-            return
-        own = [s for s in self.steps() if gfile.exists(self.prefix(s) + _RECORD_SUFFIX)]
+        """Keeps the last `keep` of meshrun's own checkpoints up to `newest`, and all others.
+
+        One that was saved only as the best so far goes as soon as `spare` does not name it.
+        """
+        older = [step for step in self.steps() if step < newest]
+        own = [step for step in older if gfile.exists(self.prefix(step) + _RECORD_SUFFIX)]
+        extra = {step for step in own if self._was_saved_as_best(step)}
+        scheduled = [step for step in own if step not in extra] + [newest]
         with storage.writing(self.path):
-            for step in set([s for s in own if s <= newest][:-keep]) - spare:
+            for step in extra.union(scheduled[:-keep] if keep else []) - spare:
                 self._remove(step)
         self._write_state(newest)
+
+    def end_run_at(self, step: int) -> None:
+        """Tells whoever follows the run that no later checkpoint will come."""
+        record = self.record(step) or {}
+        final = record | {"last_step": step, ONLY_AS_BEST: False}
+        storage.write_json(self.prefix(step) + _RECORD_SUFFIX, final)
+
+    def _was_saved_as_best(self, step: int) -> bool:
+        with contextlib.suppress(UsageError):
+            return bool((self.record(step) or {}).get(ONLY_AS_BEST))
+        return False
 
     def _files(self, step: int) -> list[str]:
         """The index first, so that it stops being a checkpoint at once; the record last."""

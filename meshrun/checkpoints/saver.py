@@ -35,6 +35,10 @@ class Saver:
 
         self._pending = self._thread.submit(write)
 
+    def prune(self, newest: int, spare: frozenset[int]) -> None:
+        self.finish()
+        self._directory.prune(self._keep, newest, spare)
+
     def check(self) -> None:
         """Raises the error of a save that has failed, without waiting for one under way."""
         if self._pending and self._pending.done():

@@ -8,13 +8,15 @@ from meshrun import console, hosts
 from meshrun.checkpoints.directory import ModelDirectory
 from meshrun.errors import UsageError
 
-LATEST = -1
+LATEST, BEST = -1, "best"
 POLL_SECONDS = 2.0
 
 
 def is_selection(value: Any) -> bool:
     steps = value if isinstance(value, list | tuple) else [value]
-    return value in (None, "all") or (len(steps) > 0 and all(type(step) is int for step in steps))
+    return value in (None, "all", BEST) or (
+        len(steps) > 0 and all(type(step) is int for step in steps)
+    )
 
 
 def select(

@@ -93,6 +93,12 @@ def export(flags: Flags, command: Command) -> None:
         export_mode.export(session, flags.export_dir, flags.format)
 
 
+def report(flags: Flags, command: Command) -> None:
+    from meshrun.html_report import page  # The plotting library is slow to import.
+
+    page.write([*flags.model_dirs, *flags.model_dir], flags.output_file)
+
+
 def demo(flags: Flags, command: Command) -> None:
     request = shorthand.request_from(flags, command)
     request = dataclasses.replace(

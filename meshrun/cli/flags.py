@@ -55,6 +55,12 @@ def comma_list(text: str) -> list[str]:
     return [item.strip() for item in text.split(",") if item.strip()]
 
 
+def _step(text: str) -> int | str:
+    if not re.fullmatch(r"best|-?\d+", text):
+        raise argparse.ArgumentTypeError(f"must be a step or 'best', not {text!r}")
+    return text if text == "best" else int(text)
+
+
 def _truth(text: str) -> bool:
     if text.lower() not in ("true", "false", "1", "0"):
         raise argparse.ArgumentTypeError(f"must be true or false, not {text!r}")
@@ -118,12 +124,14 @@ def add_training(parser: Parser) -> None:
     parser.add_argument(
         "--learning_rate", type=amount, help="a constant rate (default with --pretrained: 0.001)"
     )
-    add_options(parser, "training", "files")
+    add_options(parser, "training", "validation", "profiling", "files")
 
 
 def add_checkpoint(parser: Parser) -> None:
     add_pretrained(parser)
-    parser.add_argument("--checkpoint_step", type=int, help="the step to use (default: the last)")
+    parser.add_argument(
+        "--checkpoint_step", type=_step, help="the step to use, or 'best' (default: the last)"
+    )
 
 
 def add_search(parser: Parser) -> None:
@@ -200,6 +208,16 @@ def add_plan(parser: Parser) -> None:
 
 def add_verbose(parser: Parser) -> None:
     add_switch(parser.add_argument, "--verbose", "show library logs and tracebacks")
+
+
+def add_report(parser: Parser) -> None:
+    parser.usage = "%(prog)s MODEL_DIR [MODEL_DIR ...] [flags]"
+    parser.add_argument("model_dirs", nargs="*", metavar="MODEL_DIR", help="several are compared")
+    parser.add_argument("--model_dir", action="append", default=[], help="the same, as a flag")
+    parser.add_argument(
+        "--output_file", help="default: report.html, in the model directory if there is only one"
+    )
+    add_verbose(parser)
 
 
 def add_doctor(parser: Parser) -> None:

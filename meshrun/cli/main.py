@@ -42,6 +42,7 @@ COMMANDS = {
     "export": Command(
         "write a SavedModel or a Hugging Face folder", [flags.add_export, *_DECODING], "export"
     ),
+    "report": Command("draw one run, or several, as an HTML page", [flags.add_report], "report"),
     "doctor": Command(
         "check this machine's accelerators and libraries", [flags.add_doctor], "doctor"
     ),
@@ -84,7 +85,8 @@ def _act(command: Command, parsed: argparse.Namespace, arguments: list[str]) -> 
         return
     load()
     has_estimator = importlib.import_module("meshrun.compat").HAS_ESTIMATOR
-    if has_estimator or parsed.engine == "estimator":  # That environment's jax cannot run the rest.
+    if has_estimator or getattr(parsed, "engine", None) == "estimator":
+        # That environment's jax cannot run the rest.
         importlib.import_module("meshrun.cli.estimator_action").run(
             command.action, parsed, arguments
         )

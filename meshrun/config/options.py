@@ -119,6 +119,25 @@ class Options:
     )
     mean_noise_span_length: float = _option(3.0, float, "training", "in tokens", least=1)
 
+    eval_file: str | None = _option(None, str, "validation", "held-out examples, like --train_file")
+    validation_split: str = _option(
+        "validation", str, "validation", "the task's split, if there is no --eval_file"
+    )
+    eval_every: int | None = _option(
+        None, int, "validation", "steps between validations (default: a fifth of the run)", least=1
+    )
+    eval_examples: int = _option(1000, int, "validation", "the most to validate on", least=1)
+    eval_metric: str = _option(
+        "loss", str, "validation", "what counts as best: the lowest loss, or the highest of another"
+    )
+    keep_best: bool = _option(False, bool, "validation", "save and keep the best checkpoint")
+    early_stopping: int | None = _option(
+        None, int, "validation", "stop after this many validations with no improvement", least=1
+    )
+    profile_steps: str | None = _option(
+        None, str, "profiling", "A:B traces the run's steps A to B", saved=False
+    )
+
     input_column: str | None = _option(None, str, "files", "a name, or a number from 1")
     target_column: str | None = _option(None, str, "files", "a name, or a number from 1")
     header: str = _option("auto", str, "files", "whether a row names the columns", choices=_AUTO)
@@ -131,6 +150,10 @@ class Options:
     @property
     def memory_bytes(self) -> int | None:
         return _bytes(self.memory_limit) if self.memory_limit else None
+
+    @property
+    def profile_range(self) -> tuple[int, int] | None:
+        return _range(self.profile_steps) if self.profile_steps else None
 
 
 FIELDS = {field.name: field for field in dataclasses.fields(Options)}
@@ -158,6 +181,8 @@ def checked(name: str, value: Any, where: object) -> Any:
         expected = "an encoding that Python knows, such as cp1251"
     elif name == "memory_limit" and not _bytes(value):
         expected = "a size such as 12GiB, 500MB or a number of bytes"
+    elif name == "profile_steps" and not _range(value):
+        expected = "a first and a last step, such as 5:7"
     if expected:
         raise UsageError(f"{where}: {name} must be {expected}, not {value!r}.")
     return value
@@ -169,6 +194,11 @@ def _bytes(text: Any) -> int | None:
         return None
     power = " KMGT".index((match[2] or " ").upper())
     return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+
+
+def _range(text: Any) -> tuple[int, int] | None:
+    match = re.fullmatch(r"(\d+):(\d+)", text)
+    return (int(match[1]), int(match[2])) if match and int(match[1]) <= int(match[2]) else None
 
 
 def _is_encoding(name: Any) -> bool:

@@ -6,8 +6,6 @@ import threading
 from collections.abc import Generator, Iterator
 from typing import Any, Protocol, TypeVar
 
-import numpy as np
-
 from meshrun.data.packing import Features
 
 Item = TypeVar("Item")
@@ -18,11 +16,6 @@ class Batch:
     features: Features
     position: dict[str, Any]  # Where to go on after this batch. It is saved as JSON.
     epoch: float | None = None  # Passes over the data so far, where that is known.
-
-    @property
-    def tokens(self) -> int:
-        """Of inputs and targets, without padding."""
-        return sum(int(np.count_nonzero(v)) for name, v in self.features.items() if "_" not in name)
 
 
 class TrainingData(Protocol):

@@ -39,9 +39,17 @@ class FileData:
             f"{store.summary['examples']} {hosts.share().count}"
         )
 
+    @property
+    def is_text(self) -> bool:
+        return self._objective is not None
+
+    def first_rows_of(self, other: TokenStore, count: int) -> packing.Features:
+        """Up to `count` rows of other files, made in the same way, and the same every time."""
+        return FileData(other, self.lengths, 0, self._objective)._window(0, 0).features(0, count)
+
     def describe(self) -> dict[str, Any]:
         sample = self._window(0, 0).features(0, 1024)
-        return statistics.describe(self._store.summary, self.lengths, sample, bool(self._objective))
+        return statistics.describe(self._store.summary, self.lengths, sample, self.is_text)
 
     def steps_for_epochs(self, size: int) -> int:
         """How many batches hold every example exactly `epochs` times."""

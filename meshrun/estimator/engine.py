@@ -77,10 +77,11 @@ def _train(run: Preflight, devices: list[str]) -> None:
     weights = gradients.variables
     variables = survey(setup.training.update(gradients)).variables | weights
     sources = run.variable_sources(variables, weights)
-    run.data.describe()
-    run.show_plan(train_setup.describe(setup, weights, len(gradient_specs(gradients))))
+    data_facts = run.data.describe()
+    plan_rows = run.show_plan(train_setup.describe(setup, weights, len(gradient_specs(gradients))))
     sources.report(variables, weights)
     run_files.save_run(run, variables)
+    run_files.save_facts(run, weights, plan_rows, data_facts)
     if not run.resumed:  # Estimator resumes from this, so it needs no loading rules of its own.
         values = sources.values(variables, session.options.seed)
         arrays = {

@@ -32,6 +32,10 @@ def parts(
     gradients = sum(map(mesh.shard_bytes, footprint.gradients))
     if microbatches > 1:  # Beside the sums, the loop holds bfloat16 weights or fresh gradients.
         gradients += gradients // 2
+    elif platform != "cpu":  # With nothing to sum, they stay as narrow as the activations.
+        gradients = (
+            gradients * min((a.item_bytes for _, a in footprint.activations), default=4) // 4
+        )
     return {
         "state": sum(map(mesh.shard_bytes, footprint.state)),
         "gradients": gradients,

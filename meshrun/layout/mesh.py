@@ -46,6 +46,10 @@ class MeshLayout:
             axes[list(names).index(_STATE_DIMENSION)] = self.axis_of("batch")
         return tuple(axes)
 
+    def describe_split(self, names: Sequence[str]) -> str:
+        pairs = zip(names, self.partition(names), strict=True)
+        return ", ".join(f"{name} over {axis}" for name, axis in pairs if axis) or "whole"
+
     def shard_bytes(self, tensor: TensorSpec, is_state: bool = True) -> int:
         axes = self.partition(tensor.names) if is_state else map(self.axis_of, tensor.names)
         return tensor.size * tensor.item_bytes // math.prod(dict(self.axes)[a] for a in axes if a)

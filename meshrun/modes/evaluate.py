@@ -16,7 +16,7 @@ from meshrun.compat import mtf_dataset, t5, tf1
 from meshrun.data import line_output, packing
 from meshrun.errors import UsageError, blame_input
 from meshrun.modes import inference_setup, task_examples, training_data
-from meshrun.modes.runner import Work
+from meshrun.modes.runner import Example, Work
 from meshrun.modes.score import pairs_of
 from meshrun.modes.session import Session
 from meshrun.modes.text_model import TextModel
@@ -31,6 +31,7 @@ def evaluate_file(
     session: Session, eval_file: str, output_file: str | None
 ) -> list[dict[str, Any]]:
     """`meshrun eval --eval_file`. Returns the metrics of each checkpoint."""
+    session.bindings.mark_read("meshrun/eval_file")
     if output_file:
         line_output.check_destination(output_file, [eval_file])
     run = inference_setup.set_up(session, "eval")
@@ -52,23 +53,31 @@ def pair_metrics(
     truncated_inputs = model.counts["inputs"]
     examples = model.scored_examples(pairs)
     model.counts["inputs"] = truncated_inputs
+    values = text_metrics([target for _, target in pairs], predictions)
+    return {"loss": loss_per_token(model, examples), **values}, predictions
+
+
+def loss_per_token(model: TextModel, examples: Sequence[Example]) -> float:
     tokens = sum(token > 0 for example in examples for token in example["targets"])
-    targets, metrics = [target for _, target in pairs], t5.evaluation.metrics
+    return -sum(model.score(examples)) / max(1, tokens)
+
+
+def text_metrics(targets: Sequence[str], predictions: Sequence[str]) -> dict[str, float]:
+    metrics = t5.evaluation.metrics
     with _seeded_numpy():  # ROUGE is the middle of a bootstrap sample.
         rouge = metrics.rouge(targets, predictions)
     values = {
-        "loss": -sum(model.score(examples)) / max(1, tokens),
         "exact_match": metrics.sequence_accuracy(targets, predictions)["sequence_accuracy"],
         **metrics.bleu(targets, predictions),
         **rouge,
     }
-    return {name: float(value) for name, value in values.items()}, predictions
+    return {name: float(value) for name, value in values.items()}
 
 
 def evaluate_tasks(session: Session, with_scores: bool = False) -> list[dict[str, Any]]:
     """The original's `eval` and `score_eval` modes."""
     config = session.config
-    source = task_examples.Source(session, EVAL_DATASET_FN)
+    source = task_examples.Source.bound_to(session, EVAL_DATASET_FN)
     split = config.text("run.dataset_split") or "train"
     folder = _folder(session, config.text("run.eval_summary_dir"), f"{split}_eval")
     writes_examples = session.bindings.get("run.output_eval_examples", True)
@@ -139,14 +148,14 @@ def evaluate_perplexity(session: Session) -> None:
         )
         datasets = [mtf_dataset.EvalDataset("eval", make, None, None)]
     else:
-        source = task_examples.Source(session, EVAL_DATASET_FN)
+        source = task_examples.Source.bound_to(session, EVAL_DATASET_FN)
         run = inference_setup.set_up(session, "eval", source.task)
         datasets = source.datasets(run.model, split, run.model.lengths)
     for step in run.each_checkpoint():
         for dataset in datasets:
             with blame_input(f"Cannot read {dataset.name}"):
                 data = dataset.dataset_fn()
-            values, examples = _perplexity(run.model, data, steps)
+            values, examples = perplexity(run.model, data, steps)
             folder = _folder(session, None, f"eval_{dataset.name}_{split}_{examples}")
             with contextlib.closing(EventFile(folder)) as events:
                 events.scalars(step, values)
@@ -154,7 +163,7 @@ def evaluate_perplexity(session: Session) -> None:
             _show(dataset.name, step, values)
 
 
-def _perplexity(model: TextModel, dataset: Any, steps: int) -> tuple[dict[str, float], int]:
+def perplexity(model: TextModel, dataset: Any, steps: int) -> tuple[dict[str, float], int]:
     """The original's metrics, and the number of rows that `steps` batches have room for."""
     names = sorted(FEATURES & set(dataset.element_spec))
     model.model.check_features(names)

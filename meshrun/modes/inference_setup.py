@@ -5,9 +5,10 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from meshrun import console
+from meshrun import console, hosts
 from meshrun.checkpoints import bundle, selection
 from meshrun.checkpoints.bundle import Bundle, Weights
+from meshrun.checkpoints.directory import ModelDirectory
 from meshrun.errors import UsageError
 from meshrun.modes import training_data
 from meshrun.modes.job import Job
@@ -15,6 +16,7 @@ from meshrun.modes.runner import Runner
 from meshrun.modes.session import Session
 from meshrun.modes.text_model import TextModel
 from meshrun.modes.vocabulary_choice import choose_vocabularies
+from meshrun.reports import metrics
 
 _DEFAULT_LENGTH = 512
 
@@ -48,8 +50,9 @@ def checkpoints(session: Session, name: str, only_one: bool) -> Iterator[Checkpo
     if paths := session.bindings.get("infer_model.checkpoint_paths"):
         return (Checkpoint(bundle.step_of(weights), weights) for weights in map(Bundle, paths))
     wanted = config.value(
-        name, None, selection.is_selection, "a step, a list of steps, -1 or 'all'"
+        name, None, selection.is_selection, "a step, a list of steps, -1, 'best' or 'all'"
     )
+    wanted = _with_best(directory, wanted, is_users=session.bindings.origin(name).is_users)
     steps = selection.select(
         directory,
         selection.LATEST if only_one and wanted is None else wanted,
@@ -65,6 +68,20 @@ def checkpoints(session: Session, name: str, only_one: bool) -> Iterator[Checkpo
             )
         steps = iter([first])
     return (Checkpoint(step, Bundle(directory.prefix(step))) for step in steps)
+
+
+def _with_best(directory: ModelDirectory, wanted: Any, is_users: bool) -> Any:
+    steps = directory.steps()
+    best = hosts.from_first(metrics.best_step(directory.path, steps))
+    if wanted == selection.BEST:
+        if best is None:
+            raise UsageError(
+                f"{directory.path} has no best checkpoint. Train with --keep_best, or name a step."
+            )
+        return best
+    if wanted == selection.LATEST and not is_users and best not in (None, *steps[-1:]):
+        console.notice(f"Using the last checkpoint. --checkpoint_step=best uses step {best:,}.")
+    return wanted
 
 
 def set_up(

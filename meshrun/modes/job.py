@@ -18,7 +18,6 @@ from meshrun.program.device_mesh import DeviceMesh
 from meshrun.program.model import Model
 from meshrun.reports import placement
 
-PLACEMENT_FILE = "placement.json"
 _HEADROOM = 0.9  # Of a device's memory, for the error of the estimate.
 _SWITCH = {"auto": None, "yes": True, "no": False}
 
@@ -109,22 +108,21 @@ class Job:
         """The mesh that programs are compiled for."""
         return self.planned_mesh(plan)
 
-    def show_plan(self, plan: Plan, rows: Mapping[str, str]) -> None:
+    def show_plan(self, plan: Plan, rows: Mapping[str, str]) -> dict[str, str]:
         hosts_used = f" on {hosts.share().count} hosts" if hosts.share().count > 1 else ""
         measures = ["weights sharded over the batch axis"] * plan.mesh.shard_state
         measures += ["activations recomputed"] * plan.recompute
         precision = self.precision
+        mesh = f"{plan.mesh} on {plan.mesh.size} x {self.target.kind}{hosts_used}"
+        table = {
+            "mesh": "; ".join([mesh, *measures]),
+            "why": plan.reason,
+            **rows,
+            "precision": f"{precision.activations} activations, {precision.weights} weights",
+        }
         console.say("Plan:")
-        console.table(
-            {
-                "mesh": "; ".join(
-                    [f"{plan.mesh} on {plan.mesh.size} x {self.target.kind}{hosts_used}", *measures]
-                ),
-                "why": plan.reason,
-                **rows,
-                "precision": f"{precision.activations} activations, {precision.weights} weights",
-            }.items()
-        )
+        console.table(table.items())
+        return table
 
     def conclude(self, plan: Plan, report: dict[str, Any]) -> dict[str, Any]:
         """Shows and saves a placement report, and stops the run if it says so."""
@@ -132,10 +130,10 @@ class Job:
         placement.show(report)
         if self.session.directory:
             try:
-                storage.write_json(self.session.directory.file(PLACEMENT_FILE), report)
+                storage.write_json(self.session.directory.file(placement.FILE), report)
             except MeshrunError:  # People predict from other people's directories.
                 console.notice(
-                    f"The model directory is read-only, so {PLACEMENT_FILE} is not saved."
+                    f"The model directory is read-only, so {placement.FILE} is not saved."
                 )
         if not report["ok"] and self.session.options.placement == "strict":
             raise PlacementError(report["verdict"])

@@ -10,7 +10,6 @@ import jax
 from meshrun import console
 from meshrun.devices import runtime, specs, tpu_compiler
 from meshrun.layout import memory
-from meshrun.layout.mesh import MeshLayout
 from meshrun.layout.plan import Plan, advice
 from meshrun.modes import assumptions, train_setup
 from meshrun.modes.job import Job
@@ -32,7 +31,7 @@ class Planned:
 
 
 def plan(session: Session, target_name: str | None, estimate_only: bool) -> Planned:
-    session.config.use_options("training", "files")
+    session.config.use_options("training", "validation", "profiling", "files")
     target = specs.parse_target(target_name) if target_name else None
     if target:
         runtime.select("cpu", None, None, strict=False)  # Any accelerator here stays free.
@@ -84,7 +83,7 @@ def facts(planned: Planned) -> dict[str, Any]:
         if planned.compiled_bytes
         else _estimated_traffic(setup),
         "variables": {
-            name: {"shape": variable.shape, "split": _split(plan.mesh, variable.names)}
+            name: {"shape": variable.shape, "split": plan.mesh.describe_split(variable.names)}
             for name, variable in largest
         },
         "advice": None if plan.fits else advice(setup.demand, setup.footprint, plan),
@@ -140,11 +139,6 @@ def _mesh(job: Job, plan: Plan, target: specs.Target | None, for_compiler: bool)
         devices = tpu_compiler.devices_of(target)
         return DeviceMesh(plan.mesh, devices[: plan.mesh.size], len(devices) == plan.mesh.size)
     return DeviceMesh.without_devices(plan.mesh, target.platform)
-
-
-def _split(mesh: MeshLayout, names: tuple[str, ...]) -> str:
-    pairs = zip(names, mesh.partition(names), strict=True)
-    return ", ".join(f"{name} over {axis}" for name, axis in pairs if axis) or "whole"
 
 
 def _compiled_traffic(step: TrainStep) -> dict[str, dict[str, int]]:

@@ -112,7 +112,7 @@ def _records(
 def _from_task(session: Session) -> None:
     config = session.config
     folder = config.path("decode_from_dataset.decode_output_dir")
-    source = task_examples.Source(session, "decode_from_dataset.infer_dataset_fn")
+    source = task_examples.Source.bound_to(session, "decode_from_dataset.infer_dataset_fn")
     run = inference_setup.set_up(session, "predict", source.task)
     console.say(f"Decoding: {run.model.search}")
     split = config.text("decode_from_dataset.dataset_split") or "validation"

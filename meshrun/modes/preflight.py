@@ -66,13 +66,13 @@ class Preflight:
             console.say(f"Nothing to do: {path} has already finished, at step {self.start:,}.")
         return self.start >= self.setup.last_step
 
-    def show_plan(self, rows: Mapping[str, str]) -> None:
+    def show_plan(self, rows: Mapping[str, str]) -> dict[str, str]:
         steps = f"{self.start:,} to {self.setup.last_step:,}{', resuming' if self.resumed else ''}"
-        self.job.show_plan(self.setup.plan, {**rows, "steps": steps})
+        return self.job.show_plan(self.setup.plan, {**rows, "steps": steps})
 
     def batches(self) -> Iterator[Batch]:
-        rows = self.setup.plan.batch_size * (self.setup.training.ensemble_inputs or 1)
-        return self.data.batches(rows, self.resumed.data_position if self.resumed else None)
+        position = self.resumed.data_position if self.resumed else None
+        return self.data.batches(self.setup.rows, position)
 
     def variable_sources(
         self, variables: Mapping[str, Variable], weights: Collection[str]

@@ -1,6 +1,5 @@
 """Runs a program once under the profiler, and stops the run if it ran in the wrong place."""
 
-import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -10,10 +9,9 @@ from meshrun import console, hosts
 from meshrun.layout.plan import Plan
 from meshrun.modes.job import Job
 from meshrun.program.compiled_program import Program
-from meshrun.reports import placement, trace
+from meshrun.reports import costly_ops, placement, trace
 
 Result = TypeVar("Result")
-_HLO_INSTRUCTION = re.compile(r"^\s+(?:ROOT )?%?([\w.-]+) = .*? ([\w-]+)\(", re.MULTILINE)
 
 
 def prove(
@@ -48,7 +46,8 @@ def prove(
 
 def _details(program: Program, weights: Mapping[str, jax.Array], plan: Plan) -> dict[str, Any]:
     shards = placement.shards(weights)
-    ops = _HLO_INSTRUCTION.findall(program.compiled.as_text() or "")
+    instructions = costly_ops.instructions(program.compiled.as_text() or "")
+    ops = [(name, opcode) for name, (opcode, _) in instructions.items()]
     console.say("Variables:")
     console.table((name, "  ".join(map("".join, held.items()))) for name, held in shards.items())
     console.say(f"Compiled ops, each run by all of the mesh {plan.mesh}:")

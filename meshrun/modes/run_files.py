@@ -1,9 +1,10 @@
-"""The files that let a run be reproduced: its config, its vocabulary and its command."""
+"""What a run writes before its first step: its config, its vocabulary, its command, its facts."""
 
 import itertools
 import os
 import shlex
 from collections.abc import Mapping
+from typing import Any
 
 from meshrun import console, hosts, storage
 from meshrun.checkpoints.directory import OPERATIVE_CONFIG
@@ -12,6 +13,7 @@ from meshrun.errors import MeshrunError, UsageError
 from meshrun.layout.tensors import TensorSpec
 from meshrun.modes.preflight import Preflight
 from meshrun.modes.session import Session
+from meshrun.reports import run_record
 
 _THEIR_CONFIG = "operative_config.original.gin"
 
@@ -38,6 +40,39 @@ def save_run(run: Preflight, variables: Mapping[str, TensorSpec]) -> None:
     _save_command(session)
     if path := session.config.text("tpu_estimator_model_fn.model_info_file"):
         storage.write(path, "".join(map(_variable_line, variables, variables.values())))
+
+
+def save_facts(
+    run: Preflight,
+    weights: Mapping[str, TensorSpec],
+    plan_rows: Mapping[str, str],
+    data_facts: Mapping[str, Any],
+) -> None:
+    """For `meshrun report`."""
+    session, mesh = run.job.session, run.setup.plan.mesh
+    run_record.update(
+        session.model_directory.path,
+        plan=plan_rows,
+        mesh=mesh.axes,
+        weights={
+            name: {"dims": weight.dims, "axes": mesh.partition(weight.names)}
+            for name, weight in weights.items()
+        },
+        data=data_facts,
+        settings=[
+            {
+                "name": str(key),
+                "value": repr(binding.value),
+                "origin": str(binding.origin),
+                "source": binding.origin.source.name.lower(),
+            }
+            for key, binding in session.bindings.items()
+        ],
+        last_step=run.setup.last_step,
+        ended_at=None,
+        placement=None,
+        warnings=[],
+    )
 
 
 def _save_command(session: Session) -> None:

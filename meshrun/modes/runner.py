@@ -45,15 +45,18 @@ class Work:
 
 
 class Runner:
-    def __init__(self, job: Job, model: Model, plan: Plan | None = None) -> None:
-        """Given a plan, as during training, it takes its mesh and says nothing."""
-        self._job, self._model, self._plan = job, model, plan
-        self._is_proved = plan is not None
-        self._has_experts = False
+    def __init__(self, job: Job, model: Model) -> None:
+        self._job, self._model = job, model
+        self._plan: Plan | None = None
+        self._is_proved = self._has_experts = False
         self._programs: dict[tuple[str, int, tuple[int, ...]], InferenceProgram] = {}
         self._source: Weights | None = None
         self._arrays: Tensors = {}
         self._calls = 0
+
+    def follow(self, plan: Plan, has_experts: bool) -> None:
+        """Takes the mesh of a training run, whose placement is proved already."""
+        self._plan, self._has_experts, self._is_proved = plan, has_experts, True
 
     def use(self, weights: Weights | Tensors) -> None:
         """Stored weights, or arrays that are on the mesh already."""

@@ -79,7 +79,7 @@ def score_from_strings(session: Session) -> Any:
 
 def score_from_dataset(session: Session) -> Any:
     config = session.config
-    source = task_examples.Source(session, "score_from_dataset.score_dataset_fn")
+    source = task_examples.Source.bound_to(session, "score_from_dataset.score_dataset_fn")
     save = config.function("score_from_dataset.score_postprocess_fn", mtf_utils.save_scores)
     run = inference_setup.set_up(session, "score", source.task, only_one=True)
     tasks = source.load(run.model, config.text("run.dataset_split") or "train")

@@ -63,32 +63,41 @@ class TaskExamples:
         line_output.write_lines(os.path.join(folder, f"{self.name}_targets"), self.targets())
 
 
+@dataclasses.dataclass(frozen=True)
 class Source:
-    """The data set function that a binding names, and the seqio task behind it, if any."""
+    """A data set function, and the seqio task behind it, if any."""
 
-    def __init__(self, session: Session, binding: str) -> None:
-        self._function = session.config.function(binding)
-        if self._function is None:
+    function: Callable[..., Any]
+    task: Any
+    split_setting: str = "run.dataset_split"
+
+    @classmethod
+    def bound_to(cls, session: Session, binding: str) -> "Source":
+        function = session.config.function(binding)
+        if function is None:
             raise UsageError(
                 f"{binding} has no value. Add t5's gin file for this mode, such as eval.gin, "
                 "or use `meshrun eval --eval_file FILE`."
             )
-        self.task = None
+        task = None
         for name in _TASK_FUNCTIONS:
             if session.bindings.refers_to(binding, getattr(mesh_transformer, name)):
-                self.task = training_data.named_task(session, f"{name}.mixture_or_task_name")
+                task = training_data.named_task(session, f"{name}.mixture_or_task_name")
+        return cls(function, task)
 
     def datasets(
         self, model: TextModel, split: str, lengths: Mapping[str, int] | None
     ) -> list[Any]:
         with blame_input("Cannot open the evaluation data"):
-            found = self._function(
+            found = self.function(
                 sequence_length=lengths,
                 vocabulary=model.vocabularies.for_mesh_tf,
                 dataset_split=split,
             )
         if not found:
-            raise UsageError(f"The data has no split {split!r}. Choose one with run.dataset_split.")
+            raise UsageError(
+                f"The data has no split {split!r}. Choose one with {self.split_setting}."
+            )
         return [mtf_dataset.EvalDataset(*dataset) for dataset in found]
 
     def load(

@@ -1,26 +1,30 @@
-"""The training loop: step, log, save."""
+"""The training loop: step, log, save, validate."""
 
 import collections
 import contextlib
 import dataclasses
 import math
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
 
 import jax
 import numpy as np
 
 from meshrun import hosts
+from meshrun.checkpoints.directory import ONLY_AS_BEST
 from meshrun.checkpoints.saver import Saver, diverged
 from meshrun.data.batches import Batch, prefetched
 from meshrun.errors import StoppedError
 from meshrun.modes import interrupts, proof
+from meshrun.modes.monitor import Monitor
 from meshrun.modes.preflight import Preflight
+from meshrun.modes.profiling import Profiler
+from meshrun.modes.validation import Validation
 from meshrun.program.device_mesh import to_host
 from meshrun.program.graph import Tensors
 from meshrun.program.train_step import TrainStep
-from meshrun.reports.metrics import MetricsFile
-from meshrun.reports.progress import Progress
+from meshrun.reports import metrics
 from meshrun.reports.watchdog import Watchdog
 
 _ENOUGH_AHEAD = 4  # To keep devices busy. More would delay the save after a SIGTERM.
@@ -37,9 +41,17 @@ class _Sent:
 
 
 class TrainLoop:
-    def __init__(self, run: Preflight, step: TrainStep, watchdog: Watchdog) -> None:
+    def __init__(
+        self,
+        run: Preflight,
+        step: TrainStep,
+        watchdog: Watchdog,
+        validation: Validation | None,
+        profiled: range,
+    ) -> None:
         session, self._last = run.job.session, run.setup.last_step
         self._run, self._step, self._waiting_for = run, step, watchdog.waiting_for
+        self._validation, self._profiled = validation, profiled
         self._options, self._directory = session.options, session.model_directory
         self._save_every = session.config.count("run.save_checkpoints_steps", 5000)
         self._saver = Saver(
@@ -47,21 +59,29 @@ class TrainLoop:
         )
         self._steps_ahead = _steps_ahead(run)
         self._sent: collections.deque[_Sent] = collections.deque()
-        self._metrics = MetricsFile(self._directory.path, run.start)
-        self._progress = Progress(run.start, self._last)
+        self._monitor = Monitor(run, step, watchdog)
+        self._profiler = Profiler(self._directory.path, step)
         self._state: Tensors = {}
+        self._position: dict[str, Any] = {}
+        self._saved_step = run.start
+        self._best_step = metrics.best_step(self._directory.path, self._directory.steps())
 
-    def run(self, state: Tensors, data: Iterator[Batch]) -> None:
-        """Takes over `state`, whose memory the first step reuses."""
+    def run(self, state: Tensors, data: Iterator[Batch]) -> int:
+        """Takes over `state`, whose memory the first step reuses. Returns the step it ended at."""
         self._state = state
+        self._monitor.training_begins()
         with (
             contextlib.closing(self._placed(data)) as batches,
             contextlib.closing(self._saver),
-            contextlib.closing(self._progress),
             interrupts.deferred() as stop_signal,
         ):
-            for number in range(self._run.start + 1, self._last + 1):
-                batch = self._send(number, batches)
+            number = self._run.start
+            # A signal saves without validating, so the last launch may have left one undone.
+            while not self._validate(number) and number < self._last:
+                number += 1
+                if number in self._profiled[:1]:
+                    self._profile(self._profiler.start)
+                self._send(number, batches)
                 stop = stop_signal(number)
                 is_due = (number - self._run.setup.first_step) % self._save_every == 0
                 must_save = bool(stop) or is_due or number == self._last
@@ -69,9 +89,19 @@ class TrainLoop:
                 self._collect(leave=0 if must_save else self._steps_ahead)
                 self._saver.check()
                 if must_save:
-                    self._save(number, batch, wait=bool(stop) or number == self._last)
+                    self._save(number)
                 if stop and number < self._last:
+                    self._finish_saving()
                     raise StoppedError(stop, number)
+                if number in self._profiled[-1:]:
+                    self._profile(lambda: self._profiler.finish(self._profiled))
+            self._finish_saving()
+        self._monitor.training_ends(number)
+        return number
+
+    def close(self) -> None:
+        self._profiler.close()
+        self._monitor.close()
 
     def _placed(self, data: Iterator[Batch]) -> Generator[tuple[Batch, Tensors], None, None]:
         """Batches that are on the devices before their step is."""
@@ -82,7 +112,7 @@ class TrainLoop:
         with contextlib.closing(prefetched(data)) as ready:
             yield from ((batch, self._step.put_batch(batch.features)) for batch in ready)
 
-    def _send(self, number: int, batches: Iterator[tuple[Batch, Tensors]]) -> Batch:
+    def _send(self, number: int, batches: Iterator[tuple[Batch, Tensors]]) -> None:
         began = time.perf_counter()
         with self._waiting_for("input"):
             batch, features = next(batches)
@@ -96,12 +126,15 @@ class TrainLoop:
 
         with self._waiting_for("device"):
             if number == self._run.start + 1:
-                result, _ = proof.prove(self._run.job, self._step.plan, self._step, work, weights)
+                job, plan = self._run.job, self._step.plan
+                result, report = proof.prove(job, plan, self._step, work, weights)
+                self._monitor.placed(report)
             else:
                 result = work()
-        self._state, metrics = result
-        self._sent.append(_Sent(number, metrics, batch, waited))
-        return batch
+        self._state, self._position = result[0], batch.position
+        self._sent.append(_Sent(number, result[1], batch, waited))
+        if number == self._run.start + 1:  # It has finished, and its time must stand alone.
+            self._collect(leave=0)
 
     def _collect(self, leave: int) -> None:
         """Logs the steps that have finished. Waits only while more than `leave` are out."""
@@ -114,22 +147,42 @@ class TrainLoop:
             for name, value in values.items():
                 if not math.isfinite(value):
                     raise diverged(f"the {name.replace('_', ' ')}", sent.number)
-            if sent.number % self._options.log_every == 0 or sent.number in (
-                self._run.start + 1,
-                self._last,
-            ):
-                self._metrics.append(
-                    {
-                        "step": sent.number,
-                        **values,
-                        "tokens": sent.batch.tokens,
-                        "input_wait_seconds": sent.input_seconds,
-                        "time": time.time(),
-                    }
-                )
-            self._progress.update(sent.number, values["loss"])
+            self._monitor.step_finished(sent.number, values, sent.batch, sent.input_seconds)
 
-    def _save(self, number: int, batch: Batch, wait: bool) -> None:
+    def _profile(self, switch: Callable[[], None]) -> None:
+        self._collect(leave=0)
+        with self._waiting_for("profile"):
+            switch()
+
+    def _validate(self, number: int) -> bool:
+        """Validates if that is due. True if the run is to stop early."""
+        validation = self._validation
+        if not (validation and validation.is_due(number)):
+            return False
+        self._collect(leave=0)
+        with self._waiting_for("validation"):
+            record = validation.run(number, self._state)
+        # Before its checkpoint, so that a kill cannot leave a best one that nothing names.
+        self._monitor.validated(record)
+        stops = bool(validation.reason_to_stop) and number < self._last
+        if record["kept"]:
+            self._best_step = number
+        if (record["kept"] or stops) and self._saved_step != number:
+            self._save(number, only_as_best=not stops)
+        elif record["kept"] and hosts.is_first():
+            with self._waiting_for("save"):
+                self._saver.prune(number, self._spared)
+        if stops:
+            self._finish_saving()
+            self._directory.end_run_at(number)
+        return stops
+
+    @property
+    def _spared(self) -> frozenset[int]:
+        damaged = self._run.resumed.damaged if self._run.resumed else frozenset()
+        return damaged if self._best_step is None else damaged | {self._best_step}
+
+    def _save(self, number: int, only_as_best: bool = False) -> None:
         with self._waiting_for("save"):
             self._saver.finish()  # So that the host holds one copy of the model at most.
             arrays = {}
@@ -137,13 +190,17 @@ class TrainLoop:
                 whole = to_host(self._state[name])
                 if hosts.is_first():  # A copy, since the next step overwrites the state.
                     arrays[name] = np.array(whole, jax.numpy.dtype(variable.stored_dtype))
-            record = self._run.checkpoint_record() | {"data": hosts.gather(batch.position)}
+            record = self._run.checkpoint_record() | {"data": hosts.gather(self._position)}
+            if only_as_best:
+                record[ONLY_AS_BEST] = True
             if hosts.is_first():
-                damaged = self._run.resumed.damaged if self._run.resumed else frozenset()
-                self._saver.start(number, arrays, record, spare=damaged)
-            if wait:
-                self._saver.finish()
-                hosts.gather(None)  # No host leaves before the checkpoint is whole.
+                self._saver.start(number, arrays, record, self._spared)
+        self._saved_step = number
+
+    def _finish_saving(self) -> None:
+        with self._waiting_for("save"):
+            self._saver.finish()
+            hosts.gather(None)  # No host leaves before the checkpoint is whole.
 
 
 def _steps_ahead(run: Preflight) -> int:

@@ -35,6 +35,10 @@ class Setup:
     last_step: int
     started_from: str | None
 
+    @property
+    def rows(self) -> int:
+        return self.training.rows(self.plan.batch_size)
+
 
 def set_up(
     job: Job, vocabularies: Vocabularies, data: TrainingData, resumed: Resumed | None
@@ -68,7 +72,7 @@ def set_up(
     else:
         first = warm_start.initial_sources(session, model, probe.variables).step
         started_from = session.initial_weights.name if session.initial_weights else None
-    last = _last_step(session, data, plan.batch_size * (training.ensemble_inputs or 1), plan, first)
+    last = _last_step(session, data, training.rows(plan.batch_size), plan, first)
     if last <= first and not resumed and session.request.needs_weights:
         raise UsageError(
             f"There are no steps to train: the run starts at step {first:,}, and train_steps is "

@@ -87,7 +87,7 @@ class TrainStep(Program):
             metrics, updated = update(self.mesh, state, sums, jnp.append(counters, -1))
             squares = [jnp.sum(jnp.square(sums[name])) for name in gradient_specs(self._gradients)]
             metrics |= {"loss": sums[LOSS], "gradient_norm": jnp.sqrt(jnp.sum(jnp.stack(squares)))}
-            return state | updated, metrics
+            return state | updated, metrics | _counts(batch)
 
         layouts = {name: value.sharding for name, value in self.arguments[0].items()}
         return jax.jit(train_step, out_shardings=(layouts, self.mesh.sharding()), donate_argnums=0)
@@ -174,3 +174,17 @@ class TrainStep(Program):
         start = (zeros, {name: state[name] for name in self._gradients.assigned})
         items = (first + jnp.arange(self.plan.microbatches), batch)
         return jax.lax.scan(add_microbatch, start, items)[0]
+
+
+def _counts(batch: Tensors) -> Tensors:
+    """Counted on the devices, since no host sees the whole batch.
+
+    In float32, so that XLA can sum them over the replicas together with the loss.
+    """
+    tokens = {n: jnp.sum(ids != 0, dtype=jnp.float32) for n, ids in batch.items() if "_" not in n}
+    in_rows = batch.get("targets_segmentation", batch["targets"] != 0).max(axis=-1)
+    return {
+        "examples": in_rows.sum(dtype=jnp.float32),
+        "tokens": sum(tokens.values()),
+        "target_tokens": tokens["targets"],
+    }

@@ -29,6 +29,10 @@ class Training:
     outer_batch: int = 1
     ensemble_inputs: int | None = None
 
+    def rows(self, batch_size: int) -> int:
+        """Each member of an ensemble may read a batch of its own."""
+        return batch_size * (self.ensemble_inputs or 1)
+
     def batch_dims(self, sequences: int) -> Dims:
         ensemble = (("ensemble", self.ensemble_inputs),) if self.ensemble_inputs else ()
         inner = sequences // self.outer_batch
@@ -73,6 +77,15 @@ class Training:
             return {"learning_rate": mtf.import_tf_tensor(mesh, tf.cast(rate, tf.float32), [])}
 
         return Computation("update", inputs, build)
+
+    def loss_denominator(self, rows: int) -> float:
+        """What Mesh-TF divides the summed loss of a batch by."""
+        network = self.model.build()
+        for part in ("student", "decoder"):
+            network = getattr(network, part, network)
+        is_joined = self.model.is_language_model and "inputs" in self.features
+        length = self.lengths["targets"] + (self.lengths["inputs"] if is_joined else 0)
+        return float(network._loss_denominator or rows * length)
 
     def _trained(self, variables: list[Any]) -> list[Any]:
         choose = self.variable_filter

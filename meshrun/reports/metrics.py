@@ -1,17 +1,18 @@
-"""metrics.jsonl: one JSON object for each logged step."""
+"""metrics.jsonl and validation.jsonl: one JSON object for each step that is logged there."""
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from meshrun import hosts, storage
+from meshrun.reports import run_record
 
-FILE = "metrics.jsonl"
+TRAINING, VALIDATION = "metrics.jsonl", "validation.jsonl"
 
 
-def read(model_dir: str) -> list[dict[str, Any]]:
-    path = os.path.join(model_dir, FILE)
+def read(model_dir: str, name: str = TRAINING) -> list[dict[str, Any]]:
+    path = os.path.join(model_dir, name)
     records = []
     for line in storage.read_bytes(path).splitlines() if storage.is_file(path) else []:
         try:
@@ -23,12 +24,25 @@ def read(model_dir: str) -> list[dict[str, Any]]:
     return records
 
 
+def best_step(model_dir: str, checkpoints: Collection[int]) -> int | None:
+    """The checkpoint that --keep_best keeps."""
+    kept = [r["step"] for r in read(model_dir, VALIDATION) if r.get("kept")]
+    return max((step for step in kept if step in checkpoints), default=None)
+
+
+def seconds_spent(model_dir: str) -> dict[str, float]:
+    """By stage, over every launch so far. A launch that was killed counts up to its last line."""
+    sources = [run_record.read(model_dir), *read(model_dir)[-1:]]
+    return dict(max((s.get("seconds", {}) for s in sources), key=lambda s: sum(s.values())))
+
+
 class MetricsFile:
-    def __init__(self, model_dir: str, first_step: int) -> None:
+    def __init__(self, model_dir: str, first_step: int, name: str = TRAINING) -> None:
         """Drops the lines of steps that no checkpoint kept, since they will run again."""
-        self._path = os.path.join(model_dir, FILE)
-        kept = [record for record in read(model_dir) if record["step"] <= first_step]
-        storage.write(self._path, "".join(json.dumps(record) + "\n" for record in kept))
+        self._path = os.path.join(model_dir, name)
+        kept = [record for record in read(model_dir, name) if record["step"] <= first_step]
+        if name == TRAINING or storage.is_file(self._path):
+            storage.write(self._path, "".join(json.dumps(record) + "\n" for record in kept))
 
     def append(self, record: Mapping[str, Any]) -> None:
         if not hosts.is_first():

@@ -11,6 +11,8 @@ from meshrun import console
 from meshrun.devices.runtime import name_of
 from meshrun.reports.trace import Activity
 
+FILE = "placement.json"
+HEADERS = ("device", "kind", "mesh", "weights", "ops", "busy")
 # Updating replicated weights is repeated work too, but far less than this.
 _REPETITION_LIMIT = 1.6
 
@@ -69,23 +71,28 @@ def judge(evidence: Evidence) -> dict[str, Any]:
     }
 
 
-def show(report: Mapping[str, Any], limit: int = 16) -> None:
+def table(report: Mapping[str, Any]) -> list[list[str]]:
     def cells(row: Mapping[str, Any]) -> list[str]:
-        is_traced = row["ops_executed"] is not None
+        ops, busy = row["ops_executed"], row["busy_seconds"]
         return [
             f"{report['platform']}:{row['id']}",
             row["kind"],
             " ".join(f"{axis}={index}" for axis, index in row["coordinates"].items()),
             console.size(row["parameter_bytes"]),
-            f"{row['ops_executed']:,}" if is_traced else "not traced",
-            f"{row['busy_seconds'] * 1000:,.1f} ms" if is_traced else "",
+            "not traced" if ops is None else f"{ops:,}",
+            "" if ops is None else f"{busy * 1000:,.1f} ms",
         ]
 
-    rows = report["devices"]
-    console.table(map(cells, rows[:limit]), ["device", "kind", "mesh", "weights", "ops", "busy"])
+    return list(map(cells, report["devices"]))
+
+
+def show(report: Mapping[str, Any], limit: int = 16) -> None:
+    rows = table(report)
+    console.table(rows[:limit], HEADERS)
     if len(rows) > limit:
-        console.say(f"  and {len(rows) - limit} more in placement.json")
-    console.say(f"Placement {'OK' if report['ok'] else 'FAILED'}: {report['verdict']}")
+        console.say(f"  and {len(rows) - limit} more in {FILE}")
+    label = ("Placement OK:", "green") if report["ok"] else ("Placement FAILED:", "red")
+    console.say(f"{console.coloured(*label)} {report['verdict']}")
 
 
 def shards(weights: Mapping[str, jax.Array]) -> dict[str, dict[str, str]]:

@@ -42,6 +42,10 @@ class Progress:
                 )
             console.say(line)
 
+    def pause(self, seconds: float) -> None:
+        """Takes time that went to something else out of the pace."""
+        self._start += seconds
+
     def close(self) -> None:
         if self._bar is not None:
             self._bar.close()

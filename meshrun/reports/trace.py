@@ -30,10 +30,10 @@ class Activity:
         return busy / 1e9
 
 
-def profile_options() -> Any:
+def profile_options(with_program: bool = False) -> Any:
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = 0
-    options.enable_hlo_proto = False
+    options.enable_hlo_proto = with_program
     return options
 
 
@@ -85,4 +85,11 @@ def _op_events(profile: Any, platform: str) -> Iterator[tuple[int, str, Any]]:
                 if "hlo_op" in stats and "device_ordinal" in stats:
                     yield int(stats["device_ordinal"]), stats["hlo_op"], event
             elif not event.name.lower().startswith(("memcpyh2d", "memcpyd2h")):
-                yield int(match[2]), event.name, event
+                # A GPU's events are kernels, and a TPU's carry the op's whole text.
+                name = stats.get("hlo_op", "").removeprefix("command_buffer")
+                is_op = name and not name.strip("._").isdecimal()
+                yield (
+                    int(match[2]),
+                    name if is_op else event.name.split(" = ")[0].lstrip("%"),
+                    event,
+                )

@@ -1,5 +1,6 @@
-"""Says what a stalled run is waiting for."""
+"""Knows what a run is waiting for: says so when it stalls, and adds up the time."""
 
+import collections
 import contextlib
 import sys
 import threading
@@ -11,6 +12,8 @@ _HINTS = {
     "compile": "Large models take minutes; the result is cached.",
     "device": "The step may be that slow, or a device or another host may be stuck.",
     "save": "Check the disk or the bucket.",
+    "validation": "A lower --eval_examples makes it shorter.",
+    "profile": "Fewer --profile_steps make a smaller trace.",
 }
 
 
@@ -18,19 +21,39 @@ class Watchdog:
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
         self._wait: tuple[str, float] | None = None
+        self._spent: dict[str, float] = collections.defaultdict(float)
+        self._counted_to = time.perf_counter()
         self._closed = threading.Event()
         threading.Thread(target=self._watch, name="meshrun-watchdog", daemon=True).start()
 
+    @property
+    def stage(self) -> str:
+        wait = self._wait
+        return wait[0] if wait else ""
+
     @contextlib.contextmanager
     def waiting_for(self, stage: str) -> Iterator[None]:
+        self._count()
         outer, self._wait = self._wait, (stage, time.monotonic())
         try:
             yield
         finally:
+            self._count()
             self._wait = outer and (outer[0], time.monotonic())
+
+    def lap(self) -> dict[str, float]:
+        """The seconds of each stage since the last lap. Those outside any are under ""."""
+        self._count()
+        spent, self._spent = self._spent, collections.defaultdict(float)
+        return dict(spent)
 
     def close(self) -> None:
         self._closed.set()
+
+    def _count(self) -> None:
+        now = time.perf_counter()
+        self._spent[self.stage] += now - self._counted_to
+        self._counted_to = now
 
     def _watch(self) -> None:
         watched, due = None, 0.0

@@ -1,0 +1,1 @@
+"""`meshrun report`: model directories as one HTML page."""

@@ -1,0 +1,22 @@
+"""run.json: what a report needs to know of a run besides its metrics."""
+
+import contextlib
+import os
+from typing import Any
+
+from meshrun import hosts, storage
+from meshrun.errors import UsageError
+
+FILE = "run.json"
+
+
+def read(model_dir: str) -> dict[str, Any]:
+    """Empty if it is absent or damaged: no run depends on it."""
+    with contextlib.suppress(UsageError):
+        return storage.read_json(os.path.join(model_dir, FILE))
+    return {}
+
+
+def update(model_dir: str, **parts: Any) -> None:
+    if hosts.is_first():
+        storage.write_json(os.path.join(model_dir, FILE), read(model_dir) | parts)
