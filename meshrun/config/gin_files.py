@@ -1,13 +1,15 @@
 """Finds gin files and reads them, with their includes, into statements."""
 
 import codecs
+import contextlib
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from meshrun import storage
 from meshrun.compat import mtf_utils, t5
+from meshrun.config.bindings import Bindings, empty_gin_config
 from meshrun.config.origin import Origin, Source
 from meshrun.config.statements import Assignment, Import, Include, parse
 from meshrun.errors import UsageError, suggest
@@ -71,6 +73,16 @@ class GinFiles:
             f"The gin file {name}{needed} was not found.{suggest(name, known)} "
             "Give its full path, or its folder with --gin_location_prefix."
         )
+
+
+@contextlib.contextmanager
+def scratch_config(statements: Iterable[Assignment | Import]) -> Iterator[Bindings]:
+    """Sets the run's config aside for another: Mesh-TF's defaults, and then these."""
+    with empty_gin_config():
+        bindings = Bindings()
+        for statement in [*GinFiles().read(DEFAULTS), *statements]:
+            bindings.apply(statement)
+        yield bindings
 
 
 def _decode(content: bytes, path: str) -> str:

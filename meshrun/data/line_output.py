@@ -49,6 +49,12 @@ def check_destination(path: str, inputs: Iterable[str]) -> None:
         raise UsageError(f"The output {path} is a folder. Name a file.")
 
 
+def require_some(count: int, input_file: str) -> None:
+    """For use before the writer closes, so that no empty output appears."""
+    if not count:
+        raise UsageError(f"The input {input_file} is empty. Put one input on each line.")
+
+
 def report_written(count: int, noun: str, path: str) -> None:
     place = "standard output" if path == STANDARD_OUTPUT else path
     console.say(f"Wrote {console.counted(count, noun)} to {place}.")

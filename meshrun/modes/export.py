@@ -10,8 +10,8 @@ from meshrun import console, storage
 from meshrun.checkpoints import huggingface, huggingface_export
 from meshrun.checkpoints.restore import Sources
 from meshrun.config import gin_files
-from meshrun.config.bindings import Bindings, empty_gin_config
 from meshrun.config.origin import CHOSEN
+from meshrun.config.statements import Assignment
 from meshrun.data import vocabulary
 from meshrun.errors import UsageError
 from meshrun.layout.precision import Precision
@@ -94,12 +94,8 @@ def _huggingface_config(
     peek = session.bindings.peek
     epsilon = peek("encoder/sublayer_rms_norm.epsilon") or peek("sublayer_rms_norm.epsilon") or 1e-6
     config = huggingface_export.config_for(graph.variables, peek("dropout_rate") or 0.0, epsilon)
-    with empty_gin_config():
-        plain = Bindings()
-        for statement in gin_files.GinFiles().read(gin_files.DEFAULTS):
-            plain.apply(statement)
-        for name, value in huggingface.bindings_for(config).items():
-            plain.bind(name, value, CHOSEN)
+    plain = huggingface.bindings_for(config).items()
+    with gin_files.scratch_config(Assignment(name, value, CHOSEN) for name, value in plain):
         is_same = _logits(model).fingerprint() == graph.fingerprint()
     has_one_vocabulary = len(set(map(vocabulary.identity, vocabularies))) == 1
     if not (

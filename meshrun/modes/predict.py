@@ -73,8 +73,7 @@ def _from_file(session: Session, input_file: str, output_file: str, name_by_step
                     write(texts[0] for texts in candidates)
                 count += len(window)
                 empty += sum(not texts[0].strip() for texts in candidates)
-            if not count:
-                raise UsageError(f"The input {input_file} is empty. Put one input on each line.")
+            line_output.require_some(count, input_file)
         line_output.report_written(count, "prediction", path)
         if empty > count / 2:
             console.warn(f"{empty:,} of them are empty. Check the checkpoint and the task prefix.")

@@ -9,7 +9,6 @@ from meshrun import console, hosts, storage
 from meshrun.checkpoints.bundle import Bundle
 from meshrun.checkpoints.directory import OPERATIVE_CONFIG, ModelDirectory
 from meshrun.config import gin_files, obsolete
-from meshrun.config.bindings import Bindings, empty_gin_config
 from meshrun.config.differences import differences
 from meshrun.config.run_config import RunConfig
 from meshrun.errors import UsageError
@@ -70,14 +69,11 @@ def check_same_model(
     changes = differences(before, now, only_shared=not directory.is_meshruns)
     current = _arithmetic(model, lengths)
     saved = None
-    with empty_gin_config(), contextlib.suppress(UsageError):  # Its own layers may be gone.
-        bindings, files = Bindings(), gin_files.GinFiles()
-        for statement in obsolete.translate(
-            files.read(gin_files.DEFAULTS) + files.read(path), ()
-        ).statements:
-            bindings.apply(statement)
-        was = dataclasses.replace(model, model_type=RunConfig(bindings, None).model_type)
-        saved = _arithmetic(was, lengths)
+    with contextlib.suppress(UsageError):  # Its own layers may be gone.
+        statements = obsolete.translate(gin_files.GinFiles().read(path), ()).statements
+        with gin_files.scratch_config(statements) as bindings:
+            was = dataclasses.replace(model, model_type=RunConfig(bindings, None).model_type)
+            saved = _arithmetic(was, lengths)
     if current and saved and current != saved:
         raise UsageError(
             f"The model is not the one that {directory.path} was trained with. Changed: "

@@ -33,8 +33,7 @@ def score(session: Session, input_file: str, target_file: str | None, output_fil
                 scores = run.model.score(run.model.scored_examples(window), use_predict_fn=True)
                 write(str(np.float32(value)) for value in scores)
                 count += len(window)
-            if not count:
-                raise UsageError(f"The input {input_file} is empty. Put one input on each line.")
+            line_output.require_some(count, input_file)
         line_output.report_written(count, "score", output_file)
 
 
