@@ -22,7 +22,7 @@ setup(
         "meshrun.demo": ["*.tsv", "*.model"],
         "meshrun.html_report": ["*.html"],
     },
-    entry_points={"console_scripts": ["meshrun = meshrun.cli.main:main"]},
+    entry_points={"console_scripts": ["meshrun = meshrun.cli.main:launch"]},
     install_requires=[
         "t5==0.9.4",
         "mesh-tensorflow==0.1.21",

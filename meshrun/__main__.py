@@ -1,3 +1,3 @@
-from meshrun.cli.main import main
+from meshrun.cli.main import launch
 
-raise SystemExit(main())
+raise SystemExit(launch())

@@ -59,7 +59,7 @@ import seqio
 import t5.data
 import t5.models
 from mesh_tensorflow.transformer import dataset as mtf_dataset
-from mesh_tensorflow.transformer import learning_rate_schedules, transformer
+from mesh_tensorflow.transformer import learning_rate_schedules, transformer, transformer_layers
 from mesh_tensorflow.transformer import utils as mtf_utils
 from t5.models import mesh_transformer
 from tensorflow_datasets.core.utils import gcs_utils
@@ -130,6 +130,60 @@ def counted_while_loops(iterations: list[Any]) -> Iterator[None]:
         return while_loop(lambda _, state: cond(*state), counted_body, (0, start))[1]
 
     with mock.patch.object(tf1, "while_loop", counted):
+        yield
+
+
+@contextlib.contextmanager
+def shared_constants() -> Iterator[None]:
+    """Makes each small constant once in a graph. They would be a third of its ops."""
+    create, made = ops._create_graph_constant, {}
+
+    def create_once(value: Any, dtype: Any, shape: Any, *rest: Any, **named: Any) -> Any:
+        items = value if type(value) in (list, tuple) else [value]
+        if shape is not None or not all(type(item) in (int, float) for item in items):
+            return create(value, dtype, shape, *rest, **named)
+        key = (tf1.get_default_graph(), repr(value), dtype)
+        if key not in made:
+            made[key] = create(value, dtype, shape, *rest, **named)
+        return made[key]
+
+    with mock.patch.object(ops, "_create_graph_constant", create_once):
+        yield
+
+
+BY_HEAD = ["heads", "memory_length", "d_kv"]
+
+
+@contextlib.contextmanager
+def attention_caches_by_head() -> Iterator[None]:
+    """Orders the dimensions of decoding's caches so that each head's part is one matrix.
+
+    Only for Mesh-TF's own attention, which goes by the dimensions' names and not by their order.
+    """
+
+    def by_head(state: Any) -> Any:
+        if isinstance(state, tuple):
+            return tuple(map(by_head, state))
+        dims = {dim.name: dim for dim in state.shape.dims} if isinstance(state, mtf.Tensor) else {}
+        if set(list(dims)[-3:]) != set(BY_HEAD):
+            return state
+        return mtf.transpose(state, state.shape.dims[:-3] + [dims[name] for name in BY_HEAD])
+
+    def patched(kind: Any) -> Any:
+        plain = kind.call
+
+        def call(layer: Any, context: Any, *arguments: Any, **named: Any) -> Any:
+            is_plain = type(layer).__module__ == kind.__module__ and context.mode == "first_part"
+            lists = (context.new_states, context.constant_states) if is_plain else ()
+            counts = list(map(len, lists))
+            result = plain(layer, context, *arguments, **named)
+            for states, count in zip(lists, counts, strict=True):
+                states[count:] = map(by_head, states[count:])
+            return result
+
+        return mock.patch.object(kind, "call", call)
+
+    with patched(transformer_layers.SelfAttention), patched(transformer_layers.EncDecAttention):
         yield
 
 

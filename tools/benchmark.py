@@ -1,6 +1,6 @@
-"""Times training by meshrun, the original and Transformers in turn, on t5-small in float32.
+"""Times meshrun, the original, Transformers and CTranslate2 in turn, on t5-small in float32.
 
-    python tools/benchmark.py
+    python tools/benchmark.py [train] [decode]
 
 Needs tools/original/install and tools/peers/install, and a machine with nothing else to do.
 Each program runs in a process of its own, and is timed by when it prints its lines.
@@ -23,15 +23,15 @@ from measure import Measured, measure
 
 MODEL = "google-t5/t5-small"
 MESHRUN = [sys.executable, "-m", "meshrun"]
-STEPS, WARM_UP = 10, 3
+STEPS, WARM_UP, PASSES = 10, 3, 4
+HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # meshrun sets this by itself.
 SHAPES = ["--batch_size=16", "--input_sequence_length=128", "--target_sequence_length=32"]
 
 
 def spread(times: Sequence[float], warm_up: int) -> tuple[float, str]:
     gaps = np.diff(times[warm_up - 1 :])
-    return statistics.median(
-        gaps
-    ), f"{statistics.median(gaps):.2f} s ({gaps.min():.2f} to {gaps.max():.2f})"
+    median = statistics.median(gaps)
+    return median, f"{median:.2f} s ({gaps.min():.2f} to {gaps.max():.2f})"
 
 
 def row(work: str, figures: dict[str, tuple[float, str]], more_is_better: bool = False) -> None:
@@ -41,6 +41,10 @@ def row(work: str, figures: dict[str, tuple[float, str]], more_is_better: bool =
             "" if name == "meshrun" else f"{ours / value if more_is_better else value / ours:.2f}x"
         )
         print(f"| {work if name == 'meshrun' else ''} | {name} | {text} | {ratio} |", flush=True)
+
+
+def peak(run: Measured) -> tuple[float, str]:
+    return run.peak_bytes, f"{run.peak_bytes / 2**30:.2f} GiB"
 
 
 class Bench:
@@ -56,7 +60,7 @@ class Bench:
         }
         huggingface_hub.hf_hub_download(MODEL, "model.safetensors")
 
-    def meshrun_train(self, name: str, steps: int) -> Measured:
+    def meshrun_train(self, name: str, steps: int, *more: str) -> Measured:
         data = [f"--train_file={self.pairs}", f"--steps={steps}", "--log_every=1"]
         command = [
             "train",
@@ -65,7 +69,7 @@ class Bench:
             *data,
             *SHAPES,
         ]
-        return measure([*MESHRUN, *command, "--device=cpu"], self.environment)
+        return measure([*MESHRUN, *command, *more, "--device=cpu"], self.environment)
 
     def original(self, model_dir: Path, files: Sequence[str], bindings: Sequence[str]) -> Measured:
         common = [
@@ -81,52 +85,49 @@ class Bench:
         ]
         return measure(the_original.command(arguments), self.environment)
 
-    def peer(self, script: str, *arguments: object) -> Measured:
-        return measure(peer_environment.command(script, MODEL, *arguments), self.environment)
+    def peer(self, script: str, *arguments: object, **variables: str) -> Measured:
+        command = peer_environment.command(script, MODEL, *arguments)
+        return measure(command, self.environment | variables)
 
     def train(self) -> None:
         shapes = ["run.batch_size = 16", "run.sequence_length = {'inputs': 128, 'targets': 32}"]
+        fixed = ("train.py", self.pairs, STEPS, "fixed")
+        # The closest contests run next to each other, since a shared machine's speed drifts.
+        original = self.original(
+            self.folder / "theirs", [], [*shapes, f"run.train_steps = {STEPS}"]
+        )
         runs = {
             "meshrun": (self.meshrun_train("cold", STEPS), "  loss "),
-            "the original": (
-                self.original(
-                    self.folder / "original", [], [*shapes, f"run.train_steps = {STEPS}"]
-                ),
-                "tf_loss",
-            ),
-            **{
-                f"Transformers, {mode}": (
-                    self.peer("train.py", self.pairs, STEPS, "fixed", mode),
-                    "real tokens:",
-                )
-                for mode in ("eager", "compiled")
-            },
+            "the original": (original, "tf_loss"),
+            "Transformers, eager": (self.peer(*fixed, "eager"), "real tokens:"),
         }
+        padded = self.peer("train.py", self.pairs, STEPS, "longest", "eager")
+        runs["The same, with huge pages"] = (
+            self.peer(*fixed, "eager", **HUGE_PAGES),
+            "real tokens:",
+        )
+        runs["Transformers, compiled"] = (self.peer(*fixed, "compiled"), "real tokens:")
         times = {name: run.times_of(text) for name, (run, text) in runs.items()}
         row("Train step", {name: spread(each, WARM_UP) for name, each in times.items()})
-        peaks = {name: run.peak_bytes / 2**30 for name, (run, _) in runs.items()}
-        row("Peak memory", {name: (peak, f"{peak:.2f} GiB") for name, peak in peaks.items()})
-        starts = {name: (each[0], f"{each[0]:.1f} s") for name, each in times.items()}
+        del runs["The same, with huge pages"]
+        row("Its peak memory", {name: peak(run) for name, (run, _) in runs.items()})
+        starts = {name: (times[name][0], f"{times[name][0]:.1f} s") for name in runs}
         row("Launch to first step", starts)
         again = self.meshrun_train("warm", 1).times_of("  loss ")[0]
         row(
             "The same, second launch",
             {"meshrun": (again, f"{again:.1f} s"), "the original": starts["the original"]},
         )
-        self._tokens_per_second(times["meshrun"])
+        self._tokens_per_second(times["meshrun"], padded)
 
-    def _tokens_per_second(self, times: list[float]) -> None:
+    def _tokens_per_second(self, times: list[float], peer: Measured) -> None:
         records = [
             json.loads(line)
             for line in (self.folder / "cold" / "metrics.jsonl").read_text().splitlines()
         ]
         seconds = times[-1] - times[WARM_UP - 1]
         rates = {"meshrun": sum(record["tokens"] for record in records[WARM_UP:]) / seconds}
-        padded = [
-            line
-            for line in self.peer("train.py", self.pairs, STEPS, "longest", "eager").lines
-            if "real tokens:" in line[1]
-        ]
+        padded = [line for line in peer.lines if "real tokens:" in line[1]]
         tokens = sum(int(line.split()[-1]) for _, line in padded[WARM_UP:])
         rates["Transformers, padding to the longest"] = tokens / (
             padded[-1][0] - padded[WARM_UP - 1][0]
@@ -139,6 +140,43 @@ class Bench:
         waited = sum(record["input_wait_seconds"] for record in records[WARM_UP:]) / seconds
         print(f"| Share of time waiting for input | meshrun | {waited:.3%} | |", flush=True)
 
+    def decode(self) -> None:
+        texts = self.folder / "texts.txt"
+        texts.write_text("".join(f"{text}\n" for text in workload.prompts(256)))
+        original, *original_figure = self._original_decode(texts)
+        ours = [sys.executable, Path(__file__).with_name("decode_passes.py"), MODEL, texts, PASSES]
+        runs = {
+            "meshrun": measure(ours, self.environment),
+            "Transformers": self.peer("decode.py", texts, PASSES, "transformers"),
+            "CTranslate2": self.peer("decode.py", texts, PASSES, "ctranslate2"),
+        }
+        times = {name: run.times_of("pass done") for name, run in runs.items()}
+        figures = {name: spread(each, 1) for name, each in times.items()}
+        row("Greedy decoding", figures | {"the original": tuple(original_figure)})
+        firsts = {name: each[0] for name, each in times.items()}
+        firsts["the original"] = original.lines[-1][0]
+        row("Launch to its first pass's end", {n: (t, f"{t:.1f} s") for n, t in firsts.items()})
+        row("Its peak memory", {n: peak(r) for n, r in (runs | {"the original": original}).items()})
+        written = {
+            name: next(line for _, line in run.lines if "pass done" in line).split()[-1]
+            for name, run in runs.items()
+        }
+        print(f"\nCharacters decoded, as a check that the work was the same: {written}")
+
+    def _original_decode(self, texts: Path) -> tuple[Measured, float, str]:
+        """One pass. Its first batch cannot be told from its start-up, so seven stand for eight."""
+        self.meshrun_train("converted", 1, "--learning_rate=0")  # A checkpoint of t5-small.
+        settings = [
+            *("run.batch_size = 32", "run.sequence_length = 64", "run.eval_checkpoint_step = 1"),
+            "get_variable_dtype.master_dtype = 'float32'",
+            *(f"input_filename = '{texts}'", f"output_filename = '{self.folder}/out'"),
+        ]
+        run = self.original(self.folder / "converted", ["infer.gin"], settings)
+        seven = (
+            run.times_of("prediction_loop marked as finished")[0] - run.times_of("decoded 0:")[0]
+        )
+        return run, seven * 8 / 7, f"{seven * 8 / 7:.2f} s"
+
 
 if __name__ == "__main__":
     print(
@@ -146,4 +184,6 @@ if __name__ == "__main__":
         "| meshrun's advantage |\n|---|---|---|---|"
     )
     with tempfile.TemporaryDirectory() as scratch:
-        Bench(Path(scratch)).train()
+        bench = Bench(Path(scratch))
+        for part in sys.argv[1:] or ("train", "decode"):
+            {"train": bench.train, "decode": bench.decode}[part]()

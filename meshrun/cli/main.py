@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Callable, Sequence
 
 from meshrun import __version__, hosts
-from meshrun.cli import flags, quiet
+from meshrun.cli import flags, huge_pages, quiet
 from meshrun.errors import MeshrunError, StoppedError, UsageError, suggest, summarize
 
 
@@ -50,6 +50,12 @@ COMMANDS = {
 _ORIGINAL = Command(
     "", [flags.add_common, flags.add_model_api, flags.add_search, flags.add_training], "original"
 )
+
+
+def launch() -> int:
+    """The program's entry. Unlike `main`, it takes the process for its own."""
+    huge_pages.restart_with_them()
+    return main()
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -9,6 +9,7 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 
 def silence(verbose: bool) -> None:
@@ -31,12 +32,24 @@ def load_libraries(verbose: bool) -> None:
         gc.disable()  # Imports make millions of objects that live for good.
         try:
             with contextlib.nullcontext() if verbose else _stderr_held_back():
-                importlib.import_module("meshrun.compat")
+                _import_without_plotting("meshrun.compat")
         finally:
             gc.freeze()
             gc.enable()
+            gc.set_threshold(100_000)  # So do graphs.
     for name in () if verbose else ("tensorflow", "absl", "jax", "jax._src.xla_bridge"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
+
+
+def _import_without_plotting(name: str) -> None:
+    """Keras, which TensorFlow imports, spends a third of a second on matplotlib if it finds it."""
+    modules: dict[str, Any] = sys.modules
+    is_hidden = modules.setdefault("matplotlib", None) is None
+    try:
+        importlib.import_module(name)
+    finally:
+        if is_hidden:
+            del modules["matplotlib"]
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """A Mesh-TF backend that turns a graph into a pure TensorFlow function at global shapes."""
 
 import collections
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from tensorflow.compiler.tf2xla.python import xla
 from meshrun import compat
 from meshrun.compat import mtf, tf, tf1
 from meshrun.errors import UsageError
-from meshrun.program import lookups
+from meshrun.program import cpu_forms, lookups
 from meshrun.program.graph import Computation, Tensors, all_operations, build_graph, is_contraction
 
 LAYOUT_MARKER = "meshrun_layout"
@@ -25,19 +26,23 @@ def run_computation(
     *,
     gather_embeddings: bool,
     mark_layouts: bool,
+    for_cpu: bool,
 ) -> tuple[Tensors, Tensors]:
     """Traces the computation's outputs and the new values of the variables it assigns.
 
     `counters` holds the step, the seed and the microbatch: all that a random draw depends on.
     """
-    built = build_graph(computation, inputs, counters[0])
+    with compat.attention_caches_by_head() if for_cpu else contextlib.nullcontext():
+        built = build_graph(computation, inputs, counters[0])
     graph = built.mesh.graph
     if gather_embeddings:
         for operation in filter(lookups.is_lookup, all_operations(graph.operations)):
             operation.lower = functools.partial(lookups.lower_lookup, operation)
-    mesh = _FunctionalMesh(variables, counters)
+    if for_cpu:
+        cpu_forms.apply(graph, is_split=mark_layouts)
+    mesh = _FunctionalMesh(variables, counters, for_cpu)
     lowering_class = _MarkingLowering if mark_layouts else mtf.Lowering
-    with compat.counted_while_loops(mesh.loop_iterations):
+    with compat.counted_while_loops(mesh.loop_iterations), compat.shared_constants():
         lowering = lowering_class(graph, {built.mesh: mesh}, autostack=False)
     outputs = {name: lowering.export_to_tf_tensor(value) for name, value in built.outputs.items()}
     return outputs, mesh.assigned
@@ -46,14 +51,14 @@ def run_computation(
 class _FunctionalMesh(mtf.placement_mesh_impl.PlacementMeshImpl):
     """A mesh of one device. XLA partitions the result afterwards."""
 
-    def __init__(self, variables: Tensors, counters: Any) -> None:
+    def __init__(self, variables: Tensors, counters: Any, for_cpu: bool) -> None:
         super().__init__([], [], [""])
         self.variables = variables
         self.assigned: Tensors = {}
         self.loop_iterations: list[Any] = []
         self._key = tf.bitcast(counters[None, :2], tf.uint64)
         self._microbatch = counters[2]
-        self._draws = 0
+        self._draws, self._for_cpu = 0, for_cpu
 
     class LaidOutVariable:
         def __init__(self, variable: Any, mesh: "_FunctionalMesh") -> None:
@@ -89,6 +94,10 @@ class _FunctionalMesh(mtf.placement_mesh_impl.PlacementMeshImpl):
         return laid_out_x.tensor_list[0]
 
     def einsum(self, equation: str, *operands: Any) -> Any:
+        if self._for_cpu and self.loop_iterations:
+            product = cpu_forms.with_weights_first(equation, operands)
+            if product is not None:
+                return product
         terms, result = equation.split("->")
         if len(operands) == 2 and _swap_saves_copying(terms.split(","), result, operands):
             return tf.einsum(f"{','.join(terms.split(',')[::-1])}->{result}", *operands[::-1])

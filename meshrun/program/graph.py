@@ -69,3 +69,12 @@ def is_contraction(operation: Any) -> bool:
     tensors = operation.inputs + operation.outputs
     every_dim = {dim for tensor in tensors for dim in tensor.shape.dims}
     return all(len(tensor.shape.dims) < len(every_dim) for tensor in tensors)
+
+
+def transposed(value: Any, dims: list[Any], wanted: list[Any]) -> Any:
+    return tf.transpose(value, [dims.index(dim) for dim in wanted])
+
+
+def set_lowering(lowering: Any, tensor: Any, value: Any) -> None:
+    """Makes a TensorFlow tensor the result of lowering a Mesh-TF one."""
+    lowering.set_tensor_lowering(tensor, lowering.mesh_impl(tensor).LaidOutTensor([value]))

@@ -3,7 +3,7 @@
 from typing import Any
 
 from meshrun.compat import mtf, tf
-from meshrun.program.graph import is_contraction
+from meshrun.program.graph import is_contraction, set_lowering, transposed
 
 # For smaller tables, such as the 32 relative positions, the product is the faster form.
 MIN_TABLE_ROWS = 512
@@ -25,17 +25,16 @@ def lower_lookup(operation: Any, lowering: Any) -> None:
     # A one-hot row is all zeros for an index out of range, so those give and take nothing.
     in_range = (ids >= 0) & (ids < rows.size)
     if rows in operand.shape.dims:
-        table = _transposed(values, operand.shape.dims, [rows, *columns])
+        table = transposed(values, operand.shape.dims, [rows, *columns])
         found = tf.gather(table, tf.where(in_range, ids, 0))
         keep = tf.reshape(in_range, ids.shape.as_list() + [1] * len(columns))
         result, dims = tf.where(keep, found, tf.zeros([], found.dtype)), index_dims + columns
     else:
         # Summed in float32: a frequent token adds thousands of terms to one row.
-        terms = tf.cast(_transposed(values, operand.shape.dims, index_dims + columns), tf.float32)
+        terms = tf.cast(transposed(values, operand.shape.dims, index_dims + columns), tf.float32)
         sums = tf.math.unsorted_segment_sum(terms, tf.where(in_range, ids, -1), rows.size)
         result, dims = tf.cast(sums, output.dtype), [rows, *columns]
-    laid_out = lowering.mesh_impl(output).LaidOutTensor
-    lowering.set_tensor_lowering(output, laid_out([_transposed(result, dims, output.shape.dims)]))
+    set_lowering(lowering, output, transposed(result, dims, output.shape.dims))
 
 
 def _match(operation: Any) -> tuple[Any, Any, Any] | None:
@@ -56,7 +55,3 @@ def _match(operation: Any) -> tuple[Any, Any, Any] | None:
         if (given, wanted) in ((table, found), (found, table)):
             return indices, rows, operand
     return None
-
-
-def _transposed(tensor: Any, dims: list[Any], wanted: list[Any]) -> Any:
-    return tf.transpose(tensor, [dims.index(dim) for dim in wanted])

@@ -52,8 +52,12 @@ class Module:
 
 def lower(survey: Survey, mesh: DeviceMesh) -> Module:
     """From the cache if the same graph was lowered before."""
-    # A TPU multiplies by a one-hot matrix faster than it scatters.
-    style = {"gather_embeddings": mesh.platform != "tpu", "mark_layouts": mesh.layout.size > 1}
+    style = {
+        # A TPU multiplies by a one-hot matrix faster than it scatters.
+        "gather_embeddings": mesh.platform != "tpu",
+        "mark_layouts": mesh.layout.size > 1,
+        "for_cpu": mesh.platform == "cpu",
+    }
     fingerprint = survey.fingerprint()
     if fingerprint is None:
         return Module(survey, _trace(survey, style))

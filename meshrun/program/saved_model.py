@@ -72,6 +72,7 @@ def save(
             counters,
             gather_embeddings=True,
             mark_layouts=False,
+            for_cpu=False,  # Those forms have ops that only XLA runs.
         )
         return outputs[output]
 

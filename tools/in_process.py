@@ -1,0 +1,17 @@
+"""For benchmarks that time parts of meshrun: sets this process up as the command would."""
+
+import sys
+from pathlib import Path
+from types import ModuleType
+
+from meshrun.cli import huge_pages, quiet
+
+
+def start() -> ModuleType:
+    """Returns tests/support.py, which opens models and steps from command lines."""
+    huge_pages.restart_with_them()
+    quiet.load_libraries(verbose=False)
+    sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
+    import support
+
+    return support
