@@ -1,3 +1,4 @@
+import gc
 import os
 import socket
 import tempfile
@@ -13,6 +14,18 @@ os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="also run the slow further cases")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--thorough"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("thorough")])
+        items[:] = [item for item in items if not item.get_closest_marker("thorough")]
+    gc.freeze()  # The libraries have loaded, and their objects would slow every collection.
+    gc.set_threshold(100_000)
 
 
 def pytest_configure(config):

@@ -76,6 +76,11 @@ def run_process(*arguments, stdin="", **variables):
     return Result(done.returncode, done.stdout, done.stderr)
 
 
+def thorough(*values):
+    """A further case of a test, which runs only with --thorough."""
+    return pytest.param(*values, marks=pytest.mark.thorough)
+
+
 def bind(*bindings):
     return [f"--gin_param={binding}" for binding in bindings]
 

@@ -27,7 +27,7 @@ def estimator(*arguments):
 
 
 @needs_estimator
-@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize("devices", [support.thorough(1), 2])
 def test_the_reference_losses(devices, tmp_path):
     out = estimator(*toy("t5_1_0", tmp_path), *mesh(f"batch:{devices}", devices))
     assert "in 1 microbatch" in out

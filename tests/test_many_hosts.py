@@ -69,7 +69,8 @@ def test_the_losses_of_one_process_and_a_checkpoint_that_it_resumes(launch, tmp_
     )
 
 
-def test_a_signal_stops_both_and_a_death_ends_the_other(launch, tmp_path):
+@pytest.mark.parametrize("then_one_dies", [False, support.thorough(True)])
+def test_a_signal_stops_both_and_a_death_ends_the_other(then_one_dies, launch, tmp_path):
     """The model axis spans the hosts here, so they also exchange their rows."""
     arguments = [
         *tiny(tmp_path),
@@ -83,6 +84,8 @@ def test_a_signal_stops_both_and_a_death_ends_the_other(launch, tmp_path):
     finish(processes, code=143)
     (record,) = tmp_path.glob("model.ckpt-*.meshrun.json")
     assert len(json.loads(record.read_text())["data"]) == 2
+    if not then_one_dies:
+        return
     (tmp_path / "metrics.jsonl").unlink()
     survivor, victim = processes = launch(*arguments)
     wait_for_steps(tmp_path, processes)
@@ -105,6 +108,24 @@ def test_predicting_with_unequal_inputs(launch, tmp_path):
         )
     )
     assert lines(tmp_path / "out") == lines(model / "greedy.txt")
+
+
+@pytest.mark.thorough
+def test_validation_eval_and_score_give_one_hosts_results(launch, tmp_path):
+    pairs, model = REFERENCE / "validation.tsv", tmp_path / "model"
+    flags = ["--steps=4", "--eval_every=1", "--keep_best", "--profile_steps=2:2"]
+    finish(launch(*tiny(model), *flags, f"--eval_file={pairs}"))
+    assert {record["examples"] >= 8 for record in support.metrics(model)} == {True}
+    results = {}
+    for command, file in (("eval", "--eval_file"), ("score", "--input_file")):
+        arguments = [command, f"--model_dir={model}", f"{file}={pairs}"]
+        finish(launch(*arguments, f"--output_file={tmp_path}/two"))
+        succeed(*arguments, f"--output_file={tmp_path}/one", "--cpu_devices=1")
+        one, two = ([*map(json.loads, lines(tmp_path / name))] for name in ("one", "two"))
+        assert two == [pytest.approx(value, rel=1e-4) for value in one]
+        results[command] = one[0]
+    validated = support.validations(model)[-1]["metrics"]
+    assert validated["loss"] == pytest.approx(results["eval"]["loss"], rel=1e-4)
 
 
 def examples_in(batch):

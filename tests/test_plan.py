@@ -188,7 +188,13 @@ def flops_share(tmp_path, *bindings):
 
 
 @pytest.mark.parametrize(
-    ("shape", "tokens"), [("batch:8", 0), ("batch:8", 128), ("model:8", 0), ("model:8", 1024)]
+    ("shape", "tokens"),
+    [
+        ("batch:8", 128),
+        ("model:8", 0),
+        support.thorough("batch:8", 0),
+        support.thorough("model:8", 1024),
+    ],
 )
 def test_each_of_eight_devices_does_an_eighth_of_the_work(shape, tokens, tmp_path):
     share, collectives = flops_share(

@@ -9,7 +9,7 @@ import time
 import numpy as np
 import pytest
 import support
-from support import CASES, REFERENCE, TOY, bind, copy_of, lines, mesh, refuse, succeed
+from support import REFERENCE, TOY, bind, copy_of, lines, mesh, refuse, succeed
 
 from meshrun.checkpoints import selection
 
@@ -45,8 +45,15 @@ def predict(model_dir, texts, *more):
     return lines(output), out
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    ("case", "layout"),
+    [
+        ("t5_1_0", "one"),
+        ("t5_1_1", "2x2"),
+        support.thorough("t5_1_0", "2x2"),
+        support.thorough("t5_1_1", "one"),
+    ],
+)
 def test_the_originals_predictions_and_scores(case, layout, tmp_path):
     model = copy_of(case, tmp_path)
     for search, inputs, expected in (

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 from support import (
-    CASES,
     DATA,
     MICROBATCH,
     REFERENCE,
@@ -13,21 +12,26 @@ from support import (
     mesh,
     placement,
     succeed,
+    thorough,
     toy,
 )
 
 MESHES = {"batch:1": 1, "batch:4": 4, "batch:2,model:2": 4, "model:4": 4}
-# Every mesh and every count for both cases. tools/check_parity.py runs the full product.
-LAYOUTS = {
-    "t5_1_0": [("batch:1", 1), ("batch:4", 2), ("batch:2,model:2", 4), ("model:4", 1)],
-    "t5_1_1": [("batch:1", 4), ("batch:4", 1), ("batch:2,model:2", 2), ("model:4", 2)],
-}
+# Every mesh and every count. tools/check_parity.py runs the full product.
+LAYOUTS = [
+    ("t5_1_0", "batch:1", 1),
+    ("t5_1_0", "batch:2,model:2", 4),
+    ("t5_1_1", "batch:4", 1),
+    ("t5_1_1", "model:4", 2),
+    thorough("t5_1_0", "batch:4", 2),
+    thorough("t5_1_0", "model:4", 1),
+    thorough("t5_1_1", "batch:1", 4),
+    thorough("t5_1_1", "batch:2,model:2", 2),
+]
 RECORDED = sorted(path.name for path in (DATA / "recorded").iterdir() if path.is_dir())
 
 
-@pytest.mark.parametrize(
-    ("case", "shape", "count"), [(c, *row) for c in CASES for row in LAYOUTS[c]]
-)
+@pytest.mark.parametrize(("case", "shape", "count"), LAYOUTS)
 def test_twenty_losses(case, shape, count, tmp_path):
     replicas = {"batch:4": 4, "batch:2,model:2": 2}.get(shape, 1)
     tokens = 16 * 32 // replicas // count

@@ -1,6 +1,6 @@
 """Times meshrun, the original, Transformers and CTranslate2 in turn, on t5-small in float32.
 
-    python tools/benchmark.py [train] [decode]
+    python tools/benchmark.py [decode] [train]
 
 Needs tools/original/install and tools/peers/install, and a machine with nothing else to do.
 Each program runs in a process of its own, and is timed by when it prints its lines.
@@ -8,6 +8,7 @@ Each program runs in a process of its own, and is timed by when it prints its li
 
 import json
 import os
+import shutil
 import statistics
 import sys
 import tempfile
@@ -166,6 +167,7 @@ class Bench:
     def _original_decode(self, texts: Path) -> tuple[Measured, float, str]:
         """One pass. Its first batch cannot be told from its start-up, so seven stand for eight."""
         self.meshrun_train("converted", 1, "--learning_rate=0")  # A checkpoint of t5-small.
+        shutil.rmtree(self.folder / "cache")  # Later launches are to be cold.
         settings = [
             *("run.batch_size = 32", "run.sequence_length = 64", "run.eval_checkpoint_step = 1"),
             "get_variable_dtype.master_dtype = 'float32'",
@@ -185,5 +187,5 @@ if __name__ == "__main__":
     )
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(Path(scratch))
-        for part in sys.argv[1:] or ("train", "decode"):
+        for part in sys.argv[1:] or ("decode", "train"):
             {"train": bench.train, "decode": bench.decode}[part]()

@@ -2,17 +2,16 @@
 
 import contextlib
 import dataclasses
-import importlib.metadata
 import os
 import re
 from collections.abc import Mapping
+from importlib.util import find_spec
 from pathlib import Path
 
 _NVIDIA, _GOOGLE = "0x10de", "0x1ae0"
 _DISPLAY_CONTROLLER = "0x03"
 _TPU_PCI_IDS = {"0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076"}
 _OLDEST_DRIVER = {"12": 525, "13": 580}  # By CUDA's major version.
-_PLUGIN = re.compile(r"jax[-_]cuda(\d+)[-_]plugin")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,14 +79,13 @@ def inspect_host(root: Path = Path("/")) -> Host:
     if (root / "usr/lib/wsl/lib/libcuda.so.1").exists():
         gpus, driver = max(gpus, 1), "WSL"
     tpus = sum(vendor == _GOOGLE and device in _TPU_PCI_IDS for vendor, device, _ in cards)
-    packages = [package.name or "" for package in importlib.metadata.distributions()]
-    plugins = [match[1] for name in packages if (match := _PLUGIN.fullmatch(name))]
+    plugins = [cuda for cuda in _OLDEST_DRIVER if find_spec(f"jax_cuda{cuda}_plugin")]
     return Host(
         gpus=gpus,
         tpu_chips=tpus,
         driver=driver,
         cuda_plugin=max(plugins, default=None),
-        has_libtpu=any(name.startswith("libtpu") for name in packages),
+        has_libtpu=find_spec("libtpu") is not None,
         tpu_holders=_tpu_holders(root) if tpus else (),
         environment=dict(os.environ),
     )

@@ -50,8 +50,7 @@ def weights(
     ):
         dims = list(zip(weight["dims"], weight["axes"], strict=True))
         # Two dimensions can be drawn: those that are split, and then the longest.
-        across, *down = sorted(dims, key=lambda dim: (dim[1] is None, -dim[0][1]))[:2] or [None]
-        sides = [side for side in (across, *down) if side]
+        sides = sorted(dims, key=lambda dim: (dim[1] is None, -dim[0][1]))[:2]
         columns, rows = [*(mesh.get(axis, 1) for _, axis in sides), 1, 1][:2]
         for part in range(columns * rows):
             row, column = divmod(part, columns)

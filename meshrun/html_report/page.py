@@ -52,7 +52,8 @@ def render(runs: Sequence[RunView]) -> str:
 
 def _details(run: RunView) -> dict[str, Any]:
     facts, groups = run.facts, run.weight_groups()
-    sampled = run.best if run.best and run.best.get("kept") else (run.validation or [None])[-1]
+    kept = [record for record in run.validation if record.get("kept")]
+    sampled = next(reversed(kept or run.validation), {})
     profile = facts.get("profile", {})
     return {
         "view": run,
@@ -62,7 +63,7 @@ def _details(run: RunView) -> dict[str, Any]:
         "lengths": [
             charts.lengths(*item) for item in facts.get("data", {}).get("features", {}).items()
         ],
-        "sampled": sampled if sampled and sampled.get("samples") else None,
+        "sampled": sampled if sampled.get("samples") else None,
         "profile": profile,
         "ops": [costly_ops.cells(op) for op in profile.get("ops", [])],
     }
