@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import shlex
 import sys
 from collections.abc import Sequence
 
@@ -101,9 +102,10 @@ def report(flags: Flags, command: Command) -> None:
 
 def demo(flags: Flags, command: Command) -> None:
     request = shorthand.request_from(flags, command)
+    folder = flags.model_dir or "demo_model"
     request = dataclasses.replace(
         request,
-        model_dir=flags.model_dir or "demo_model",
+        model_dir=folder,
         gin_files=[str(MESHRUN_GIN / "demo.gin"), *request.gin_files],
     )
     with open_session(request) as session:
@@ -119,3 +121,4 @@ def demo(flags: Flags, command: Command) -> None:
             console.table(
                 zip(inputs, predictions, targets, strict=True), ["input", "prediction", "answer"]
             )
+    console.say(f"\nTo see the run as a web page: meshrun report {shlex.quote(folder)}")

@@ -9,6 +9,7 @@ import jax
 
 from meshrun import console
 from meshrun.checkpoints.restore import Sources
+from meshrun.devices import host_memory
 from meshrun.errors import MeshrunError
 from meshrun.layout.plan import advice
 from meshrun.modes import profiling, resume, run_files, train_setup
@@ -68,6 +69,7 @@ def _attempt(
             console.say("Compiling the training step...")
             with watchdog.waiting_for("compile"):
                 train_setup.compile_within_limit(run.job, step)
+            host_memory.release_freed()
             values = sources.values(step.variables, session.options.seed)
             last = loop.run({n: step.mesh.put(v, step.variables[n]) for n, v in values}, batches)
     except (jax.errors.JaxRuntimeError, MemoryError) as error:

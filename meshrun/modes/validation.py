@@ -91,6 +91,8 @@ class Validation:
         self._scores[step] = hosts.from_first(values[self._metric])
         is_best = self.best_step == step
         line = "  ".join(f"{name} {value:.4g}" for name, value in values.items())
+        if unfinished := self._model.counts.pop("unfinished", 0):  # Usual early in training.
+            line += f"  ({unfinished:,} did not end in {self._model.search.max_length} tokens)"
         console.say(f"validation at step {step}  {line}{'  (best)' if is_best else ''}")
         samples = triples[:: max(1, len(triples) // _SAMPLES_KEPT)][:_SAMPLES_KEPT]
         for triple in samples[:_SAMPLES_SHOWN]:
