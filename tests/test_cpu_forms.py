@@ -18,7 +18,7 @@ def test_decoding_writes_its_cache_in_place_and_has_the_weights_first():
         text = model.runner.program(model.decoding(), 8, {"inputs": 32}).lowered.as_text()
     layers = 2
     assert text.count('"stablehlo.scatter"') == 2 * layers
-    assert text.count("stablehlo.optimization_barrier") == 8 * layers + 1
+    assert text.count("stablehlo.optimization_barrier") == 8 * layers + 2  # Lookup, logits.
 
 
 def test_a_strided_sum_as_a_product_gives_the_same_gradient(tmp_path, monkeypatch):
