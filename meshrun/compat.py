@@ -67,6 +67,9 @@ from tensorflow_datasets.core.utils import gcs_utils
 if _lend_pkg_resources:
     del sys.modules["pkg_resources"]
 
+# Mesh-TF says this of every T5 each time its graph is built, and no setting is at fault.
+tf.get_logger().addFilter(lambda record: "default tf glorot_uniform" not in str(record.msg))
+
 if HAS_ESTIMATOR:  # Mesh-TF's TPU code reads the defaults of its own absl flags.
     tf1.flags.FLAGS.mark_as_parsed()
 

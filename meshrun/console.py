@@ -71,5 +71,10 @@ def listed(items: Iterable[object], limit: int = 5) -> str:
     return ", ".join(names[:limit]) + rest
 
 
+def quoted(text: str, limit: int = 80) -> str:
+    """Users' text, with its control characters escaped, and marked if it is cut."""
+    return repr(text[:limit]) + "..." * (len(text) > limit)
+
+
 def counted(count: int, noun: str, plural: str = "") -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"

@@ -40,7 +40,7 @@ def describe(
         f"Data{share}: {console.counted(summary['examples'], 'line' if is_text else 'example')}, "
         f"{facts['unknown_token_share']:.1%} unknown tokens, packing efficiency {full}"
     )
-    console.say("  first: " + " -> ".join(repr(text[:60]) for text in summary["first_example"]))
+    console.say("  first: " + " -> ".join(map(console.quoted, summary["first_example"])))
     if facts["unknown_token_share"] > _MANY_UNKNOWN:
         console.warn("Much of the text is not in the vocabulary. Try one made for its language.")
     if is_text:  # Text is cut into pieces, and nothing is lost.

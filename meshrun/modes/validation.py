@@ -14,8 +14,7 @@ from meshrun.program.graph import Tensors
 from meshrun.reports import metrics
 
 _TIMES_IN_A_RUN, _LONGEST_GAP = 5, 1000  # Unless --eval_every says.
-_SAMPLES_KEPT, _SAMPLES_SHOWN = 8, 2
-_SHOWN_CHARACTERS = 70
+_SAMPLES_KEPT = 8
 
 
 def is_wanted(settings: options.Options) -> bool:
@@ -95,13 +94,12 @@ class Validation:
             line += f"  ({unfinished:,} did not end in {self._model.search.max_length} tokens)"
         console.say(f"validation at step {step}  {line}{'  (best)' if is_best else ''}")
         samples = triples[:: max(1, len(triples) // _SAMPLES_KEPT)][:_SAMPLES_KEPT]
-        for triple in samples[:_SAMPLES_SHOWN]:
-            text, target, prediction = (repr(part[:_SHOWN_CHARACTERS]) for part in triple)
-            console.say(f"  {text} -> {prediction} (target: {target})")
+        keys = ("input", "target", "prediction")
+        for triple in samples[:1]:
+            console.table(zip(keys, map(console.quoted, triple), strict=True))
         if not self._has_run:
             self._model.report_counts()
         self._has_run = True
-        keys = ("input", "target", "prediction")
         return {
             "step": step,
             "metrics": values,
