@@ -1,6 +1,5 @@
 """Exports a checkpoint as a SavedModel or as a Hugging Face folder."""
 
-import dataclasses
 import os
 import time
 
@@ -14,7 +13,6 @@ from meshrun.config.origin import CHOSEN
 from meshrun.config.statements import Assignment
 from meshrun.data import vocabulary
 from meshrun.errors import UsageError
-from meshrun.layout.precision import Precision
 from meshrun.modes import inference_setup
 from meshrun.modes.session import Session
 from meshrun.program import inference, saved_model
@@ -39,10 +37,7 @@ def export(session: Session, folder: str, kind: str) -> str:
     if storage.is_file(folder) or storage.names_in(folder):
         raise UsageError(f"{folder} exists and is not empty. Export to a new folder.")
     run = inference_setup.set_up(session, "export", None, True, "run.export_checkpoint_step")
-    text_model = run.model
-    model = dataclasses.replace(
-        text_model.model, precision=Precision()
-    )  # It may be served on a CPU.
+    text_model, model = run.model, run.model.model
     checkpoint = next(run.checkpoints)
     if kind == "huggingface":
         graph = _logits(model)

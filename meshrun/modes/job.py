@@ -12,6 +12,7 @@ from meshrun.devices.specs import Target
 from meshrun.errors import MeshrunError, PlacementError, UsageError
 from meshrun.layout.mesh import parse_rules
 from meshrun.layout.plan import Demand, Plan
+from meshrun.layout.precision import Precision
 from meshrun.modes.machine_settings import MachineSettings
 from meshrun.modes.session import Session
 from meshrun.program.device_mesh import DeviceMesh
@@ -45,7 +46,9 @@ class Job:
         if self._microbatch_tokens is None:
             self._microbatch_tokens = default_microbatch_tokens
         settings.report_ignored()
-        self.precision = settings.precision(self.target, is_training=mode == "train")
+        self.precision = Precision()  # What is exported may be served on a CPU.
+        if mode != "export":
+            self.precision = settings.precision(self.target, is_training=mode == "train")
 
     @functools.cached_property
     def devices(self) -> runtime.Devices:
