@@ -66,6 +66,15 @@ def test_the_verdict_is_trainings_even_after_a_prediction(tiny_run, tmp_path):
     assert re.search(r"FAILED in predict:</b>\s+idle!", report(tmp_path, copy))
 
 
+def test_an_unreadable_line_is_named_and_survives_a_resume(tiny_run, tmp_path):
+    copy = shutil.copytree(tiny_run, tmp_path / "copy")
+    with (copy / "metrics.jsonl").open("a") as file:
+        file.write('my note\n{"step": 5, "lo')
+    succeed(*tiny(copy), "--steps=5")
+    assert "metrics.jsonl that are no record: 5." in succeed("report", copy)
+    assert support.lines(copy / "metrics.jsonl")[4] == "my note"
+
+
 def test_mistakes(tiny_run, tmp_path):
     assert "Name the run" in refuse("report")
     assert "does not exist" in refuse("report", tmp_path / "absent")

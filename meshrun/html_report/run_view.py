@@ -7,7 +7,7 @@ import math
 import time
 from typing import Any
 
-from meshrun import storage
+from meshrun import console, storage
 from meshrun.checkpoints.directory import OPERATIVE_CONFIG, ModelDirectory
 from meshrun.config.origin import Origin, Source
 from meshrun.config.statements import Assignment, parse
@@ -75,6 +75,11 @@ def load(path: str) -> RunView:
             f"{path} holds no run: it has no {metrics.TRAINING} and no {OPERATIVE_CONFIG}. "
             "Name the folder that was given as --model_dir."
         )
+    for file in map(directory.file, (metrics.TRAINING, metrics.VALIDATION)):
+        if numbers := metrics.unreadable_lines(file):
+            console.warn(
+                f"Leaving out lines of {file} that are no record: {console.listed(numbers)}."
+            )
     return RunView(
         name=path.encode(errors="replace").decode().rstrip("/"),
         facts=facts,

@@ -1,4 +1,4 @@
-"""Sums a trace's time by kind of op. Needs only jax."""
+"""Sums a trace's time by kind of op. Needs no TensorFlow."""
 
 import collections
 import re

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from meshrun import hosts, storage
@@ -12,16 +12,25 @@ TRAINING, VALIDATION = "metrics.jsonl", "validation.jsonl"
 
 
 def read(model_dir: str, name: str = TRAINING) -> list[dict[str, Any]]:
-    path = os.path.join(model_dir, name)
-    records = []
-    for line in storage.read_bytes(path).splitlines() if storage.is_file(path) else []:
+    return [record for _, record in _lines(os.path.join(model_dir, name)) if record]
+
+
+def unreadable_lines(path: str) -> list[int]:
+    lines = enumerate(_lines(path), 1)
+    return [number for number, (line, record) in lines if line.strip() and not record]
+
+
+def _lines(path: str) -> Iterator[tuple[bytes, dict[str, Any] | None]]:
+    """Each line and its record, but for a last one that a kill or a live run left unfinished."""
+    for line in storage.read_bytes(path).splitlines(keepends=True) if storage.is_file(path) else []:
         try:
             record = json.loads(line)
-        except ValueError:  # A line cut short by a kill, or still being written.
-            continue
+        except ValueError:
+            record = None
         if isinstance(record, dict) and isinstance(record.get("step"), int):
-            records.append(record)
-    return records
+            yield line, record
+        elif line.endswith(b"\n"):
+            yield line, None
 
 
 def best_step(model_dir: str, checkpoints: Collection[int]) -> int | None:
@@ -40,9 +49,10 @@ class MetricsFile:
     def __init__(self, model_dir: str, first_step: int, name: str = TRAINING) -> None:
         """Drops the lines of steps that no checkpoint kept, since they will run again."""
         self._path = os.path.join(model_dir, name)
-        kept = [record for record in read(model_dir, name) if record["step"] <= first_step]
+        lines = _lines(self._path)
+        kept = [line for line, record in lines if not record or record["step"] <= first_step]
         if name == TRAINING or storage.is_file(self._path):
-            storage.write(self._path, "".join(json.dumps(record) + "\n" for record in kept))
+            storage.write(self._path, b"".join(line.rstrip() + b"\n" for line in kept))
 
     def append(self, record: Mapping[str, Any]) -> None:
         if not hosts.is_first():

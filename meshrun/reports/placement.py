@@ -1,4 +1,4 @@
-"""Judges from an executed step whether the mesh's devices did the work. Needs only jax."""
+"""Judges from an executed step whether the mesh's devices did the work. Needs no TensorFlow."""
 
 import collections
 import dataclasses

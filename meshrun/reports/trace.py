@@ -85,11 +85,11 @@ def _op_events(profile: Any, platform: str) -> Iterator[tuple[int, str, Any]]:
                 if "hlo_op" in stats and "device_ordinal" in stats:
                     yield int(stats["device_ordinal"]), stats["hlo_op"], event
             elif not event.name.lower().startswith(("memcpyh2d", "memcpyd2h")):
-                # A GPU's events are kernels, and a TPU's carry the op's whole text.
-                name = stats.get("hlo_op", "").removeprefix("command_buffer")
-                is_op = name and not name.strip("._").isdecimal()
-                yield (
-                    int(match[2]),
-                    name if is_op else event.name.split(" = ")[0].lstrip("%"),
-                    event,
-                )
+                yield int(match[2]), _op_name(event.name, str(stats.get("hlo_op", ""))), event
+
+
+def _op_name(event_name: str, hlo_op: str) -> str:
+    """A GPU's events are kernels, which may name their op. A TPU's may have the op's whole text."""
+    if hlo_op and not hlo_op.startswith("command_buffer"):  # That stands for a run of many ops.
+        return hlo_op
+    return event_name.split(" = ")[0].lstrip("%")
