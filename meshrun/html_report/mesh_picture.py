@@ -11,7 +11,7 @@ from meshrun import console
 from meshrun.html_report import canvas
 
 _MOST_LABELS = 64
-_LONGEST_ROW = 16
+_LONGEST_ROW = 8
 _GROUPS_SHOWN = 4
 
 
@@ -20,7 +20,7 @@ def devices(placement: Mapping[str, Any]) -> Markup:
     found = placement["devices"]
     first, *others = found[0]["coordinates"]
     parts = sorted({tuple(device["coordinates"][a] for a in others) for device in found})
-    columns = len(parts) if len(parts) > 1 else min(len(found), _LONGEST_ROW // 2)
+    columns = len(parts) if len(parts) > 1 else min(len(found), _LONGEST_ROW)
     rows = math.ceil(len(found) / columns)
     drawn = canvas.figure(min(9.4, max(2.4, 1.15 * columns + 0.5)), min(7, 0.75 * rows + 0.6))
     axes = drawn.subplots()
@@ -29,7 +29,7 @@ def devices(placement: Mapping[str, Any]) -> Markup:
         is_idle = device["ops_executed"] == 0
         shade = canvas.GREY if is_idle else canvas.colour(column % len(parts))
         axes.add_patch(Rectangle((column + 0.04, row + 0.05), 0.92, 0.9, color=shade, alpha=0.3))
-        if len(found) <= _MOST_LABELS and columns <= _LONGEST_ROW // 2:
+        if len(found) <= _MOST_LABELS and columns <= _LONGEST_ROW:
             work = "idle" if is_idle else console.size(device["parameter_bytes"])
             label = f"{placement['platform']}:{device['id']}\n{work}"
             axes.text(column + 0.5, row + 0.5, label, ha="center", va="center")

@@ -85,7 +85,7 @@ def load(path: str) -> RunView:
         facts=facts,
         training=training,
         validation=[r for r in metrics.read(path, metrics.VALIDATION) if "metrics" in r],
-        seconds=metrics.seconds_spent(path),
+        seconds=metrics.seconds_spent(facts, training),
         placement=facts.get("placement") or _last_placement(directory),
         settings=facts.get("settings") or _saved_settings(directory),
         checkpoints=directory.steps(),

@@ -10,7 +10,6 @@ from meshrun.data.batches import Batch
 from meshrun.devices import specs
 from meshrun.devices.runtime import name_of
 from meshrun.modes.preflight import Preflight
-from meshrun.program import costs
 from meshrun.program.train_step import TrainStep
 from meshrun.reports import metrics, run_record
 from meshrun.reports.health import Health
@@ -34,7 +33,9 @@ class Monitor:
         self._throughput = Throughput(seconds_at_peak)
         self._health = Health(run.setup.rows * sum(training.lengths.values()), seconds_at_peak)
         self._loss_denominator = training.loss_denominator(run.setup.rows)
-        self._seconds = metrics.seconds_spent(self._folder)
+        self._seconds = metrics.seconds_spent(
+            run_record.read(self._folder), metrics.read(self._folder)
+        )
         self._training = metrics.MetricsFile(self._folder, run.start)
         self._validation = metrics.MetricsFile(self._folder, run.start, metrics.VALIDATION)
         self._events = EventFile(self._folder)
@@ -43,10 +44,10 @@ class Monitor:
         self._compilations = self._compilations_in_step = self._warnings_saved = 0
         jax.monitoring.register_event_duration_secs_listener(self._count_compilation)
 
-    def training_begins(self) -> None:
+    def training_begins(self, program_bytes: int) -> None:
         lap = self._watchdog.lap()
         self._add_seconds({"compile": lap.pop("compile", 0.0), "start_up": sum(lap.values())})
-        self._program_bytes = costs.bytes_per_device(self._step.compiled)
+        self._program_bytes = program_bytes
 
     def placed(self, report: Mapping[str, Any]) -> None:
         # A later predict or eval replaces placement.json.

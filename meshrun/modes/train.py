@@ -68,10 +68,12 @@ def _attempt(
             session.bindings.report_unread()
             console.say("Compiling the training step...")
             with watchdog.waiting_for("compile"):
-                train_setup.compile_within_limit(run.job, step)
+                needed = train_setup.compile_within_limit(run.job, step)
             host_memory.release_freed()
             values = sources.values(step.variables, session.options.seed)
-            last = loop.run({n: step.mesh.put(v, step.variables[n]) for n, v in values}, batches)
+            last = loop.run(
+                {n: step.mesh.put(v, step.variables[n]) for n, v in values}, batches, needed
+            )
     except (jax.errors.JaxRuntimeError, MemoryError) as error:
         smaller = train_setup.after_running_out(setup, error)
         if smaller.plan.fits:

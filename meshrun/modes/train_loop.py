@@ -66,10 +66,10 @@ class TrainLoop:
         self._saved_step = run.start
         self._best_step = metrics.best_step(self._directory.path, self._directory.steps())
 
-    def run(self, state: Tensors, data: Iterator[Batch]) -> int:
+    def run(self, state: Tensors, data: Iterator[Batch], program_bytes: int) -> int:
         """Takes over `state`, whose memory the first step reuses. Returns the step it ended at."""
         self._state = state
-        self._monitor.training_begins()
+        self._monitor.training_begins(program_bytes)
         with (
             contextlib.closing(self._placed(data)) as batches,
             contextlib.closing(self._saver),

@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from meshrun import hosts, storage
-from meshrun.reports import run_record
 
 TRAINING, VALIDATION = "metrics.jsonl", "validation.jsonl"
 
@@ -39,9 +38,9 @@ def best_step(model_dir: str, checkpoints: Collection[int]) -> int | None:
     return max((step for step in kept if step in checkpoints), default=None)
 
 
-def seconds_spent(model_dir: str) -> dict[str, float]:
+def seconds_spent(facts: Mapping[str, Any], records: list[dict[str, Any]]) -> dict[str, float]:
     """By stage, over every launch so far. A launch that was killed counts up to its last line."""
-    sources = [run_record.read(model_dir), *read(model_dir)[-1:]]
+    sources = [facts, *records[-1:]]
     return dict(max((s.get("seconds", {}) for s in sources), key=lambda s: sum(s.values())))
 
 
