@@ -4,7 +4,8 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 HERE = Path(__file__).parent
-JAX = "0.10.2"  # Exact, because meshrun/program/stablehlo.py uses private parts of it.
+JAX = "0.10.2"  # Exact for preparing, because meshrun/graph/stablehlo.py uses private parts.
+FOR_RUNNING = re.findall(r"(?m)^\w.*", (HERE / "requirements-run.txt").read_text())
 
 setup(
     name="meshrun",
@@ -20,10 +21,11 @@ setup(
     package_data={
         "meshrun.gin": ["*.gin"],
         "meshrun.demo": ["*.tsv", "*.model"],
-        "meshrun.html_report": ["*.html"],
+        "meshrun.report": ["*.html"],
     },
     entry_points={"console_scripts": ["meshrun = meshrun.cli.main:launch"]},
     install_requires=[
+        *FOR_RUNNING,
         "t5==0.9.4",
         "mesh-tensorflow==0.1.21",
         "gin-config==0.5.0",
@@ -36,15 +38,7 @@ setup(
         "sentencepiece==0.2.1",
         "importlib_resources",
         f"jax=={JAX}",
-        "huggingface_hub>=1.0",
-        "jinja2",
-        "matplotlib>=3.8",
-        "numpy>=2.0",
-        "psutil",
-        "safetensors>=0.6",
         "setuptools",  # gin imports distutils, which from Python 3.12 only this supplies.
-        "tabulate",
-        "tqdm",
     ],
     extras_require={
         "cuda": [f"jax[cuda12]=={JAX}"],
@@ -54,7 +48,6 @@ setup(
             "pytest-xdist",
             "hypothesis",
             "import-linter",
-            f"jax[tpu]=={JAX}",
             "selenium",
             "ruff==0.17.8",
             "mypy==2.5.0",

@@ -1,4 +1,4 @@
-"""The folder for what can always be made again: tokenized files and compiled programs."""
+"""The folder for what can always be made again: tokens, jobs and compiled programs."""
 
 import atexit
 import contextlib
@@ -12,7 +12,13 @@ from pathlib import Path
 
 from meshrun import console
 
-MAX_BYTES = {"tokens": 50 * 2**30, "modules": 2**30, "compiled": 4 * 2**30}
+MAX_BYTES = {
+    "tokens": 50 * 2**30,
+    "jobs": 2**30,
+    "programs": 2**30,
+    "modules": 2**30,
+    "compiled": 4 * 2**30,
+}
 
 
 def folder(kind: str) -> Path:
@@ -24,22 +30,38 @@ def folder(kind: str) -> Path:
 
 
 def remembered(kind: str, key: str, make: Callable[[], bytes]) -> bytes:
-    """What `make` returned for this key before. A damaged entry is made again."""
-    path = folder(kind) / hashlib.sha256(key.encode()).hexdigest()
+    """What `make` returned for this key before, or else now."""
+    content = read(kind, key)
+    if content is None:
+        content = make()
+        write(kind, key, content)
+    return content
 
-    def checksum(content: bytes) -> bytes:
-        return hashlib.sha256(key.encode() + content).digest()
 
+def read(kind: str, key: str) -> bytes | None:
+    """None for an entry that is absent or damaged."""
+    path = _path(kind, key)
     with contextlib.suppress(OSError):
         entry = path.read_bytes()
-        if entry[:32] == checksum(entry[32:]):
+        if entry[:32] == _checksum(key, entry[32:]):
             path.touch()
             return entry[32:]
-    content = make()
+    return None
+
+
+def write(kind: str, key: str, content: bytes) -> None:
+    path = _path(kind, key)
     with contextlib.suppress(OSError):  # A full disk costs only time.
-        path.write_bytes(checksum(content) + content)
+        path.write_bytes(_checksum(key, content) + content)
     trim(kind, keep=path)
-    return content
+
+
+def _path(kind: str, key: str) -> Path:
+    return folder(kind) / _checksum(key, b"").hex()
+
+
+def _checksum(key: str, content: bytes) -> bytes:
+    return hashlib.sha256(os.fsencode(key) + content).digest()
 
 
 def trim(kind: str, keep: Path | None = None) -> None:

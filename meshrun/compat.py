@@ -1,37 +1,21 @@
 """The only place that patches another library. Import TensorFlow, Mesh-TF and t5 from here."""
 
 import contextlib
-import os
-import pathlib
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
+from meshrun import versions
+from meshrun.tensorflow_import import tf
 
-def _on_google_cloud() -> bool:
-    with contextlib.suppress(OSError):
-        return "Google" in pathlib.Path("/sys/class/dmi/id/product_name").read_text()
-    return False
-
-
-# Anywhere else, TensorFlow would wait on a metadata server that does not exist.
-if not _on_google_cloud():
-    os.environ.setdefault("NO_GCE_CHECK", "true")
-
-import tensorflow as tf
 import tensorflow.compat.v1 as tf1
 from tensorflow.python.framework import ops
 
-HAS_ESTIMATOR = tuple(map(int, tf.__version__.split(".")[:2])) < (2, 16)
+HAS_ESTIMATOR = versions.has_estimator()
 
 if not HAS_ESTIMATOR:
-    # TensorFlow would take the accelerator memory that XLA needs. The call fails where the
-    # caller's own code has already run an op, and then it is too late to matter.
-    with contextlib.suppress(RuntimeError):
-        tf.config.set_visible_devices([], "GPU")
-
     # Estimator left TensorFlow in 2.16. Mesh-TF and gin name these parts of it at import.
     tf.estimator = tf1.estimator = types.SimpleNamespace(
         ModeKeys=types.SimpleNamespace(TRAIN="train", EVAL="eval", PREDICT="infer"),
@@ -90,6 +74,21 @@ __all__ = [
 def tfds_may_use_gcs(allowed: bool) -> contextlib.AbstractContextManager[Any]:
     """TFDS looks every data set up on GCS, even one that is already on disk."""
     return mock.patch.object(gcs_utils, "_is_gcs_disabled", not allowed)
+
+
+@contextlib.contextmanager
+def seqio_folders(tfds_data_dir: str | None, cache_dirs: Sequence[str]) -> Iterator[None]:
+    """seqio keeps these for the whole process, and one call must not change a later one."""
+    utils = seqio.utils
+    with (
+        mock.patch.object(
+            utils, "_TFDS_DATA_DIR_OVERRIDE", tfds_data_dir or utils._TFDS_DATA_DIR_OVERRIDE
+        ),
+        mock.patch.object(
+            utils, "_GLOBAL_CACHE_DIRECTORIES", [*utils._GLOBAL_CACHE_DIRECTORIES, *cache_dirs]
+        ),
+    ):
+        yield
 
 
 def default_vocabulary_from(replacement: Any) -> contextlib.AbstractContextManager[Any]:
@@ -159,7 +158,7 @@ BY_HEAD = ["heads", "memory_length", "d_kv"]
 
 @contextlib.contextmanager
 def attention_caches_by_head() -> Iterator[None]:
-    """Orders the dimensions of decoding's caches so that each head's part is one matrix.
+    """Orders the dimensions of decoding's KV caches so that each head's part is one matrix.
 
     Only for Mesh-TF's own attention, which goes by the dimensions' names and not by their order.
     """

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TextIO
 
 from tabulate import tabulate
@@ -12,7 +12,9 @@ from tqdm import tqdm
 from meshrun import hosts
 
 _COLOURS = {"red": 31, "green": 32, "yellow": 33}
+_WARNING = "warning:"
 _stdout_carries_data = False
+_listener: Callable[[str], None] | None = None
 
 
 def stream() -> TextIO:
@@ -30,9 +32,44 @@ def stdout_reserved(reserved: bool = True) -> Iterator[None]:
         _stdout_carries_data = before
 
 
+@contextlib.contextmanager
+def diverted(listener: Callable[[str], None] | None) -> Iterator[None]:
+    """Hands messages to `listener` in place of showing them. None shows them again."""
+    global _listener
+    before, _listener = _listener, listener
+    try:
+        yield
+    finally:
+        _listener = before
+
+
+@contextlib.contextmanager
+def overheard() -> Iterator[list[str]]:
+    """Keeps a copy of each message."""
+    messages: list[str] = []
+    pass_on = _listener or show
+
+    def keep(message: str) -> None:
+        messages.append(message)
+        pass_on(message)
+
+    with diverted(keep):
+        yield messages
+
+
+def muted() -> contextlib.AbstractContextManager[None]:
+    return diverted(lambda _: None)
+
+
 def say(message: str) -> None:
+    (_listener or show)(message)
+
+
+def show(message: str) -> None:
     if not hosts.is_first():
         return
+    if message.startswith(_WARNING):
+        message = coloured(_WARNING, "yellow") + message.removeprefix(_WARNING)
     tqdm.write(message, file=stream())  # Keeps a progress bar below the text.
     stream().flush()
 
@@ -47,7 +84,7 @@ def notice(message: str) -> None:
 
 
 def warn(message: str) -> None:
-    say(f"{coloured('warning:', 'yellow')} {message}")
+    say(f"{_WARNING} {message}")
 
 
 def table(rows: Iterable[Sequence[object]], headers: Sequence[str] = ()) -> None:
@@ -73,7 +110,7 @@ def listed(items: Iterable[object], limit: int = 5) -> str:
 
 def quoted(text: str, limit: int = 80) -> str:
     """Users' text, with its control characters escaped, and marked if it is cut."""
-    return repr(text[:limit]) + "..." * (len(text) > limit)
+    return repr(text[:limit]) + ("..." if len(text) > limit else "")
 
 
 def counted(count: int, noun: str, plural: str = "") -> str:

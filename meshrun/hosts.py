@@ -6,7 +6,7 @@ jax is imported where it is used, since the command line needs this module befor
 import dataclasses
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from meshrun.errors import MeshrunError, UsageError, summarize
@@ -14,6 +14,7 @@ from meshrun.errors import MeshrunError, UsageError, summarize
 Value = TypeVar("Value")
 HEARTBEAT_SECONDS = 45  # How long a host may be silent before the others give up.
 _index, _count = 0, 1
+_gather_elsewhere: Callable[[Any], list[Any]] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,10 +89,19 @@ def note_runtime_started() -> None:
     _index, _count = jax.process_index(), jax.process_count()
 
 
+def act_for(host: Share, gather_there: Callable[[Any], list[Any]]) -> None:
+    """For a child process, which reaches the other hosts through its parent."""
+    global _index, _count, _gather_elsewhere
+    _index, _count = host.index, host.count
+    _gather_elsewhere = gather_there
+
+
 def gather(value: Value) -> list[Value]:
     """Every host's value, which must be JSON. All hosts call this at the same point."""
     if _count == 1:
         return [value]
+    if _gather_elsewhere:
+        return _gather_elsewhere(value)
     import numpy as np
     from jax.experimental import multihost_utils
 

@@ -4,15 +4,14 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from meshrun.checkpoints import bundle
+from meshrun.checkpoints import stores
 from meshrun.compat import mesh_transformer
 from meshrun.config.bindings import callers_bindings
 from meshrun.config.origin import CHOSEN, Origin, Source
 from meshrun.config.request import Request
 from meshrun.config.statements import Assignment, Reference
 from meshrun.errors import UsageError
-from meshrun.modes import evaluate, export, predict, score, train
-from meshrun.modes.session import Session, open_session
+from meshrun.launch.original.dispatch import run_mode
 
 _LAYOUT_RULES = "ensemble:ensemble,batch:batch,d_ff:model,heads:model,vocab:model,experts:batch"
 _ONE_SEQUENCE = ("sequences_per_batch", 1)
@@ -101,7 +100,7 @@ class MtfModel:
         """Trains until the step `steps`."""
         start = init_checkpoint and str(init_checkpoint)
         settings = {"run.train_steps": steps} | ({"run.init_checkpoint": start} if start else {})
-        self._run(train.train, _training(mixture_or_task_name, split) | settings)
+        self._run("train", _training(mixture_or_task_name, split) | settings)
 
     def finetune(
         self,
@@ -114,9 +113,10 @@ class MtfModel:
         """Trains for `finetune_steps` more steps. The model may also be a Hugging Face one."""
         start = str(pretrained_model_dir)
         if pretrained_checkpoint_step != -1:
-            start = bundle.prefix_of(start, pretrained_checkpoint_step)
-        settings = {"meshrun/steps": finetune_steps, "run.init_checkpoint": start}
-        self._run(train.train, _training(mixture_or_task_name, split) | settings, pretrained=start)
+            start = stores.prefix_of(start, pretrained_checkpoint_step)
+        settings: dict[str, Any] = {"meshrun/steps": finetune_steps, "run.init_checkpoint": start}
+        settings["meshrun/keep_optimizer_state"] = True  # As the original does.
+        self._run("train", _training(mixture_or_task_name, split) | settings, pretrained=start)
 
     def eval(
         self,
@@ -135,7 +135,7 @@ class MtfModel:
         }
         if compute_sequence_length:
             settings["run.sequence_length"] = None
-        return list(self._run(lambda s: evaluate.evaluate_tasks(s, eval_with_score), settings))
+        return list(self._run("score_eval" if eval_with_score else "eval", settings))
 
     def predict(
         self,
@@ -153,7 +153,7 @@ class MtfModel:
             "decode_from_file.input_filename": str(input_file),
             "decode_from_file.output_filename": str(output_file),
         }
-        self._run(predict.infer, settings, vocabulary, _search(beam_size, temperature, keep_top_k))
+        self._run("infer", settings, vocabulary, _search(beam_size, temperature, keep_top_k))
 
     def score(
         self,
@@ -174,10 +174,10 @@ class MtfModel:
         }
         if inputs or targets:
             settings |= {"score_from_strings.inputs": inputs, "score_from_strings.targets": targets}
-            return self._run(score.score_from_strings, settings, vocabulary)
+            return self._run("score_from_strings", settings, vocabulary)
         settings |= _task("mesh_eval_dataset_fn", mixture_or_task_name, mixture_or_task_split)
         settings["score_from_dataset.score_dataset_fn"] = mesh_transformer.mesh_eval_dataset_fn
-        return self._run(score.score_from_dataset, settings, vocabulary)
+        return self._run("score_from_dataset", settings, vocabulary)
 
     def export(
         self,
@@ -196,13 +196,13 @@ class MtfModel:
         }
         search = None if eval_with_score else _search(beam_size, temperature, keep_top_k)
         path = self._run(
-            lambda s: export.export_with_timestamp(s, eval_with_score), settings, vocabulary, search
+            "export_score" if eval_with_score else "export_infer", settings, vocabulary, search
         )
         return str(path).encode()
 
     def _run(
         self,
-        mode: Callable[[Session], Any],
+        mode: str,
         settings: dict[str, Any],
         vocabulary: Any = None,
         search: dict[str, tuple[Any, Any]] | None = None,
@@ -215,7 +215,7 @@ class MtfModel:
         defaults = {name: default for name, (_, default) in (search or {}).items()}
         if search and given.get("Bitransformer.decode.beam_size"):
             defaults["Bitransformer.decode.temperature"] = 0.0  # Beams cannot sample.
-        if mode is train.train:  # The original trains with these, whatever a saved config says.
+        if mode == "train":  # The original trains with these, whatever a saved config says.
             defaults |= _TRAINING_DEFAULTS
         origin = Origin(Source.COMMAND, "an argument of MtfModel", must_be_read=False)
         request = dataclasses.replace(
@@ -231,8 +231,7 @@ class MtfModel:
                 *(Assignment(n, v, origin) for n, v in (given | settings).items()),
             ],
         )
-        with open_session(request) as session:
-            return mode(session)
+        return run_mode(mode, request)
 
 
 _TRAINING_DEFAULTS = {

@@ -1,17 +1,21 @@
-"""File access through `tf.io.gfile`, so that gs:// works wherever a local path does."""
+"""File access through fsspec, so that gs:// works wherever a local path does."""
 
 import contextlib
+import functools
+import hashlib
 import json
 import os
+import tempfile
 import uuid
 from collections.abc import Iterator
 from typing import Any
 
-from meshrun import hosts
-from meshrun.compat import tf
-from meshrun.errors import MeshrunError, UsageError, summarize
+import fsspec
 
-gfile = tf.io.gfile
+from meshrun import hosts
+from meshrun.errors import MeshrunError, UsageError, summarize
+from meshrun.observations import observed
+
 PARTIAL = ".partial-"
 
 
@@ -23,28 +27,67 @@ def absolute(path: str) -> str:
     return os.path.abspath(os.path.expanduser(path)) if is_local(path) else path
 
 
+def _file_system(path: str) -> Any:
+    try:
+        # Other processes write to a model directory too, so no listing may be remembered.
+        protocol = "file" if is_local(path) else path.partition("://")[0]
+        return fsspec.filesystem(protocol, use_listings_cache=False)
+    except (ImportError, ValueError) as error:
+        raise UsageError(f"Cannot open {path}: {summarize(error)}.") from error
+
+
+@observed
 def is_file(path: str) -> bool:
-    return bool(gfile.exists(path)) and not gfile.isdir(path)
+    return bool(_file_system(path).isfile(path))
 
 
+@observed
+def is_folder(path: str) -> bool:
+    return bool(_file_system(path).isdir(path))
+
+
+def exists(path: str) -> bool:
+    return is_file(path) or is_folder(path)
+
+
+@observed
 def names_in(folder: str) -> list[str]:
     """The names in a folder; none if it does not exist."""
-    try:
-        return sorted(name.rstrip("/") for name in gfile.listdir(folder))
-    except tf.errors.NotFoundError:
+    if not is_folder(folder):
         return []
-    except tf.errors.OpError as error:
-        raise UsageError(f"Cannot list {folder}: {summarize(error)}.") from error
+    with _reading(folder):
+        paths = _file_system(folder).ls(folder, detail=False)
+    # A bucket may list the folder's own placeholder, whose name ends in a slash.
+    return sorted(filter(None, map(os.path.basename, paths)))
 
 
+@observed
+def files_matching(pattern: str) -> list[str]:
+    system = _file_system(pattern)
+    with _reading(pattern):
+        found = system.glob(pattern)
+    if not is_local(pattern):
+        found = map(system.unstrip_protocol, found)
+    elif not os.path.isabs(os.path.expanduser(pattern)):
+        found = map(os.path.relpath, found)
+    return sorted(filter(is_file, found))
+
+
+def open_binary(path: str) -> Any:
+    with _reading(path):
+        return _file_system(path).open(path, "rb")
+
+
+@observed
 def read_bytes(path: str) -> bytes:
-    try:
-        with gfile.GFile(path, "rb") as file:
-            return bytes(file.read())
-    except tf.errors.NotFoundError as error:
-        raise UsageError(f"{path} does not exist. Check the path.") from error
-    except tf.errors.OpError as error:
-        raise UsageError(f"Cannot read {path}: {summarize(error)}.") from error
+    with _reading(path):
+        return bytes(_file_system(path).cat_file(path))
+
+
+def read_range(path: str, start: int, size: int) -> bytes:
+    """Shorter than `size` where the file ends first."""
+    with _reading(path):
+        return bytes(_file_system(path).cat_file(path, start=start, end=start + size))
 
 
 def read_json(path: str) -> dict[str, Any]:
@@ -57,12 +100,43 @@ def read_json(path: str) -> dict[str, Any]:
     return content
 
 
+@observed
+def digest(path: str) -> bytes:
+    """The SHA-256 of a file of any size. A process reads each version of a file once for it."""
+    with _reading(path):
+        return _digest_of_version(path, str(_file_system(path).info(path)))
+
+
+@functools.cache
+def _digest_of_version(path: str, _version: str) -> bytes:
+    sha256 = hashlib.sha256()
+    with open_binary(path) as file:
+        while chunk := file.read(2**22):
+            sha256.update(chunk)
+    return sha256.digest()
+
+
+def download(path: str, local_path: str) -> None:
+    with _reading(path):
+        _file_system(path).get_file(path, local_path)
+
+
+@contextlib.contextmanager
+def _reading(path: str) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError as error:
+        raise UsageError(f"{path} does not exist. Check the path.") from error
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {summarize(error)}.") from error
+
+
 @contextlib.contextmanager
 def writing(what: str) -> Iterator[None]:
     """Turns a full disk or a missing permission into one message."""
     try:
         yield
-    except (tf.errors.OpError, OSError) as error:
+    except OSError as error:
         raise MeshrunError(
             f"Cannot write {what}: {summarize(error)}. Check free space and permissions."
         ) from error
@@ -78,19 +152,17 @@ def replacing(path: str) -> Iterator[Any]:
         with open(os.devnull, "wb") as nowhere:
             yield nowhere
         return
-    folder = os.path.dirname(path)
+    folder = os.path.dirname(absolute(path)) if is_local(path) else tempfile.gettempdir()
     partial = os.path.join(folder, f"{PARTIAL}{uuid.uuid4().hex}")
     try:
         with writing(path):
-            if folder:
-                gfile.makedirs(folder)
-            with gfile.GFile(partial, "wb") as file:
-                file.write(b"")  # GFile creates nothing until the first write.
+            os.makedirs(folder, exist_ok=True)
+            with open(partial, "wb") as file:
                 yield file
-            gfile.rename(partial, path, overwrite=True)
+            move(partial, path)
     finally:
-        with contextlib.suppress(tf.errors.OpError):
-            gfile.remove(partial)
+        with contextlib.suppress(OSError):
+            os.remove(partial)
 
 
 def write(path: str, content: str | bytes) -> None:
@@ -102,12 +174,48 @@ def write_json(path: str, content: object) -> None:
     write(path, json.dumps(content, indent=2) + "\n")
 
 
+def append(path: str, content: bytes) -> None:
+    if not is_local(path):  # An object in a bucket can only be replaced.
+        write(path, (read_bytes(path) if is_file(path) else b"") + content)
+        return
+    with writing(path), open(absolute(path), "ab") as file:
+        file.write(content)
+
+
+def make_folder(path: str) -> None:
+    if is_local(path):  # A bucket has no folders, and fsspec would try to create the bucket.
+        os.makedirs(absolute(path), exist_ok=True)
+
+
+def move(source: str, destination: str) -> None:
+    """Moves a file or a folder within a file system, or from the local one to any other."""
+    system = _file_system(destination)
+    if is_local(destination):
+        os.replace(absolute(source), absolute(destination))
+    elif is_folder(source):
+        for name in names_in(source):
+            move(os.path.join(source, name), os.path.join(destination, name))
+    else:
+        (system.put_file if is_local(source) else system.cp_file)(source, destination)
+        remove(source)
+
+
+def remove(path: str) -> None:
+    """Removes a file, or a folder with all that is in it."""
+    system = _file_system(path)
+    if is_local(path):
+        system.rm(path, recursive=True)
+    else:  # A bucket's `rm` would take the path for a pattern.
+        for file in system.find(path):
+            system.rm_file(file)
+
+
 def flush_to_disk(path: str) -> None:
     """So that a power cut cannot leave a renamed file empty."""
     if is_local(path):
-        descriptor = os.open(path, os.O_RDONLY)
+        descriptor = os.open(absolute(path), os.O_RDONLY)
         try:
-            with contextlib.suppress(OSError) if os.path.isdir(path) else contextlib.nullcontext():
+            with contextlib.suppress(OSError) if is_folder(path) else contextlib.nullcontext():
                 os.fsync(descriptor)  # Some file systems cannot sync a folder.
         finally:
             os.close(descriptor)

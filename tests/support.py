@@ -190,7 +190,7 @@ def text_model(*arguments):
 
 def logits(model, inputs, targets):
     from meshrun.modes.runner import Work
-    from meshrun.program import inference
+    from meshrun.graph import inference
 
     features = {"inputs": np.int32(inputs), "targets": np.int32(targets)}
     work = Work(

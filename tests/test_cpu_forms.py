@@ -9,7 +9,7 @@ from support import REFERENCE, TOY, bind, tiny, training_step
 from test_step import SGD, one_step
 
 from meshrun.cli import huge_pages
-from meshrun.program import cpu_forms
+from meshrun.graph import cpu_forms
 
 
 def test_decoding_writes_its_cache_in_place_and_has_the_weights_first():

@@ -8,7 +8,7 @@ from support import run, succeed
 
 from meshrun.devices import hardware
 from meshrun.devices.hardware import Host
-from meshrun.reports import doctor
+from meshrun.telemetry import doctor
 
 GPUS = Host(gpus=4, driver="580.65.06", cuda_plugin="12")
 TPU = Host(tpu_chips=4, has_libtpu=True)

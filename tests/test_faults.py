@@ -19,7 +19,7 @@ from meshrun.checkpoints.directory import FORMAT_VERSION, ModelDirectory
 from meshrun.compat import tf
 from meshrun.data.file_data import FileData
 from meshrun.errors import UsageError
-from meshrun.program.train_step import TrainStep
+from meshrun.graph.train_step import TrainStep
 
 EVERY_STEP = bind("run.save_checkpoints_steps = 1")
 

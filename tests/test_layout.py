@@ -8,7 +8,7 @@ from meshrun.config.origin import Origin, Source
 from meshrun.errors import UsageError
 from meshrun.layout import batching
 from meshrun.layout.mesh import MeshLayout, meshes_over, parse_rules, parse_shape
-from meshrun.layout.plan import Demand, make_plan
+from meshrun.layout.plan import PlanRequest, make_plan
 from meshrun.layout.precision import choose_dtype
 from meshrun.layout.tensors import Footprint, TensorSpec
 
@@ -21,7 +21,7 @@ MODEL = Footprint(frozenset({WEIGHT.dims, SCORES.dims}), (WEIGHT,), (WEIGHT,), L
 
 
 def plan(devices, batch, shape=None, **more):
-    demand = Demand(devices, RULES, shape and parse_shape(shape), batch, 128, **more)
+    demand = PlanRequest(devices, RULES, shape and parse_shape(shape), batch, 128, **more)
     return make_plan(demand, MODEL)
 
 

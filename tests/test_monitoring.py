@@ -15,10 +15,10 @@ from meshrun import console
 from meshrun.compat import tf, tf1
 from meshrun.data.file_data import FileData
 from meshrun.devices import specs
-from meshrun.reports import run_record
-from meshrun.reports.health import Health
-from meshrun.reports.progress import Progress
-from meshrun.reports.throughput import Tally, Throughput
+from meshrun.telemetry import run_record
+from meshrun.telemetry.health import Health
+from meshrun.telemetry.progress import Progress
+from meshrun.telemetry.throughput import Tally, Throughput
 
 
 def before_each_batch(monkeypatch, act):

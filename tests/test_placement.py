@@ -8,9 +8,9 @@ from support import bind, placement, refuse, run, succeed, tiny
 from meshrun.devices import hardware
 from meshrun.layout.mesh import MeshLayout
 from meshrun.modes.job import Job
-from meshrun.program.device_mesh import DeviceMesh
-from meshrun.reports import placement as judging
-from meshrun.reports import trace
+from meshrun.xla.device_mesh import DeviceMesh
+from meshrun.telemetry import placement as judging
+from meshrun.telemetry import trace
 
 
 def test_a_run_on_all_devices(tmp_path):

@@ -27,10 +27,10 @@ from meshrun.devices import specs, tpu_compiler
 from meshrun.errors import UsageError
 from meshrun.layout.mesh import MeshLayout, parse_rules
 from meshrun.modes import plan as plan_mode
-from meshrun.program import costs, inference, stablehlo
-from meshrun.program.device_mesh import DeviceMesh
-from meshrun.program.inference_program import InferenceProgram
-from meshrun.program.train_step import TrainStep
+from meshrun.graph import costs, inference, stablehlo
+from meshrun.xla.device_mesh import DeviceMesh
+from meshrun.graph.inference_program import InferenceProgram
+from meshrun.graph.train_step import TrainStep
 
 TINY = [f"--gin_file={DATA}/tiny.gin"]
 NO_DROPOUT = bind("dropout_rate = 0.0")
@@ -97,7 +97,7 @@ def test_every_program_compiles_for_tpus(target):
 
 def inference_programs(mesh_for, count):
     from meshrun.layout.precision import Precision
-    from meshrun.program.model import Model
+    from meshrun.graph.model import Model
 
     layout = MeshLayout(
         (("batch", count // 2), ("model", 2)),

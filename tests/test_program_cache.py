@@ -6,7 +6,7 @@ from support import bind, tiny, training_step
 
 from meshrun import cache
 from meshrun.compat import mtf, transformer
-from meshrun.program import module
+from meshrun.graph import module
 
 SCALE = 2.0
 

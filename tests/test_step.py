@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from support import MICROBATCH, bind, losses, metrics, succeed, tiny, training_step, weights
 
-from meshrun.program import lookups
-from meshrun.program.train_step import TrainStep
+from meshrun.graph import lookups
+from meshrun.graph.train_step import TrainStep
 
 SGD = ("run.optimizer = @SgdOptimizer", "run.learning_rate_schedule = 1.0")
 

@@ -11,7 +11,7 @@ from support import REFERENCE, TOY, bind, refuse, succeed, tiny, validations
 from meshrun.checkpoints import selection
 from meshrun.checkpoints.directory import ModelDirectory
 from meshrun.modes import evaluate
-from meshrun.program.train_step import TrainStep
+from meshrun.graph.train_step import TrainStep
 
 EVAL_FILE = REFERENCE / "validation.tsv"
 HELD_OUT = (f"--eval_file={EVAL_FILE}", "--eval_examples=8")

@@ -42,7 +42,7 @@ def input_pipeline(pairs: Path) -> None:
 def microbatches(support: ModuleType, pairs: Path, count: int) -> str:
     import jax
 
-    from meshrun.program import costs
+    from meshrun.graph import costs
 
     arguments = [
         *("--gin_file=models/t5.1.0.small.gin", f"--vocabulary={MODEL}", "--device=cpu"),

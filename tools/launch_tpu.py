@@ -16,7 +16,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 ARCHIVE = "meshrun-source.tar.gz"
-SOURCES = ("meshrun", "gin", "setup.py", "pyproject.toml", "README.md")
+SOURCES = ("meshrun", "gin", "setup.py", "requirements-run.txt", "pyproject.toml", "README.md")
 # TPU VM images may have an older Python, so uv supplies 3.11.
 SET_UP = f"""set -e
 mkdir -p ~/.meshrun && cd ~/.meshrun

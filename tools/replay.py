@@ -21,7 +21,7 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from meshrun.devices.specs import peak_flops
-from meshrun.reports import trace
+from meshrun.telemetry import trace
 
 
 def random_arguments(exported: Any, description: dict[str, Any], mesh: Any) -> tuple[Any, ...]:

@@ -1,1 +1,1 @@
-"""Weights on disk: TensorFlow bundles, model directories and Hugging Face folders."""
+"""Weights on disk: model directories, bundles, Orbax checkpoints and Hugging Face folders."""

@@ -1,86 +1,74 @@
-"""TensorFlow checkpoint bundles, the original's format."""
+"""TensorFlow checkpoint bundles, the original's format. Only writing one needs TensorFlow."""
 
+import hashlib
+import importlib
 import os
-import re
+import struct
 from collections.abc import Iterator, Mapping
-from typing import Protocol
 
+import ml_dtypes  # noqa: F401  Lets numpy read bfloat16.
 import numpy as np
 
 from meshrun import storage
-from meshrun.compat import tf, tf1
+from meshrun.checkpoints import bundle_index
+from meshrun.checkpoints.weights import STEP, DamagedCheckpointError
 from meshrun.errors import UsageError, summarize
 
-STEP = "global_step"
-_INDEX = re.compile(r"model\.ckpt-(\d+)\.index")
 _SHARD_BYTES = 2**29  # TensorFlow copies what it saves, so this bounds the extra memory.
-
-
-class DamagedCheckpointError(UsageError):
-    """A checkpoint exists but cannot be read."""
-
-
-class Weights(Protocol):
-    """Named arrays, under Mesh-TF's variable names."""
-
-    name: str
-    shapes: Mapping[str, tuple[int, ...]]
-
-    def read(self, variable: str) -> np.ndarray: ...
 
 
 class Bundle:
     def __init__(self, prefix: str) -> None:
         self.name = prefix
+        self.folder = os.path.dirname(prefix) or "."
         try:
-            self._reader = tf1.train.NewCheckpointReader(prefix)
-            shapes = self._reader.get_variable_to_shape_map()
-        except (tf.errors.OpError, RuntimeError, ValueError, IndexError) as error:
-            raise self._damaged(error) from error
-        self.shapes: Mapping[str, tuple[int, ...]] = {k: tuple(v) for k, v in shapes.items()}
+            index = storage.read_bytes(f"{prefix}.index")
+            self._shards, self._entries = bundle_index.parse(index)
+        except (ValueError, LookupError, struct.error) as error:
+            raise DamagedCheckpointError.of(prefix, summarize(error)) from error
+        self.shapes = {name: entry.shape for name, entry in self._entries.items() if entry.dtype}
+        self.identity = hashlib.sha256(index).hexdigest()  # The index has every tensor's checksum.
+
+    @property
+    def step(self) -> int:
+        return int(self.read(STEP)) if STEP in self.shapes else 0
 
     def read(self, variable: str) -> np.ndarray:
+        entry = self._entries[variable]
+        if entry.is_partitioned:
+            raise UsageError(
+                f"{self.name} stores {variable} in slices, which Mesh-TF never does. "
+                "Load it with tf.train.load_variable, and save it whole."
+            )
+        path = f"{self.name}.data-{entry.shard:05d}-of-{self._shards:05d}"
         try:
-            return np.asarray(self._reader.get_tensor(variable))  # This checks its checksum.
-        except (tf.errors.OpError, RuntimeError, ValueError, IndexError) as error:
-            raise self._damaged(error) from error
-
-    def _damaged(self, error: Exception) -> DamagedCheckpointError:
-        return DamagedCheckpointError(
-            f"The checkpoint {self.name} is damaged or incomplete ({summarize(error)[:200]}). "
-            "Copy all of its files again, or use another step."
-        )
-
-
-def prefix_of(folder: str, step: int) -> str:
-    return os.path.join(folder, f"model.ckpt-{step}")
-
-
-def step_of(weights: Weights) -> int:
-    return int(weights.read(STEP)) if STEP in weights.shapes else 0
-
-
-def steps_in(folder: str) -> list[int]:
-    """From the files themselves: people copy checkpoints without the `checkpoint` file."""
-    matches = map(_INDEX.fullmatch, storage.names_in(folder))
-    return sorted(int(match[1]) for match in matches if match)
+            content = storage.read_range(path, entry.offset, entry.size) if entry.size else b""
+        except UsageError as error:
+            raise DamagedCheckpointError.of(self.name, str(error)) from error
+        if bundle_index.masked_checksum(content) != entry.checksum:
+            raise DamagedCheckpointError.of(self.name, f"{variable} does not match its checksum")
+        return np.frombuffer(content, entry.dtype).reshape(entry.shape)
 
 
 def write(prefix: str, arrays: Mapping[str, np.ndarray]) -> None:
+    """To a local path. TensorFlow is imported now, so a run's first step does not wait for it."""
+    tf = importlib.import_module("meshrun.tensorflow_import").tf
     parts: list[str] = []
-    with tf.device("CPU"):
-        for names in _shards(arrays):
-            parts.append(f"{prefix}-part-{len(parts)}")
-            tensors = [tf.convert_to_tensor(arrays[name]) for name in names]
-            tf.raw_ops.SaveV2(
-                prefix=parts[-1],
-                tensor_names=names,
-                shape_and_slices=[""] * len(names),
-                tensors=tensors,
+    try:
+        with tf.device("CPU"):
+            for names in _shards(arrays):
+                parts.append(f"{prefix}-part-{len(parts)}")
+                tf.raw_ops.SaveV2(
+                    prefix=parts[-1],
+                    tensor_names=names,
+                    shape_and_slices=[""] * len(names),
+                    tensors=[tf.convert_to_tensor(arrays[name]) for name in names],
+                )
+            tf.raw_ops.MergeV2Checkpoints(
+                checkpoint_prefixes=parts, destination_prefix=prefix, delete_old_dirs=False
             )
-        tf.raw_ops.MergeV2Checkpoints(
-            checkpoint_prefixes=parts, destination_prefix=prefix, delete_old_dirs=False
-        )
+    except tf.errors.OpError as error:
+        raise OSError(summarize(error)) from error
 
 
 def _shards(arrays: Mapping[str, np.ndarray]) -> Iterator[list[str]]:

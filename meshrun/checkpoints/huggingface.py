@@ -1,11 +1,13 @@
 """T5 models in Hugging Face's format, read as Mesh-TF variables and gin bindings."""
 
+import functools
+import hashlib
 import os
 import re
 import shutil
 import tempfile
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import ml_dtypes  # noqa: F401  Lets numpy, and so safetensors, read bfloat16.
@@ -13,7 +15,6 @@ import numpy as np
 import safetensors
 
 from meshrun import storage
-from meshrun.config.statements import Macro
 from meshrun.errors import UsageError, blame_input
 
 CONFIG = "config.json"
@@ -40,15 +41,15 @@ def variable_name(key: str) -> str | None:
     return OUTSIDE_LAYERS.get(key)
 
 
-def bindings_for(config: Mapping[str, Any]) -> dict[str, Any]:
-    """What makes Mesh-TF's defaults into the model of this config."""
+def bindings_for(config: Mapping[str, Any], macro: Callable[[str], Any]) -> dict[str, Any]:
+    """What makes Mesh-TF's defaults into the model of this config. `macro` refers to one."""
     sizes = {name: config[name] for name in ("d_model", "d_ff", "d_kv", "num_heads")}
     layers, vocab_size = config["num_layers"], config["vocab_size"]
     decoder_layers = config.get("num_decoder_layers") or layers
     return sizes | {
         "num_layers": layers,
         "decoder/make_layer_stack.num_layers": (
-            Macro("num_layers") if decoder_layers == layers else decoder_layers
+            macro("num_layers") if decoder_layers == layers else decoder_layers
         ),
         "dropout_rate": config.get("dropout_rate", 0.1),
         "DenseReluDense.activation": ACTIVATIONS[config.get("feed_forward_proj", "relu")],
@@ -70,28 +71,45 @@ def _is_tied(config: Mapping[str, Any]) -> bool:
 
 
 class HuggingFaceModel:
-    def __init__(self, folder: str, name: str, with_weights: bool = True) -> None:
-        self.folder, self.name = folder, name
+    """Its weights are opened on first use, since preparing needs only the config."""
+
+    step = 0
+
+    def __init__(self, folder: str, name: str) -> None:
+        self.folder = folder
+        self.name = name
         self.config = storage.read_json(os.path.join(folder, CONFIG))
         self._check_architecture()
-        self._entries: dict[str, tuple[Any, str]] = {}
-        for file in self._open_files() if with_weights else []:
-            for key in file.keys():  # noqa: SIM118  It is not a dict.
-                self._entries[variable_name(key) or key] = (file, key)
-        self._drop_copies()
-        self.shapes: Mapping[str, tuple[int, ...]] = {
+
+    @functools.cached_property
+    def _entries(self) -> dict[str, tuple[Any, str]]:
+        entries = {
+            variable_name(key) or key: (file, key)
+            for file in self._open_files()
+            for key in file.keys()  # noqa: SIM118  It is not a dict.
+        }
+        self._drop_copies(entries)
+        return entries
+
+    @functools.cached_property
+    def shapes(self) -> Mapping[str, tuple[int, ...]]:
+        return {
             variable: tuple(file.get_slice(key).get_shape())[:: 1 if variable == EMBEDDING else -1]
             for variable, (file, key) in self._entries.items()
         }
+
+    @property
+    def identity(self) -> str:
+        """From the first row of every weight, which tells any two trained models apart."""
+        digest = hashlib.sha256()
+        for _, (file, key) in sorted(self._entries.items()):
+            digest.update(file.get_slice(key)[:1].tobytes())
+        return digest.hexdigest()
 
     def read(self, variable: str) -> np.ndarray:
         file, key = self._entries[variable]
         value: np.ndarray = file.get_tensor(key)
         return value if variable == EMBEDDING else value.T
-
-    def bindings(self) -> dict[str, Any]:
-        with blame_input(f"{self.name} lacks a setting in its {CONFIG}"):
-            return bindings_for(self.config)
 
     def _check_architecture(self) -> None:
         for setting, supported in (
@@ -120,29 +138,26 @@ class HuggingFaceModel:
     def _local(self, name: str) -> str:
         path = os.path.join(self.folder, name)
         if storage.is_local(path):
-            return path
+            return storage.absolute(path)
         folder = tempfile.mkdtemp(prefix="meshrun-")  # safetensors maps only local files.
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
-        storage.gfile.copy(path, os.path.join(folder, name))
+        storage.download(path, os.path.join(folder, name))
         return os.path.join(folder, name)
 
-    def _drop_copies(self) -> None:
+    def _drop_copies(self, entries: dict[str, tuple[Any, str]]) -> None:
         """A file may hold the embedding under any of the names that share it."""
-        has_both = {EMBEDDING, LOGITS} <= self._entries.keys()
-        if (
-            has_both
-            and _is_tied(self.config)
-            and not np.array_equal(self.read(EMBEDDING), self.read(LOGITS).T)
-        ):
-            raise UsageError(
-                f"{self.name} ties lm_head to the embedding, yet stores different weights for it. "
-                f"If it is a T5 1.1 model, set scale_decoder_outputs to false in its {CONFIG}."
-            )
         aliases = ["encoder.embed_tokens.weight", "decoder.embed_tokens.weight"]
-        for alias in aliases + [LOGITS] * _is_tied(self.config):
-            if alias in self._entries:
-                self._entries.setdefault(EMBEDDING, self._entries.pop(alias))
+        if _is_tied(self.config):
+            aliases.append(LOGITS)
+            tied = [entries[name] for name in (EMBEDDING, LOGITS) if name in entries]
+            if len(tied) == 2 and not np.array_equal(*(file.get_tensor(key) for file, key in tied)):
+                raise UsageError(
+                    f"{self.name} ties lm_head to the embedding, yet stores different weights for "
+                    f"it. If it is a T5 1.1 model, set scale_decoder_outputs to false in its "
+                    f"{CONFIG}."
+                )
+        for alias in aliases:
+            if alias in entries:
+                entries.setdefault(EMBEDDING, entries.pop(alias))
         # Early conversions of T5 1.0 carry this table, which no model reads.
-        self._entries.pop(
-            "decoder/block_000/layer_001/EncDecAttention/relative_attention_bias", None
-        )
+        entries.pop("decoder/block_000/layer_001/EncDecAttention/relative_attention_bias", None)

@@ -9,10 +9,9 @@ import numpy as np
 import safetensors.numpy
 
 from meshrun import storage
-from meshrun.checkpoints import huggingface
+from meshrun.checkpoints import huggingface, vocabulary_files
 from meshrun.checkpoints.huggingface import EMBEDDING, LOGITS
-from meshrun.compat import seqio
-from meshrun.data import vocabulary
+from meshrun.data.vocabulary import Vocabulary
 from meshrun.errors import UsageError
 from meshrun.layout.tensors import TensorSpec
 
@@ -74,14 +73,16 @@ NOT_A_T5 = (
 
 
 def write(
-    folder: str, config: Mapping[str, Any], weights: Mapping[str, np.ndarray], words: Any
+    folder: str, config: Mapping[str, Any], weights: Mapping[str, np.ndarray], words: Vocabulary
 ) -> None:
-    if type(words) is seqio.ByteVocabulary:
+    if words.spec is None:
+        raise UsageError(NOT_A_T5)
+    if words.spec.sentencepiece is None:
         tokenizer = {"tokenizer_class": "ByT5Tokenizer", "extra_ids": config["vocab_size"] - 259}
     else:
-        content, extra_ids = vocabulary.sentencepiece_file(words)
-        storage.write(os.path.join(folder, vocabulary.SENTENCEPIECE), content)
-        tokenizer = {"tokenizer_class": "T5Tokenizer", "extra_ids": extra_ids}
+        path = os.path.join(folder, vocabulary_files.SENTENCEPIECE)
+        storage.write(path, words.spec.sentencepiece.content)
+        tokenizer = {"tokenizer_class": "T5Tokenizer", "extra_ids": words.extra_ids}
     special = {"eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"}
     storage.write_json(
         os.path.join(folder, "tokenizer_config.json"),

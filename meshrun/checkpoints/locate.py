@@ -1,75 +1,68 @@
 """Finds the weights that a name stands for: a checkpoint, a folder, or a model on the hub."""
 
-import functools
+import contextlib
 import os
 import re
+from pathlib import Path
 
 from meshrun import console, storage
-from meshrun.checkpoints import bundle, huggingface
+from meshrun.checkpoints import huggingface, stores
+from meshrun.checkpoints.weights import Weights
 from meshrun.errors import UsageError, summarize
+from meshrun.observations import observed
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
-_BUNDLE_FILE = re.compile(r"\.(index|meta|data-\d+-of-\d+)$")
+_CHECKPOINT_FILE = re.compile(r"\.(index|meta|orbax/?|data-\d+-of-\d+)$")
 _SMALL_FILES = ("config.json", "spiece.model", "tokenizer_config.json")
+_WEIGHT_FILES = "model*.safetensors"
 
 
-def open_weights(
-    name: str, with_weights: bool = True
-) -> bundle.Bundle | huggingface.HuggingFaceModel:
-    """Without `with_weights`, a Hugging Face model has only its config and its vocabulary."""
+def open_weights(name: str, with_weights: bool = True) -> Weights:
+    """Without `with_weights`, only the config and the vocabulary of a hub model are fetched."""
     path = os.path.expanduser(name)
-    prefix = _BUNDLE_FILE.sub("", path)
-    if storage.is_file(f"{prefix}.index"):
-        return bundle.Bundle(prefix)
-    if storage.gfile.isdir(path):
-        if steps := bundle.steps_in(path):
-            return bundle.Bundle(bundle.prefix_of(path, steps[-1]))
+    prefix = _CHECKPOINT_FILE.sub("", path)
+    if stores.exists(prefix):
+        return stores.open_checkpoint(prefix)
+    if storage.is_folder(path):
+        if steps := stores.steps_in(path):
+            return stores.open_checkpoint(stores.prefix_of(path, steps[-1]))
         if storage.is_file(os.path.join(path, huggingface.CONFIG)):
-            return huggingface.HuggingFaceModel(path, name, with_weights)
+            return huggingface.HuggingFaceModel(path, name)
         raise UsageError(f"{name} holds no model.ckpt-* files and no config.json. Check the path.")
     if is_hub_name(name):
-        return huggingface.HuggingFaceModel(download(name, with_weights), name, with_weights)
-    steps = bundle.steps_in(os.path.dirname(path) or ".")
+        return huggingface.HuggingFaceModel(download(name, with_weights), name)
+    steps = stores.steps_in(os.path.dirname(path) or ".")
     present = f" That folder has steps {console.listed(steps, 20)}." if steps else ""
     raise UsageError(f"There is no checkpoint at {name}.{present} Check the path.")
 
 
-def folder_of(weights: bundle.Weights) -> str:
-    if isinstance(weights, huggingface.HuggingFaceModel):
-        return weights.folder
-    return os.path.dirname(weights.name) or "."
+def absolute_name(name: str) -> str:
+    """A name for the same weights from any working folder."""
+    is_path = storage.is_local(name) and (stores.exists(name) or storage.exists(name))
+    return storage.absolute(name) if is_path else name
 
 
 def is_hub_name(name: str) -> bool:
     looks_like_a_file = "ckpt" in name or name.endswith(".model")
-    return bool(_HUB_NAME.fullmatch(name)) and not looks_like_a_file and not os.path.exists(name)
+    return bool(_HUB_NAME.fullmatch(name)) and not looks_like_a_file and not storage.exists(name)
 
 
-@functools.cache
+@observed
 def download(name: str, with_weights: bool) -> str:
     """The local folder of a model on the hub. A copy from an earlier run is used as it is."""
-    import huggingface_hub  # Slow to import, and most runs do not need it.
+    from huggingface_hub import snapshot_download  # Slow to import, and most runs do not need it.
 
-    def fetch(filename: str) -> str | None:
-        cached = huggingface_hub.try_to_load_from_cache(name, filename)
-        if cached is not None:  # Either a path, or a mark that the hub has no such file.
-            return cached if isinstance(cached, str) else None
-        try:
-            return huggingface_hub.hf_hub_download(name, filename)
-        except huggingface_hub.errors.EntryNotFoundError as error:
-            if filename == huggingface.CONFIG or isinstance(error, FileNotFoundError):
-                raise
-            return None
-
+    patterns = [*_SMALL_FILES, _WEIGHT_FILES] if with_weights else list(_SMALL_FILES)
     try:
-        config, *_ = [fetch(filename) for filename in _SMALL_FILES]
-        if with_weights and not fetch("model.safetensors"):
-            index = fetch("model.safetensors.index.json")
-            for filename in set(storage.read_json(index)["weight_map"].values()) if index else ():
-                fetch(filename)
+        with contextlib.suppress(FileNotFoundError):
+            folder = snapshot_download(name, allow_patterns=patterns, local_files_only=True)
+            # Another library may have fetched only some of the files.
+            needed = [pattern for pattern in patterns if pattern != "tokenizer_config.json"]
+            if all(any(Path(folder).glob(pattern)) for pattern in needed):
+                return str(folder)
+        return str(snapshot_download(name, allow_patterns=patterns))
     except Exception as error:
         raise UsageError(
             f"{name} is not a local path, and the Hugging Face hub did not supply it "
             f"({summarize(error)[:160]}). Check the name and the connection."
         ) from error
-    return os.path.dirname(str(config))

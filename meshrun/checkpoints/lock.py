@@ -8,8 +8,12 @@ import threading
 import time
 import uuid
 from collections.abc import Iterator
+from pathlib import Path
 
-from meshrun import console, storage
+import filelock
+
+from meshrun import console, hosts, storage
+from meshrun.checkpoints.directory import ModelDirectory
 from meshrun.errors import MeshrunError, UsageError
 
 LOCK_FILE = ".lock"
@@ -17,9 +21,34 @@ BEAT_SECONDS = 10.0
 _MISSED_BEATS = 3
 
 
+class DirectoryLock:
+    """Held until `cleanup` unwinds. A new folder is locked only by `take`, so that a run which
+    is refused creates none."""
+
+    def __init__(self, directory: ModelDirectory, cleanup: contextlib.ExitStack) -> None:
+        self._directory = directory
+        self._cleanup = cleanup
+        self._is_held = not hosts.is_first()
+        path = directory.path
+        if storage.exists(path) and (not storage.is_local(path) or os.access(path, os.W_OK)):
+            self._acquire()
+        self._steps = directory.steps()
+
+    def take(self) -> None:
+        if not self._is_held:
+            self._acquire()
+            if self._directory.steps() != self._steps:
+                raise UsageError("Another run wrote to the model directory just now. Run again.")
+
+    def _acquire(self) -> None:
+        if not self._is_held:
+            self._cleanup.enter_context(exclusive(self._directory.path))
+        self._is_held = True
+
+
 @contextlib.contextmanager
 def exclusive(folder: str) -> Iterator[None]:
-    path = os.path.join(folder, LOCK_FILE)
+    path = os.path.join(storage.absolute(folder), LOCK_FILE)
     with contextlib.ExitStack() as stack:
         if not (storage.is_local(folder) and _take_file_lock(path, stack)):
             stack.enter_context(_lease(path))
@@ -39,21 +68,19 @@ def _refusal(path: str, owner: str) -> UsageError:
 
 def _take_file_lock(path: str, stack: contextlib.ExitStack) -> bool:
     """The system drops this lock with its process. False if the file system has no locks."""
-    import fcntl
-
     with storage.writing(os.path.dirname(path)):
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        file = stack.enter_context(open(path, "a+"))  # noqa: SIM115
+        storage.make_folder(os.path.dirname(path))
+        Path(path).touch()  # From here on, an error means that there are no locks.
+    # filelock's fallback would outlive a killed owner, which a lease does not.
+    lock = filelock.FileLock(path, blocking=False, fallback_to_soft=False, preserve_lock_file=True)
     try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        file.seek(0)
-        raise _refusal(path, file.read(200)) from None
-    except OSError:
+        stack.enter_context(lock)
+    except filelock.Timeout:
+        raise _refusal(path, Path(path).read_text()[:200]) from None
+    except (OSError, NotImplementedError):
         return False
     with contextlib.suppress(OSError):  # Only a courtesy to whoever is refused.
-        os.ftruncate(file.fileno(), 0)
-        os.write(file.fileno(), _owner().encode())
+        Path(path).write_text(_owner())
     return True
 
 
@@ -62,7 +89,7 @@ def _lease(path: str) -> Iterator[None]:
     """A file that its owner keeps rewriting. No clocks are compared, since hosts' may differ."""
 
     def read() -> bytes:
-        return storage.read_bytes(path) if storage.gfile.exists(path) else b""
+        return storage.read_bytes(path) if storage.is_file(path) else b""
 
     def beat() -> None:
         storage.write(path, json.dumps([_owner(), uuid.uuid4().hex]))
@@ -89,4 +116,4 @@ def _lease(path: str) -> Iterator[None]:
         released.set()
         thread.join()
         with contextlib.suppress(MeshrunError), storage.writing(path):
-            storage.gfile.remove(path)
+            storage.remove(path)

@@ -3,17 +3,18 @@
 import collections
 import dataclasses
 import re
-import zlib
-from collections.abc import Collection, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from meshrun import console
-from meshrun.checkpoints.bundle import STEP, Weights
-from meshrun.compat import tf, tf1
-from meshrun.errors import UsageError, blame_input
-from meshrun.program.survey import Variable
+from meshrun.checkpoints.initializers import initial_value
+from meshrun.checkpoints.orbax_store import OrbaxCheckpoint
+from meshrun.checkpoints.weights import STEP, Weights
+from meshrun.errors import UsageError
+from meshrun.job import Initializer, Variable
+from meshrun.xla.device_mesh import DeviceMesh
 
 # (Today's, 2019's) names of the same variables.
 _RENAMED_NORMS = (
@@ -30,7 +31,7 @@ class Stored(NamedTuple):
 
 
 @dataclasses.dataclass
-class Sources:
+class VariableSources:
     """The stored value of each variable that has one. The rest start from their initializers."""
 
     stored: dict[str, Stored] = dataclasses.field(default_factory=dict)
@@ -46,11 +47,6 @@ class Sources:
             if found:
                 self.stored[variable] = Stored(weights, found)
                 self.renamed += found != name
-
-    @property
-    def step(self) -> int:
-        weights, name = self.stored.get(STEP, (None, ""))
-        return int(weights.read(name)) if weights else 0
 
     def check(self, variables: Mapping[str, Variable], weights: Collection[str], fix: str) -> None:
         """Every weight that was not filtered out must be there, in the right shape."""
@@ -90,8 +86,9 @@ class Sources:
         if fresh[True]:
             parts.append(f"{fresh[True]} variables initialized at random")
         console.say(f"Weights: {'; '.join(parts)}")
-        if counts and fresh[False]:
-            console.notice(f"{fresh[False]} optimizer slots were not stored, and start fresh.")
+        asked_for = (self.wanted.keys() & set(variables)) - set(weights)
+        if absent := asked_for - self.stored.keys():
+            console.notice(f"{len(absent)} optimizer slots were not stored, and start fresh.")
         if self.renamed:
             console.notice("Layer norms were matched between their 2019 names and today's.")
 
@@ -101,14 +98,41 @@ class Sources:
         return sorted(n for n in weights.shapes.keys() - taken - {STEP} if not _SLOT.search(n))
 
     def values(
-        self, variables: Mapping[str, Variable], seed: int
+        self,
+        variables: Mapping[str, Variable],
+        initializers: Mapping[str, Initializer] | None = None,
+        seed: int = 0,
     ) -> Iterator[tuple[str, np.ndarray]]:
         """One at a time, so that the host never holds the whole model."""
         for name, variable in variables.items():
             if name in self.stored:
                 yield name, self.stored[name].weights.read(self.stored[name].name)
             else:
-                yield name, _initial_value(name, variable, seed)
+                assert initializers is not None
+                yield name, initial_value(name, variable, initializers[name], seed)
+
+    def placed(
+        self,
+        mesh: DeviceMesh,
+        variables: Mapping[str, Variable],
+        initializers: Mapping[str, Initializer] | None = None,
+        seed: int = 0,
+    ) -> dict[str, Any]:
+        """The variables on the mesh. Of an Orbax checkpoint, each host reads only its shards."""
+        arrays: dict[str, Any] = {}
+        for checkpoint in dict.fromkeys(source.weights for source in self.stored.values()):
+            if isinstance(checkpoint, OrbaxCheckpoint):
+                names = {
+                    stored: name
+                    for name, (weights, stored) in self.stored.items()
+                    if weights is checkpoint and name in variables
+                }
+                wanted = {stored: mesh.abstract(variables[name]) for stored, name in names.items()}
+                arrays |= {names[n]: value for n, value in checkpoint.read_sharded(wanted).items()}
+        rest = {name: variable for name, variable in variables.items() if name not in arrays}
+        for name, value in self.values(rest, initializers, seed):
+            arrays[name] = mesh.put(value, variables[name])
+        return arrays
 
     def _shape(self, variable: str) -> tuple[int, ...]:
         weights, name = self.stored[variable]
@@ -119,19 +143,7 @@ class Sources:
         return {dim for (dim, size), stored in pairs if size != stored} == {"vocab"}
 
 
-def _initial_value(name: str, variable: Variable, seed: int) -> np.ndarray:
-    initializer = variable.initializer
-    if initializer is None:  # tf.get_variable's default.
-        is_float = tf.as_dtype(variable.dtype).is_floating
-        initializer = tf1.glorot_uniform_initializer if is_float else tf1.zeros_initializer
-    if isinstance(initializer, type):
-        initializer = initializer()
-    if isinstance(initializer, tf1.zeros_initializer):
-        return np.zeros(variable.shape, np.float32)
-    # Seeded by name, so that a weight does not depend on the mesh or on the other weights.
-    tf.random.set_seed(zlib.crc32(name.encode()) << 31 | seed)
-    dtype = tf.float32 if tf.as_dtype(variable.dtype).is_floating else tf.as_dtype(variable.dtype)
-    with blame_input(f"The initializer of {name} failed"):
-        return np.asarray(
-            initializer(variable.shape, dtype=dtype) if callable(initializer) else initializer
-        )
+def from_one(weights: Weights, variables: Iterable[str]) -> VariableSources:
+    sources = VariableSources()
+    sources.take(weights, {name: name for name in variables})
+    return sources

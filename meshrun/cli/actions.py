@@ -1,56 +1,95 @@
-"""What each command does with its flags."""
+"""What each command does with its flags.
+
+Each imports only what it needs, and as late as it can: the libraries take seconds to load, and
+where only jobs are run, gin and TensorFlow are not installed.
+"""
 
 import argparse
+import contextlib
 import dataclasses
+import importlib
 import json
+import os
 import shlex
 import sys
 from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
 
-from meshrun import console
-from meshrun import demo as demo_data
-from meshrun.cli import model_api, shorthand
-from meshrun.config.gin_files import MESHRUN_GIN
+from meshrun import console, job_files, quiet, storage, versions
+from meshrun.checkpoints.directory import JOB_FOLDER
 from meshrun.data import line_output
 from meshrun.data.line_output import STANDARD_OUTPUT
 from meshrun.data.text_lines import STANDARD_INPUT
+from meshrun.devices import specs
 from meshrun.errors import UsageError
-from meshrun.modes import dispatch, inference_setup
-from meshrun.modes import evaluate as evaluate_mode
-from meshrun.modes import export as export_mode
-from meshrun.modes import plan as plan_mode
-from meshrun.modes import predict as predict_mode
-from meshrun.modes import score as score_mode
-from meshrun.modes import train as train_mode
-from meshrun.modes.session import open_session
+from meshrun.launch import from_job
 
 Flags = argparse.Namespace
 Command = Sequence[str]
+_WITHOUT_TENSORFLOW = ("report", "doctor", "predict", "score", "evaluate")
+
+
+def act(action: str, flags: Flags, command: Command) -> None:
+    is_job = getattr(flags, "job", None)
+    if not (is_job or action in _WITHOUT_TENSORFLOW or versions.can_prepare()):
+        raise UsageError(
+            "This needs TensorFlow, Mesh-TF, t5 and gin. Install all of meshrun (in its folder: "
+            "pip install .), or run `meshrun prepare` elsewhere and `meshrun train --job` here."
+        )
+    wants_estimator = versions.has_estimator() or getattr(flags, "engine", None) == "estimator"
+    if wants_estimator and action not in ("report", "doctor"):
+        _with_estimator(action, flags, command)  # That environment's jax cannot run the rest.
+    else:
+        globals()[action](flags, command)
 
 
 def original(flags: Flags, command: Command) -> None:
+    from meshrun.cli import model_api, shorthand
+    from meshrun.launch.original import dispatch
+
     model_api.report_unread(flags)
     request = shorthand.training_request(flags, command)
     if flags.use_model_api:
+        _with_tensorflow("meshrun.mtf_model")
         model_api.run(flags, request)
         return
-    with open_session(dataclasses.replace(request, use_saved_config=False)) as session:
-        dispatch.run_configured_mode(session)
+    request = dataclasses.replace(request, use_saved_config=False)
+    dispatch.run_mode(dispatch.configured_mode(request), request)
 
 
 def train(flags: Flags, command: Command) -> None:
-    with open_session(shorthand.training_request(flags, command)) as session:
-        train_mode.train(session)
+    if flags.job:
+        from_job.train(flags.job, _given(flags), command)
+        return
+    from meshrun.cli import shorthand
+    from meshrun.launch import ordinary
+
+    ordinary.train(shorthand.training_request(flags, command))
+
+
+def prepare(flags: Flags, command: Command) -> None:
+    from meshrun.cli import shorthand
+    from meshrun.launch import prepare_command
+
+    prepare_command.prepare(shorthand.training_request(flags, command), flags.job_dir, flags.target)
 
 
 def plan(flags: Flags, command: Command) -> None:
+    from meshrun.cli import shorthand
+    from meshrun.launch import early_checks
+
     request = dataclasses.replace(shorthand.training_request(flags, command), needs_weights=False)
-    with console.stdout_reserved(bool(flags.json)), open_session(request) as session:
-        planned = plan_mode.plan(session, flags.target, bool(flags.estimate))
-        facts = plan_mode.facts(planned)
-        plan_mode.show(planned, facts)
+    target = specs.parse_target(flags.target) if flags.target else None
+    early_checks.check(request)
+    from meshrun.launch import plan as planning
+
+    with console.stdout_reserved(bool(flags.json)):
+        planned = planning.plan(request, target, bool(flags.estimate), bool(flags.save_program))
+        facts = planning.facts(planned)
+        planning.show(planned, facts)
         if flags.save_program:
-            plan_mode.save_program(planned, flags.save_program)
+            planning.save_program(planned, flags.save_program)
     if flags.json:
         print(json.dumps(facts, indent=2))
     if not facts["fits"]:
@@ -60,65 +99,138 @@ def plan(flags: Flags, command: Command) -> None:
 def predict(flags: Flags, command: Command) -> None:
     if flags.input_file == STANDARD_INPUT and sys.stdin.isatty():
         raise UsageError("There is nothing to predict from. Give --input_file, or pipe lines in.")
-    with (
-        console.stdout_reserved(flags.output_file == STANDARD_OUTPUT),
-        open_session(shorthand.inference_request(flags, command)) as session,
-    ):
-        predict_mode.predict(session, flags.input_file, flags.output_file)
+    with _trained_model("predict", flags, command, [flags.input_file], False) as trained:
+        from meshrun.infer.predict import predict_file
+
+        predict_file(trained, flags.input_file, flags.output_file)
 
 
 def score(flags: Flags, command: Command) -> None:
-    with (
-        console.stdout_reserved(flags.output_file == STANDARD_OUTPUT),
-        open_session(shorthand.inference_request(flags, command)) as session,
-    ):
-        score_mode.score(session, flags.input_file, flags.target_file, flags.output_file)
+    files = list(filter(None, [flags.input_file, flags.target_file]))
+    with _trained_model("score", flags, command, files, not flags.target_file) as trained:
+        from meshrun.infer.score import score_file
+
+        score_file(trained, flags.input_file, flags.target_file, flags.output_file)
 
 
 def evaluate(flags: Flags, command: Command) -> None:
-    with (
-        console.stdout_reserved(flags.output_file == STANDARD_OUTPUT),
-        open_session(shorthand.inference_request(flags, command)) as session,
-    ):
-        if flags.eval_file:
-            records = evaluate_mode.evaluate_file(session, flags.eval_file, flags.output_file)
-        else:
-            records = evaluate_mode.evaluate_tasks(session)
-        if flags.output_file:
-            line_output.write_lines(flags.output_file, map(line_output.json_line, records))
+    if flags.eval_file:
+        with _trained_model("eval", flags, command, flags.eval_file, True) as trained:
+            from meshrun.infer.evaluate import evaluate_files
+
+            records = evaluate_files(trained, flags.eval_file)
+    elif flags.job or not versions.can_prepare():
+        raise UsageError(
+            "A task needs all of meshrun, and no --job. Use --eval_file, or install it."
+        )
+    else:
+        from meshrun.cli import shorthand
+        from meshrun.launch.original import dispatch
+
+        with console.stdout_reserved(flags.output_file == STANDARD_OUTPUT):
+            records = dispatch.run_mode("eval", shorthand.inference_request(flags, command, "eval"))
+    if flags.output_file:
+        line_output.write_lines(flags.output_file, map(line_output.json_line, records))
 
 
 def export(flags: Flags, command: Command) -> None:
-    request = shorthand.inference_request(flags, command, "run.export_checkpoint_step")
-    with open_session(request) as session:
-        export_mode.export(session, flags.export_dir, flags.format)
+    from meshrun.cli import shorthand
+    from meshrun.launch import early_checks
+
+    request = shorthand.inference_request(flags, command, "export")
+    early_checks.check(request)
+    _with_tensorflow("meshrun.launch.export").export(request, flags.export_dir, flags.format)
 
 
 def report(flags: Flags, command: Command) -> None:
-    from meshrun.html_report import page  # The plotting library is slow to import.
+    from meshrun.report import page
 
     page.write([*flags.model_dirs, *flags.model_dir], flags.output_file)
 
 
+def doctor(flags: Flags, command: Command) -> None:
+    from meshrun.telemetry.doctor import examine
+
+    examine(flags.cpu_devices, lambda: _with_tensorflow("meshrun.compat"))
+
+
 def demo(flags: Flags, command: Command) -> None:
+    from meshrun import demo as demo_data
+    from meshrun.cli import shorthand
+    from meshrun.config.gin_files import MESHRUN_GIN
+    from meshrun.launch import ordinary
+
     request = shorthand.request_from(flags, command)
     folder = flags.model_dir or "demo_model"
-    request = dataclasses.replace(
-        request,
-        model_dir=folder,
-        gin_files=[str(MESHRUN_GIN / "demo.gin"), *request.gin_files],
-    )
-    with open_session(request) as session:
-        train_mode.train(session)
+    files = [str(MESHRUN_GIN / "demo.gin"), *request.gin_files]
+    request = dataclasses.replace(request, model_dir=folder, gin_files=files)
+    ordinary.train(request)
     console.say("\nNow predicting, on dates that it has not seen.")
-    request = dataclasses.replace(request, gin_files=[], gin_params=[], use_saved_config=True)
-    with open_session(request) as session:
-        run = inference_setup.set_up(session, "predict", only_one=True)
+    request = dataclasses.replace(
+        request, mode="predict", gin_files=[], gin_params=[], use_saved_config=True
+    )
+    with ordinary.trained_model(request) as trained:
         inputs, targets = zip(*demo_data.held_out_pairs()[:8], strict=True)
-        for _ in run.each_checkpoint():
-            predictions = [texts[0] for texts in run.model.predict(inputs)]
+        for _ in trained.each_checkpoint():
+            predictions = [texts[0] for texts in trained.model.predict(inputs)]
             console.say("")
             console.table(
                 zip(inputs, predictions, targets, strict=True), ["input", "prediction", "answer"]
             )
     console.say(f"\nTo see the run as a web page: meshrun report {shlex.quote(folder)}")
+
+
+@contextlib.contextmanager
+def _trained_model(
+    mode: str, flags: Flags, command: Command, files: Sequence[str], reads_pairs: bool
+) -> Any:
+    if flags.output_file:
+        line_output.check_destination(flags.output_file, files)
+    with console.stdout_reserved(flags.output_file == STANDARD_OUTPUT):
+        if flags.job or not versions.can_prepare():
+            folder = flags.job or _job_in(flags.model_dir)
+            opened = from_job.trained_model(
+                folder, mode, _given(flags), command, files, reads_pairs
+            )
+        else:
+            from meshrun.cli import shorthand
+            from meshrun.launch import ordinary
+
+            request = shorthand.inference_request(flags, command, mode, files)
+            opened = ordinary.trained_model(request, reads_pairs)
+        with opened as trained:
+            yield trained
+
+
+def _job_in(model_dir: str | None) -> str:
+    folder = os.path.join(model_dir or "", JOB_FOLDER)
+    if not (model_dir and storage.is_file(os.path.join(folder, job_files.MANIFEST))):
+        raise UsageError(
+            "Without TensorFlow, this needs a job: give the --model_dir of a run that used one, or "
+            "--job. `meshrun prepare` makes one where all of meshrun is installed."
+        )
+    return folder
+
+
+def _with_estimator(action: str, flags: Flags, command: Command) -> None:
+    from meshrun.cli import model_api, shorthand
+    from meshrun.launch.original import dispatch
+
+    is_plain = not (getattr(flags, "use_model_api", False) or getattr(flags, "job", None))
+    if action not in ("train", "original") or not is_plain:
+        raise UsageError("The estimator engine runs `meshrun train` and run.mode only. Use those.")
+    request, mode = shorthand.training_request(flags, command), "train"
+    if action == "original":
+        model_api.report_unread(flags)
+        request = dataclasses.replace(request, use_saved_config=False)
+        mode = dispatch.configured_mode(request)
+    _with_tensorflow("meshrun.estimator.engine").run(request, mode)
+
+
+def _with_tensorflow(module: str) -> ModuleType:
+    with quiet.importing():
+        return importlib.import_module(module)
+
+
+def _given(flags: Flags) -> dict[str, Any]:
+    return {name: value for name, value in vars(flags).items() if value is not None and value != []}

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from meshrun.config import options
+from meshrun import console, settings
 from meshrun.errors import UsageError, suggest
 from meshrun.layout.precision import DTYPES
 
@@ -25,7 +25,18 @@ class Parser(argparse.ArgumentParser):
             name = unknown[0].partition("=")[0]
             hint = suggest(name, self._option_string_actions)
             raise UsageError(f"{self.prog} has no flag {name}.{hint} See `{self.prog} --help`.")
+        self._warn_of_repeats(arguments)
         return flags
+
+    def _warn_of_repeats(self, arguments: Sequence[str]) -> None:
+        """argparse would keep the last in silence, and the other file would never be read."""
+        names = [argument.partition("=")[0] for argument in arguments]
+        for name in ("--input_file", "--target_file"):
+            if names.count(name) > 1:
+                with console.stdout_reserved():  # It may be about to carry predictions.
+                    console.warn(
+                        f"Only the last {name} is read. A pattern such as 'a/*.txt' names several."
+                    )
 
     def _from_absl(self, argument: str) -> str:
         """The original's flags may also be written -flag and, for switches, --noflag."""
@@ -71,19 +82,21 @@ def add_switch(add: Callable[..., Any], name: str, text: str) -> None:
     add(name, type=_truth, nargs="?", const=True, metavar="BOOL", help=text)
 
 
-def add_options(parser: Parser, *groups: str) -> None:
+def add_settings(parser: Parser, *groups: str) -> None:
     """The flag of each of meshrun's own settings in these groups."""
     for group in groups:
         add = parser.add_argument_group(group).add_argument
-        for name, field in options.FIELDS.items():
+        for name, field in settings.FIELDS.items():
             rules = field.metadata
             if rules["group"] != group:
                 continue
             text = rules["help"] + (f" (default: {field.default})" if field.default else "")
-            if rules["kind"] is bool:
+            if rules["type"] is bool:
                 add_switch(add, f"--{name}", text)
+            elif rules["type"] is tuple:
+                add(f"--{name}", action="append", help=text)
             else:
-                add(f"--{name}", type=rules["kind"], choices=rules.get("choices"), help=text)
+                add(f"--{name}", type=rules["type"], choices=rules.get("choices"), help=text)
 
 
 def add_common(parser: Parser) -> None:
@@ -107,7 +120,7 @@ def add_common(parser: Parser) -> None:
     add("--batch_size", type=count, help="sequences in a batch, over all devices")
     add("--input_sequence_length", type=count, metavar="N", help="tokens in a row of inputs")
     add("--target_sequence_length", type=count, metavar="N", help="tokens in a row of targets")
-    add_options(parser, "run", "devices")
+    add_settings(parser, "run", "devices")
     parser.add_argument("--precision", choices=DTYPES, help="of activations")
     add_verbose(parser)
 
@@ -124,7 +137,7 @@ def add_training(parser: Parser) -> None:
     parser.add_argument(
         "--learning_rate", type=amount, help="a constant rate (default with --pretrained: 0.001)"
     )
-    add_options(parser, "training", "validation", "profiling", "files")
+    add_settings(parser, "training", "objective", "validation", "profiling", "files")
 
 
 def add_checkpoint(parser: Parser) -> None:
@@ -149,8 +162,8 @@ def add_predict(parser: Parser) -> None:
     parser.add_argument(
         "--output_file", default="-", help="text or .jsonl (default: standard output)"
     )
-    parser.add_argument("--encoding", help=options.FIELDS["encoding"].metadata["help"])
-    add_options(parser, "predictions")
+    parser.add_argument("--encoding", help=settings.FIELDS["encoding"].metadata["help"])
+    add_settings(parser, "predictions")
 
 
 def add_score(parser: Parser) -> None:
@@ -159,22 +172,22 @@ def add_score(parser: Parser) -> None:
     parser.add_argument(
         "--output_file", default="-", help="one score a line (default: standard output)"
     )
-    add_options(parser, "files")
+    add_settings(parser, "files")
 
 
 def add_eval(parser: Parser) -> None:
     data = parser.add_mutually_exclusive_group(required=True)
-    data.add_argument("--eval_file", help="a file of pairs")
+    data.add_argument("--eval_file", action="append", help="a file of pairs; may be repeated")
     data.add_argument("--mixture_or_task", help="a seqio task or mixture")
     parser.add_argument("--eval_split", help="of the task (default: validation)")
     parser.add_argument("--output_file", help="where to write the metrics as JSON")
-    add_options(parser, "files")
+    add_settings(parser, "objective", "files")
 
 
 def add_export(parser: Parser) -> None:
     parser.add_argument("--export_dir", required=True, help="a new folder")
-    formats = ("saved_model", "scoring", "huggingface")
-    text = "a SavedModel that predicts (default) or scores, or a Hugging Face folder"
+    formats = ("saved_model", "scoring", "huggingface", "bundle")
+    text = "a SavedModel that predicts (default) or scores, Hugging Face's, or the original's"
     parser.add_argument("--format", choices=formats, default=formats[0], help=text)
 
 
@@ -192,13 +205,27 @@ def add_model_api(parser: Parser) -> None:
         *("input_file", "target_file", "output_file", "export_dir", "tpu_topology", "tpu_job_name"),
     ):
         add(f"--{name}", metavar="TEXT")
-    add_options(parser, "predictions")
+    add_settings(parser, "predictions")
+
+
+def add_job(parser: Parser) -> None:
+    parser.add_argument("--job", metavar="JOB_DIR", help="run what `meshrun prepare` wrote")
+
+
+def add_prepare(parser: Parser) -> None:
+    parser.usage = "%(prog)s JOB_DIR [flags]"
+    parser.add_argument("job_dir", metavar="JOB_DIR", help="where to write the job")
+    _add_target(parser)
+
+
+def _add_target(parser: Parser) -> None:
+    parser.add_argument(
+        "--target", help="such as v4-32, v5litepod-16, 8xH100 or cpu (default: this machine)"
+    )
 
 
 def add_plan(parser: Parser) -> None:
-    parser.add_argument(
-        "--target", help="such as v4-32, v5litepod-16 or 8xH100 (default: this machine)"
-    )
+    _add_target(parser)
     parser.add_argument("--save_program", metavar="FILE", help="write the step for tools/replay.py")
     add_switch(
         parser.add_argument, "--estimate", "do not run the TPU compiler, which takes minutes"

@@ -2,45 +2,57 @@
 
 import argparse
 import dataclasses
-import functools
-import importlib
 import os
 import sys
 import traceback
 from collections.abc import Callable, Sequence
 
-from meshrun import __version__, hosts
-from meshrun.cli import flags, huge_pages, quiet
+from meshrun import __version__, hosts, quiet
+from meshrun.cli import actions, flags, huge_pages
 from meshrun.errors import MeshrunError, StoppedError, UsageError, suggest, summarize
+from meshrun.launch import builder
 
 
 @dataclasses.dataclass(frozen=True)
 class Command:
     summary: str
     add_flags: Sequence[Callable[[flags.Parser], None]]
-    action: str  # A function of meshrun.cli.actions, which is slow to import.
+    action: str  # A function of meshrun.cli.actions.
 
 
 _DECODING = [flags.add_checkpoint, flags.add_search, flags.add_common]
 COMMANDS = {
     "demo": Command("train a tiny model on bundled data", [flags.add_common], "demo"),
-    "train": Command("train or fine-tune a model", [flags.add_training, flags.add_common], "train"),
+    "train": Command(
+        "train or fine-tune a model", [flags.add_job, flags.add_training, flags.add_common], "train"
+    ),
+    "prepare": Command(
+        "write a training job that runs on jax alone, here or elsewhere",
+        [flags.add_prepare, flags.add_training, flags.add_search, flags.add_common],
+        "prepare",
+    ),
     "plan": Command(
         "see what a training command needs, before renting devices",
         [flags.add_plan, flags.add_training, flags.add_common],
         "plan",
     ),
-    "predict": Command("predict from lines of text", [flags.add_predict, *_DECODING], "predict"),
+    "predict": Command(
+        "predict from lines of text", [flags.add_predict, flags.add_job, *_DECODING], "predict"
+    ),
     "score": Command(
         "score targets given inputs",
-        [flags.add_score, flags.add_checkpoint, flags.add_common],
+        [flags.add_score, flags.add_job, flags.add_checkpoint, flags.add_common],
         "score",
     ),
     "eval": Command(
-        "measure a model on a file or a task", [flags.add_eval, *_DECODING], "evaluate"
+        "measure a model on a file or a task",
+        [flags.add_eval, flags.add_job, *_DECODING],
+        "evaluate",
     ),
     "export": Command(
-        "write a SavedModel or a Hugging Face folder", [flags.add_export, *_DECODING], "export"
+        "write a SavedModel, a Hugging Face folder or a bundle",
+        [flags.add_export, *_DECODING],
+        "export",
     ),
     "report": Command("draw one run, or several, as an HTML page", [flags.add_report], "report"),
     "doctor": Command(
@@ -55,6 +67,7 @@ _ORIGINAL = Command(
 def launch() -> int:
     """The program's entry. Unlike `main`, it takes the process for its own."""
     huge_pages.restart_with_them()
+    builder.allow_child_process()
     return main()
 
 
@@ -64,7 +77,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         command, parsed = _parse(arguments or ["--help"])
         verbose = bool(parsed.verbose)
-        _act(command, parsed, arguments)
+        quiet.silence(verbose)
+        actions.act(command.action, parsed, ["meshrun", *arguments])
     except KeyboardInterrupt:
         return _fail("interrupted", 130)
     except Exception as error:
@@ -80,24 +94,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
             f"error: another host may have died: {summarize(error)}. Run again to resume.", 1
         )
     return 0
-
-
-def _act(command: Command, parsed: argparse.Namespace, arguments: list[str]) -> None:
-    """Imports as late as it can: the libraries take seconds, and may be what is broken."""
-    load = functools.partial(quiet.load_libraries, bool(parsed.verbose))
-    if command.action == "doctor":
-        quiet.silence(bool(parsed.verbose))
-        importlib.import_module("meshrun.reports.doctor").examine(parsed.cpu_devices, load)
-        return
-    load()
-    has_estimator = importlib.import_module("meshrun.compat").HAS_ESTIMATOR
-    if has_estimator or getattr(parsed, "engine", None) == "estimator":
-        # That environment's jax cannot run the rest.
-        importlib.import_module("meshrun.cli.estimator_action").run(
-            command.action, parsed, arguments
-        )
-    else:
-        getattr(importlib.import_module("meshrun.cli.actions"), command.action)(parsed, arguments)
 
 
 def _fail(message: str, code: int, is_shared: bool = False) -> int:

@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from meshrun.config import options
+from meshrun import settings, storage
 from meshrun.config.origin import CHOSEN, Origin, Source
 from meshrun.config.request import Request
 from meshrun.config.statements import Assignment, Reference
@@ -19,7 +19,7 @@ _BINDINGS = {
     "temperature": "Bitransformer.decode.temperature",
     "keep_top_k": "Bitransformer.decode.sampling_keep_top_k",
     "max_decode_length": "Bitransformer.decode.max_decode_length",
-    **{name: options.PREFIX + name for name in options.FIELDS},
+    **{name: settings.PREFIX + name for name in settings.FIELDS},
 }
 
 
@@ -32,6 +32,11 @@ def request_from(flags: argparse.Namespace, command: Sequence[str]) -> Request:
     bindings = [
         from_flag(flag, name, given[flag]) for flag, name in _BINDINGS.items() if flag in given
     ]
+    if flags.t5_tfds_data_dir:
+        folder = storage.absolute(flags.t5_tfds_data_dir)
+        bindings.append(from_flag("t5_tfds_data_dir", "meshrun/tfds_data_dir", folder))
+    if folders := list(map(storage.absolute, flags.additional_task_cache_dirs)):
+        bindings.append(from_flag("additional_task_cache_dirs", "meshrun/task_cache_dirs", folders))
     return Request(
         model_dir=flags.model_dir,
         pretrained=given.get("pretrained"),
@@ -40,13 +45,11 @@ def request_from(flags: argparse.Namespace, command: Sequence[str]) -> Request:
         flags=bindings,
         gin_location_prefix=flags.gin_location_prefix,
         module_import=flags.module_import,
-        tfds_data_dir=flags.t5_tfds_data_dir,
-        task_cache_dirs=flags.additional_task_cache_dirs,
         deprecated_gin_references=flags.additional_deprecated_gin_references,
         skip_unknown=bool(flags.skip_all_gin_unknowns),
         lengths=(flags.input_sequence_length, flags.target_sequence_length),
         tpu_job_name=given.get("tpu_job_name"),
-        command=["meshrun", *command],
+        command=command,
     )
 
 
@@ -65,8 +68,9 @@ def training_request(flags: argparse.Namespace, command: Sequence[str]) -> Reque
 
 
 def inference_request(
-    flags: argparse.Namespace, command: Sequence[str], selection: str = "run.eval_checkpoint_step"
+    flags: argparse.Namespace, command: Sequence[str], mode: str, files: Sequence[str] = ()
 ) -> Request:
+    selection = "run.export_checkpoint_step" if mode == "export" else "run.eval_checkpoint_step"
     request = request_from(flags, command)
     bindings = list(request.flags)
     if flags.checkpoint_step is not None:
@@ -83,4 +87,11 @@ def inference_request(
         Assignment(selection, -1, CHOSEN),
         Assignment("run.dataset_split", "validation", CHOSEN),
     ]
-    return dataclasses.replace(request, defaults=defaults, flags=bindings, use_saved_config=True)
+    return dataclasses.replace(
+        request,
+        mode=mode,
+        data_files=files,
+        defaults=defaults,
+        flags=bindings,
+        use_saved_config=True,
+    )

@@ -18,6 +18,7 @@ from meshrun.config.statements import Assignment, Import, Macro, Reference, leav
 from meshrun.errors import UsageError, blame_input, suggest, summarize
 
 _MACRO = "gin.macro"
+LIBRARIES = ("mesh_tensorflow", "t5", "seqio", "tensorflow", "gin", "meshrun")
 _IMPORT_FIX = "If your own module defines it, name that module with --module_import."
 
 
@@ -52,9 +53,12 @@ class Bindings:
         self._skip_unknown = skip_unknown
         self._table: dict[Key, Binding] = {}
         self._read: set[Key] = set()
+        self._imports: list[str] = []
+        self._is_frozen = False
         self.skipped: list[str] = []
 
     def apply(self, statement: Assignment | Import) -> None:
+        self._require_unfrozen()
         if isinstance(statement, Import):
             self._import(statement)
             return
@@ -80,8 +84,34 @@ class Bindings:
     def bind(self, name: str, value: Any, origin: Origin) -> None:
         self.apply(Assignment(name, value, origin))
 
-    def unbind(self, name: str) -> None:
-        self._remove(Key.of(name))
+    def freeze(self) -> None:
+        self._is_frozen = True
+
+    def _require_unfrozen(self) -> None:
+        if self._is_frozen:
+            raise RuntimeError("The config is frozen. Settle this while it is being built.")
+
+    @contextlib.contextmanager
+    def overridden(self, values: Mapping[str, Any]) -> Iterator[None]:
+        """Shows gin's own readers these values for a while. The frozen table is untouched."""
+        before = {owner: dict(bound) for owner, bound in gin_state._CONFIG.items()}
+        try:
+            for name, value in values.items():
+                gin.bind_parameter(tuple(Key.of(name)), map_leaves(value, _to_gin))
+            yield
+        finally:
+            gin_state._CONFIG.clear()
+            gin_state._CONFIG.update(before)
+
+    def uses_only_libraries(self) -> bool:
+        """False if the user's own Python is imported, configured or referred to."""
+        modules = list(self._imports)
+        for key, binding in self._table.items():
+            modules.append(gin_state._REGISTRY[key.selector].wrapped.__module__)
+            for leaf in leaves(binding.value):
+                is_reference = isinstance(leaf, gin_state.ConfigurableReference)
+                modules += [leaf.configurable.wrapped.__module__] if is_reference else []
+        return all(module.partition(".")[0] in LIBRARIES for module in modules)
 
     def is_bound(self, name: str) -> bool:
         return Key.of(name) in self._table
@@ -179,6 +209,7 @@ class Bindings:
             raise UsageError(
                 f"{statement.origin}: cannot import {statement.module}: {summarize(error)}. {fix}"
             ) from error
+        self._imports.append(statement.module)
         gin.parse_config(f"import {statement.module}")  # So that a saved config lists it.
 
     def _drop_saved_scoped_copies(self, key: Key) -> None:

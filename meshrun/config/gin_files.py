@@ -7,8 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from meshrun import storage
-from meshrun.compat import mtf_utils, t5
+from meshrun import storage, versions
 from meshrun.config.bindings import Bindings, empty_gin_config
 from meshrun.config.origin import Origin, Source
 from meshrun.config.statements import Assignment, Import, Include, parse
@@ -17,8 +16,9 @@ from meshrun.errors import UsageError, suggest
 _PACKAGE = Path(__file__).resolve().parent.parent
 # Inside the package in a wheel, beside it in a checkout.
 MESHRUN_GIN = _PACKAGE / "gin" if (_PACKAGE / "gin").is_dir() else _PACKAGE.parent / "gin"
-T5_GIN = Path(t5.models.__file__).parent / "gin"
-MTF_GIN = Path(mtf_utils.__file__).parent / "gin"
+# Found without importing their packages, which would take seconds.
+T5_GIN = Path(str(versions.folder_of("t5")), "models", "gin")
+MTF_GIN = Path(str(versions.folder_of("mesh_tensorflow")), "transformer", "gin")
 DEFAULTS = str(MTF_GIN / "defaults.gin")
 _WRITTEN_BY_GIN = re.compile(r"^# Parameters for [\w./]+:\s*\n# ={20}", re.MULTILINE)
 

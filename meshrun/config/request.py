@@ -9,7 +9,9 @@ from meshrun.config.statements import Assignment
 @dataclasses.dataclass(frozen=True)
 class Request:
     model_dir: str | None
+    mode: str = "train"  # Or "predict", "score", "eval" or "export".
     pretrained: str | None = None
+    data_files: Sequence[str] = ()  # What a command other than training reads.
     use_saved_config: bool = False  # Start from the model directory's operative config.
     needs_weights: bool = True  # A plan does without, and opens only what is on this machine.
     # These four are applied in this order, after the saved or pretrained settings.
@@ -20,10 +22,12 @@ class Request:
 
     gin_location_prefix: Sequence[str] = ()
     module_import: Sequence[str] = ()
-    tfds_data_dir: str | None = None
-    task_cache_dirs: Sequence[str] = ()
     deprecated_gin_references: Sequence[str] = ()
     skip_unknown: bool = False
     lengths: tuple[int | None, int | None] = (None, None)  # Of inputs and targets, from flags.
     tpu_job_name: str | None = None
-    command: Sequence[str] = ()
+    command: Sequence[str] = ()  # Empty for a call from Python.
+
+    @property
+    def trains(self) -> bool:
+        return self.mode == "train"

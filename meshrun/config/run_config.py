@@ -9,10 +9,9 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from meshrun import settings
 from meshrun.compat import learning_rate_schedules, mtf, mtf_utils
-from meshrun.config import options
 from meshrun.config.bindings import Bindings
-from meshrun.config.options import Options
 from meshrun.errors import UsageError, blame_input, suggest
 
 MODEL_TYPES = ("bitransformer", "lm", "delimited_lm", "aligned", "bi_student_teacher")
@@ -22,7 +21,6 @@ BATCH_METHODS = (
     "sequences_per_replica",
     "tokens_per_replica",
 )
-MICROBATCH_TOKENS = "serialize_num_microbatches.tokens_per_microbatch_per_replica"
 
 
 def is_count(value: Any, least: int = 1) -> bool:
@@ -30,23 +28,22 @@ def is_count(value: Any, least: int = 1) -> bool:
 
 
 class RunConfig:
-    def __init__(self, bindings: Bindings, model_dir: str | None) -> None:
+    def __init__(self, bindings: Bindings) -> None:
         self.bindings = bindings
-        self.model_dir = model_dir
-        self._check_option_names()
-        self.options = Options(
+        self._check_setting_names()
+        self.settings = settings.Settings(
             **{
-                name: options.checked(name, bindings.peek(key), bindings.origin(key))
-                for name in options.FIELDS
-                if bindings.is_bound(key := options.PREFIX + name)
+                name: settings.checked(name, bindings.peek(key), bindings.origin(key))
+                for name in settings.FIELDS
+                if bindings.is_bound(key := settings.PREFIX + name)
             }
         )
-        self.use_options("run", "devices", "internal")
+        self.use_settings("run", "devices", "internal")
 
-    def use_options(self, *groups: str) -> None:
+    def use_settings(self, *groups: str) -> None:
         """Declares that this run reads these groups of meshrun's own settings."""
-        used = [name for name, f in options.FIELDS.items() if f.metadata["group"] in groups]
-        self.bindings.mark_read(*(options.PREFIX + name for name in used))
+        used = [name for name, f in settings.FIELDS.items() if f.metadata["group"] in groups]
+        self.bindings.mark_read(*(settings.PREFIX + name for name in used))
 
     def value(self, name: str, default: Any, is_valid: Callable[[Any], Any], expected: str) -> Any:
         value = self.bindings.get(name, default)
@@ -189,8 +186,8 @@ class RunConfig:
         with blame_input(f"{name} should be {expected}"):
             return ",".join(f"{first}:{second}" for first, second in pairs)
 
-    def _check_option_names(self) -> None:
-        known = [options.PREFIX + name for name in options.FIELDS]
+    def _check_setting_names(self) -> None:
+        known = [settings.PREFIX + name for name in settings.FIELDS]
         for key, binding in self.bindings.items():
-            if str(key).startswith(options.PREFIX) and str(key) not in known:
+            if str(key).startswith(settings.PREFIX) and str(key) not in known:
                 raise UsageError(f"{binding.origin}: no setting {key}.{suggest(str(key), known)}")

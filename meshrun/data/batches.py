@@ -31,6 +31,8 @@ class TrainingData(Protocol):
         `size` counts the rows of all hosts, and each batch holds this host's share of them.
         """
 
+    def close(self) -> None: ...
+
 
 def prefetched(items: Iterator[Item], depth: int = 2) -> Generator[Item, None, None]:
     """Makes items on another thread, a few ahead of their use."""

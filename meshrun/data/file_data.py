@@ -1,21 +1,43 @@
 """Training batches from the user's files: seeded, packed, and resumable at any point."""
 
-import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from meshrun import console, hosts
-from meshrun.data import packing, statistics
+from meshrun.data import objectives, packing, statistics
 from meshrun.data.batches import Batch
 from meshrun.data.objectives import Objective
+from meshrun.data.pairs import ReadOptions
 from meshrun.data.token_store import TokenStore
+from meshrun.data.vocabulary import Vocabularies
+from meshrun.settings import Settings
 
 # Examples are shuffled and packed within windows of blocks drawn from all over the files.
 _WINDOW_TOKENS = 2**19
 _MIN_WINDOW_BLOCKS = 16
+
+
+def tokenized(
+    paths: Sequence[str], objective: str, vocabularies: Vocabularies, settings: Settings
+) -> TokenStore:
+    used = list(vocabularies) if objective == "pairs" else [vocabularies.targets]
+    return TokenStore(paths, used, ReadOptions.of(settings))
+
+
+def open_files(
+    paths: Sequence[str],
+    objective: str,
+    lengths: Mapping[str, int],
+    vocabularies: Vocabularies,
+    settings: Settings,
+    epochs: int | None = None,
+) -> "FileData":
+    make_examples = objectives.named(objective, lengths, vocabularies.targets, settings)
+    store = tokenized(paths, objective, vocabularies, settings)
+    return FileData(store, lengths, settings.seed, make_examples, epochs)
 
 
 class FileData:
@@ -43,22 +65,31 @@ class FileData:
     def is_text(self) -> bool:
         return self._objective is not None
 
-    def first_rows_of(self, other: TokenStore, count: int) -> packing.Features:
-        """Up to `count` rows of other files, made in the same way, and the same every time."""
-        return FileData(other, self.lengths, 0, self._objective)._window(0, 0).features(0, count)
+    def every_row(self) -> Iterator[packing.Features]:
+        """One epoch, a window at a time."""
+        for window in range(self._windows):
+            packed = self._window(0, window)
+            yield packed.features(0, len(packed.rows))
 
     def describe(self) -> dict[str, Any]:
         sample = self._window(0, 0).features(0, 1024)
         return statistics.describe(self._store.summary, self.lengths, sample, self.is_text)
 
-    def steps_for_epochs(self, size: int) -> int:
-        """How many batches hold every example exactly `epochs` times."""
-        windows = itertools.product(range(self._epochs or 0), range(self._windows))
-        rows = max(hosts.gather(sum(len(self._window(*window).rows) for window in windows)))
-        return math.ceil(rows * hosts.share().count / size)
+    def steps_left(self, size: int, position: dict[str, Any] | None = None) -> int:
+        """How many batches from `position` on complete the epochs."""
+        epoch, window, row = self._start(position)
+        windows = range(epoch * self._windows + window, (self._epochs or 0) * self._windows)
+        rows = sum(len(self._window(*divmod(number, self._windows)).rows) for number in windows)
+        most = max(0, *hosts.gather(rows - row))
+        return math.ceil(most * hosts.share().count / size)
+
+    def close(self) -> None:
+        self._store.close()
 
     def batches(self, size: int, position: dict[str, Any] | None) -> Iterator[Batch]:
         epoch, window, row = self._start(position)
+        if position and position.get("order") != self._order_id:
+            console.notice("The data or its order has changed, so the current epoch starts over.")
         size //= hosts.share().count
         parts: list[packing.Features] = []
         missing = size
@@ -91,7 +122,6 @@ class FileData:
             return 0, 0, 0
         if position.get("order") == self._order_id:
             return position["epoch"], position["window"], position["row"]
-        console.notice("The data or its order has changed, so the current epoch starts over.")
         return position.get("epoch", 0), 0, 0
 
     def _window(self, epoch: int, window: int) -> packing.PackedRows:

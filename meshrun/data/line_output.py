@@ -36,8 +36,7 @@ def line_writer(
 
         def write(values: Iterable[object]) -> None:
             file.write("".join(f"{one_line(value)}\n" for value in values).encode())
-            if storage.is_local(path):  # On gs://, a flush uploads the whole file again.
-                file.flush()
+            file.flush()
 
         yield write
 
@@ -45,7 +44,7 @@ def line_writer(
 def check_destination(path: str, inputs: Iterable[str]) -> None:
     if path != STANDARD_OUTPUT and any(_is_same_file(path, other) for other in inputs):
         raise UsageError(f"The output {path} would overwrite an input. Name another file.")
-    if storage.gfile.isdir(path):
+    if storage.is_folder(path):
         raise UsageError(f"The output {path} is a folder. Name a file.")
 
 

@@ -1,16 +1,28 @@
 """Turns plain text into training examples."""
 
+import itertools
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import numpy as np
 
-from meshrun.compat import t5, tf
+from meshrun import philox
 from meshrun.data.token_store import Examples
+from meshrun.data.vocabulary import Vocabulary
 from meshrun.errors import UsageError
+from meshrun.settings import Settings
 
 # From documents in a shuffled order to examples.
 Objective = Callable[[Examples, np.ndarray, np.random.Generator], Examples]
+
+
+def named(
+    name: str, lengths: Mapping[str, int], vocabulary: Vocabulary, settings: Settings
+) -> Objective | None:
+    """None for "pairs", which are examples already."""
+    if name == "span_corruption":
+        noise = (settings.noise_density, settings.mean_noise_span_length)
+        return span_corruption(lengths, vocabulary, *noise)
+    return language_model(lengths["targets"]) if name == "lm" else None
 
 
 def language_model(length: int) -> Objective:
@@ -23,13 +35,29 @@ def language_model(length: int) -> Objective:
     return cut
 
 
+def span_corruption_lengths(
+    input_length: int, noise_density: float, mean_span: float
+) -> tuple[int, int]:
+    """The most tokens of text whose corrupted inputs fit, and the length of their targets."""
+
+    def corrupted(tokens: int) -> tuple[int, int]:
+        noise = round(tokens * noise_density)
+        sentinels_and_eos = round(noise / mean_span) + 1
+        return tokens - noise + sentinels_and_eos, noise + sentinels_and_eos
+
+    tokens = next(n for n in itertools.count(input_length) if corrupted(n)[0] > input_length) - 1
+    inputs, targets = corrupted(tokens)
+    if noise_density == 0.5 and targets > inputs:  # t5 makes the two lengths equal here.
+        return tokens - 1, targets - 1
+    return tokens, targets
+
+
 def span_corruption(
-    lengths: Mapping[str, int], vocabulary: Any, noise_density: float, mean_span: float
+    lengths: Mapping[str, int], vocabulary: Vocabulary, noise_density: float, mean_span: float
 ) -> Objective:
-    """T5's pre-training objective, with t5's own noise and sentinels."""
-    steps = t5.data.preprocessors
-    chunk_length, target_length = steps.random_spans_helper(
-        lengths["inputs"], noise_density, mean_span, 1, 1, verbose=False
+    """T5's pre-training objective. Given the same seeds, t5's functions corrupt the same spans."""
+    chunk_length, target_length = span_corruption_lengths(
+        lengths["inputs"], noise_density, mean_span
     )
     if target_length > lengths["targets"]:
         raise UsageError(
@@ -44,20 +72,45 @@ def span_corruption(
             f"{vocabulary.extra_ids}. Raise --extra_ids."
         )
 
-    @tf.function(input_signature=[tf.TensorSpec([None], tf.int32), tf.TensorSpec([2, 2], tf.int32)])
-    def corrupt(tokens: Any, seeds: Any) -> tuple[Any, Any]:
-        mask = steps.random_spans_noise_mask(tf.size(tokens), noise_density, seeds, mean_span)
-        return (
-            steps.noise_span_to_unique_sentinel(tokens, mask, vocabulary, seeds),
-            steps.nonnoise_span_to_unique_sentinel(tokens, mask, vocabulary, seeds),
-        )
-
     def examples(documents: Examples, order: np.ndarray, random: np.random.Generator) -> Examples:
         chunks = _chunks(np.concatenate(_documents(documents, order)), chunk_length)
         seeds = random.integers(2**31, size=(len(chunks), 2, 2), dtype=np.int32)
-        return Examples.of([[ids.numpy() for ids in pair] for pair in map(corrupt, chunks, seeds)])
+        draws = philox.stateless_uniform(seeds.reshape(-1, 2), max(2, chunk_length))
+        pairs = []
+        for ids, (for_noise, for_text) in zip(
+            chunks, draws.reshape(len(chunks), 2, -1), strict=True
+        ):
+            is_noise = _noise_mask(len(ids), noise_density, mean_span, for_noise, for_text)
+            pairs.append([_with_sentinels(ids, m, vocabulary.size) for m in (is_noise, ~is_noise)])
+        return Examples.of(pairs)
 
     return examples
+
+
+def _noise_mask(
+    length: int, density: float, mean_span: float, for_noise: np.ndarray, for_text: np.ndarray
+) -> np.ndarray:
+    """Stretches of text and of noise in turn, cut where the uniform draws say."""
+    padded = max(length, 2)
+    # In float32, as t5 rounds them.
+    noise = int(np.clip(np.round(np.float32(padded) * np.float32(density)), 1, padded - 1))
+    spans = max(1, int(np.round(np.float32(noise) / np.float32(mean_span))))
+    stretches = [_split(padded - noise, spans, for_text), _split(noise, spans, for_noise)]
+    return np.repeat(np.tile([False, True], spans), np.stack(stretches, axis=1).ravel())[:length]
+
+
+def _split(total: int, parts: int, draws: np.ndarray) -> np.ndarray:
+    """`parts` numbers that add up to `total`, each at least 1 if there is enough."""
+    is_cut = np.argsort(draws[: total - 1], kind="stable") < parts - 1
+    sizes = np.diff([0, *(np.flatnonzero(is_cut) + 1), total])
+    return np.pad(sizes, (0, parts - len(sizes)))
+
+
+def _with_sentinels(ids: np.ndarray, is_hidden: np.ndarray, vocabulary_size: int) -> np.ndarray:
+    """Each hidden stretch becomes one sentinel, counting down from the last id."""
+    starts_stretch = is_hidden & ~np.pad(is_hidden, (1, 0))[:-1]
+    replaced = np.where(starts_stretch, vocabulary_size - np.cumsum(starts_stretch), ids)
+    return replaced[starts_stretch | ~is_hidden]
 
 
 def _documents(documents: Examples, order: np.ndarray) -> list[np.ndarray]:

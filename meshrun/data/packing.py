@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from meshrun.data.token_store import Examples
+from meshrun.data.vocabulary import EOS
 
-EOS = 1
 # Rows that stay open to a later, shorter example. More packs little tighter, and is slower.
 _OPEN_ROWS = 16
 

@@ -9,6 +9,7 @@ from meshrun import console
 from meshrun.data import tables
 from meshrun.data.text_lines import Line, read_lines
 from meshrun.errors import UsageError, suggest
+from meshrun.settings import Settings
 
 INPUT_NAMES = ("input", "source", "src", "prompt", "question", "text", "document", "article")
 TARGET_NAMES = ("target", "tgt", "output", "completion", "response", "answer", "label", "summary")
@@ -25,6 +26,10 @@ class ReadOptions:
     encoding: str | None = None
     skip_bad_rows: bool = False
 
+    @classmethod
+    def of(cls, settings: Settings) -> "ReadOptions":
+        return cls(**{name: getattr(settings, name) for name in vars(cls())})
+
 
 @dataclasses.dataclass(frozen=True)
 class _Columns:
@@ -37,8 +42,9 @@ class _Columns:
 class ExampleReader:
     """Reads files, and keeps notes of all that it inferred or skipped."""
 
-    def __init__(self, options: ReadOptions) -> None:
+    def __init__(self, options: ReadOptions, most_lines: int | None = None) -> None:
         self._options = options
+        self._most_lines = most_lines
         self._notes: dict[str, None] = {}
         self._bad_rows: list[str] = []
         self.skipped = 0
@@ -59,7 +65,8 @@ class ExampleReader:
         return self._table_pairs(path, is_csv=name.endswith(".csv"))
 
     def _lines(self, path: str) -> Iterator[Line]:
-        return read_lines(path, self._options.encoding, self._note)
+        lines = read_lines(path, self._options.encoding, self._note)
+        return itertools.islice(lines, self._most_lines)
 
     def _note(self, message: str) -> None:
         self._notes[message] = None

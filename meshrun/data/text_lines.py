@@ -2,15 +2,15 @@
 
 import codecs
 import gzip
+import hashlib
 import io
 import re
 import sys
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from meshrun import storage
-from meshrun.compat import tf
 from meshrun.errors import UsageError, summarize
 
 STANDARD_INPUT = "-"
@@ -39,25 +39,27 @@ class Line(NamedTuple):
     text: str
 
 
-def expand(patterns: str | list[str] | tuple[str, ...]) -> list[str]:
+def expand(patterns: str | Sequence[str]) -> list[str]:
     """The files that paths or glob patterns name, in a fixed order."""
     paths = []
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
         if storage.is_file(pattern):  # Even if its name looks like a pattern.
             paths.append(pattern)
             continue
-        if storage.gfile.isdir(pattern):
+        if storage.is_folder(pattern):
             raise UsageError(
                 f"{pattern} is a folder. Name a file, or a pattern like '*.tsv' in it."
             )
-        try:
-            matches = sorted(filter(storage.is_file, storage.gfile.glob(pattern)))
-        except tf.errors.OpError:
-            matches = []
+        matches = storage.files_matching(pattern)
         if not matches:
             raise UsageError(f"No file matches {pattern}. Check the path.")
         paths += matches
     return paths
+
+
+def content_id(paths: Sequence[str]) -> str:
+    """Equal for files with the same bytes, wherever they lie."""
+    return hashlib.sha256(b"".join(map(storage.digest, paths))).hexdigest()
 
 
 def open_binary(path: str) -> io.BufferedReader:
@@ -65,7 +67,7 @@ def open_binary(path: str) -> io.BufferedReader:
         return io.BufferedReader(_Raw(sys.stdin.buffer.read), _PEEK_BYTES)
     if not storage.is_file(path):
         raise UsageError(f"{path} is not a file. Check the path.")
-    return io.BufferedReader(_Raw(storage.gfile.GFile(path, "rb").read), _PEEK_BYTES)
+    return io.BufferedReader(_Raw(storage.open_binary(path).read), _PEEK_BYTES)
 
 
 def read_lines(
@@ -87,7 +89,7 @@ def read_lines(
             if not line.isascii():
                 line = guesser.mend(line, number).removeprefix("\ufeff")
             yield Line(number, line.rstrip("\r\n"))
-    except (tf.errors.OpError, OSError, EOFError, zlib.error, UnicodeError) as error:
+    except (OSError, EOFError, zlib.error, UnicodeError) as error:
         raise UsageError(
             f"Cannot read {path} after line {number}: {summarize(error)}. "
             "Check that the file is whole and readable, and name any rare --encoding."

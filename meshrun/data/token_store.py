@@ -22,7 +22,8 @@ import numpy as np
 from tqdm import tqdm
 
 from meshrun import cache, console, hosts, storage
-from meshrun.data import pairs, tables, text_lines, vocabulary
+from meshrun.data import pairs, tables, text_lines
+from meshrun.data.vocabulary import Vocabulary
 from meshrun.errors import MeshrunError, UsageError
 
 BLOCK_EXAMPLES = 64
@@ -51,21 +52,21 @@ class Examples:
 
 class TokenStore:
     def __init__(
-        self, paths: Sequence[str], vocabularies: Sequence[Any], options: pairs.ReadOptions
+        self, paths: Sequence[str], vocabularies: Sequence[Vocabulary], options: pairs.ReadOptions
     ) -> None:
         """With two vocabularies the files hold pairs; with one, plain text."""
         self.features = len(vocabularies)
-        self.content_id = _content_id(paths)
+        self.content_id = text_lines.content_id(paths)
         recipe = [
             self.content_id,
             paths,
             options,
             hosts.share(),
-            *map(vocabulary.identity, vocabularies),
+            *(words.identity for words in vocabularies),
         ]
         for reader in (pairs, tables, text_lines):  # A mended reader must read again.
             recipe.append(Path(str(reader.__file__)).read_bytes())
-        self._path = cache.folder("tokens") / hashlib.sha256(repr(recipe).encode()).hexdigest()
+        self._path = cache.folder("tokens") / hashlib.sha256(ascii(recipe).encode()).hexdigest()
         if not self._open():
             _tokenize(paths, vocabularies, options, self._path)
             cache.trim("tokens", keep=self._path)
@@ -111,13 +112,11 @@ class TokenStore:
         return False
 
 
-def _content_id(paths: Sequence[str]) -> str:
-    digests = [hashlib.file_digest(text_lines.open_binary(p), "sha256").digest() for p in paths]
-    return hashlib.sha256(b"".join(digests)).hexdigest()
-
-
 def _tokenize(
-    paths: Sequence[str], vocabularies: Sequence[Any], options: pairs.ReadOptions, destination: Path
+    paths: Sequence[str],
+    vocabularies: Sequence[Vocabulary],
+    options: pairs.ReadOptions,
+    destination: Path,
 ) -> None:
     reader = pairs.ExampleReader(options)
     read = reader.pairs if len(vocabularies) == 2 else reader.texts
@@ -156,7 +155,7 @@ def _chunks(examples: Iterator[tuple[str, ...]]) -> Iterator[list[tuple[str, ...
 
 
 class _Writer:
-    def __init__(self, file: IO[bytes], vocabularies: Sequence[Any]) -> None:
+    def __init__(self, file: IO[bytes], vocabularies: Sequence[Vocabulary]) -> None:
         self._file, self._vocabularies = file, vocabularies
         self._index = bytearray()
         self._histograms = [collections.Counter[int]() for _ in vocabularies]
@@ -169,10 +168,9 @@ class _Writer:
         self.examples += len(chunk)
         columns = []
         for feature, words in enumerate(self._vocabularies):
-            ids = vocabulary.encode(words, [example[feature] for example in chunk])
+            ids = words.encode([example[feature] for example in chunk])
             self._histograms[feature].update(map(len, ids))
-            unknown: Any = getattr(words, "unk_id", None)
-            self._unknown += sum(row.count(unknown) for row in ids)
+            self._unknown += sum(row.count(words.unk_id) for row in ids)
             columns.append(ids)
         encoded = list(zip(*columns, strict=True))
         for start in range(0, len(encoded), BLOCK_EXAMPLES):

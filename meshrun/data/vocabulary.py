@@ -1,116 +1,117 @@
-"""Opens, checks, saves and applies seqio vocabularies."""
+"""SentencePiece and byte vocabularies, with the ids that seqio gives."""
 
+import functools
 import hashlib
 import os
-import uuid
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
-from meshrun import storage
-from meshrun.compat import seqio
-from meshrun.errors import UsageError, blame_input
+import sentencepiece
+from sentencepiece import sentencepiece_model_pb2
 
-BYTES = "bytes"
-RECORD = "vocabulary.json"
-SENTENCEPIECE = "spiece.model"
-T5_EXTRA_IDS = 100
+from meshrun.errors import UsageError
+from meshrun.job import Blob, VocabularySpec
+
+PAD, EOS = 0, 1
+_BYTE_OFFSET = 3  # After padding, EOS and unknown.
+
+
+class Vocabulary(Protocol):
+    size: int  # With the extra ids, which come last.
+    extra_ids: int
+    unk_id: int
+    identity: str  # Equal for vocabularies that are known to tokenize alike.
+    spec: VocabularySpec | None  # None for a kind that cannot be saved.
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]: ...
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text up to the first EOS."""
+
+
+class SentencePieces:
+    def __init__(self, model_file: bytes, extra_ids: int) -> None:
+        self.spec: VocabularySpec | None = VocabularySpec(Blob(model_file), extra_ids)
+        model = sentencepiece_model_pb2.ModelProto.FromString(model_file)
+        self.pieces = [entry.piece for entry in model.pieces]
+        for number in reversed(range(extra_ids)):  # The first sentinel is the last id.
+            kind = model.SentencePiece.USER_DEFINED
+            model.pieces.add(piece=f"▁<extra_id_{number}>", score=0.0, type=kind)
+        self.model_with_extra_ids: bytes = model.SerializeToString()
+        self._tokenizer = sentencepiece.SentencePieceProcessor()
+        self._tokenizer.LoadFromSerializedProto(self.model_with_extra_ids)
+        self.size = len(model.pieces)
+        self.extra_ids = extra_ids
+        self.unk_id: int = self._tokenizer.unk_id()
+        self.identity = hashlib.sha256(self.model_with_extra_ids).hexdigest()
+        check_special_ids(self._tokenizer.pad_id(), self._tokenizer.eos_id())
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        return list(self._tokenizer.encode(list(texts), num_threads=os.cpu_count()))
+
+    def decode(self, ids: Sequence[int]) -> str:
+        # The model's table is rounded up, so it can give ids that stand for nothing.
+        known = [token if token < self.size else self.unk_id for token in before_eos(ids)]
+        return str(self._tokenizer.decode_ids(known))
+
+
+class Bytes:
+    def __init__(self, extra_ids: int = 0) -> None:
+        self.spec: VocabularySpec | None = VocabularySpec(None, extra_ids)
+        self.size = _BYTE_OFFSET + 256 + extra_ids
+        self.extra_ids = extra_ids
+        self.unk_id = 2
+        self.identity = f"bytes+{extra_ids}"
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        return [[byte + _BYTE_OFFSET for byte in text.encode()] for text in texts]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        values = (token - _BYTE_OFFSET for token in before_eos(ids))
+        return bytes(value for value in values if 0 <= value < 256).decode(errors="ignore")
 
 
 class Vocabularies(NamedTuple):
-    inputs: Any
-    targets: Any
+    inputs: Vocabulary
+    targets: Vocabulary
 
     @classmethod
-    def of(cls, value: Any) -> "Vocabularies":
-        """From Mesh-TF's form: one vocabulary, or a pair."""
-        return cls(*value) if isinstance(value, tuple) else cls(value, value)
+    def shared(cls, vocabulary: Vocabulary) -> "Vocabularies":
+        return cls(vocabulary, vocabulary)
 
     @property
-    def for_mesh_tf(self) -> Any:
-        return self.inputs if self.inputs is self.targets else tuple(self)
+    def is_shared(self) -> bool:
+        return self.inputs.identity == self.targets.identity
 
-    def check(self) -> None:
-        for vocabulary in self:
-            with blame_input("Cannot load the vocabulary", "Name a local one with --vocabulary."):
-                pad, eos = getattr(vocabulary, "pad_id", 0), getattr(vocabulary, "eos_id", 1)
-            if isinstance(vocabulary, seqio.SentencePieceVocabulary):
-                pad = vocabulary.tokenizer.pad_id()  # seqio answers 0 whatever the file says.
-            if (pad, eos) != (0, 1):
-                raise UsageError(
-                    f"The vocabulary has pad id {pad} and EOS id {eos}, but Mesh-TF's models "
-                    "need 0 and 1. Train it with --pad_id=0 --eos_id=1 --unk_id=2 --bos_id=-1."
-                )
+    @property
+    def specs(self) -> tuple[VocabularySpec, VocabularySpec] | None:
+        inputs, targets = self.inputs.spec, self.targets.spec
+        return (inputs, targets) if inputs and targets else None
 
+    def tokenize_like(self, other: "Vocabularies") -> bool:
+        """Sentinels come after the pieces, so their number does not change how text is split."""
 
-def sentencepiece(path: str, extra_ids: int) -> Any:
-    if not storage.is_file(path):
-        raise UsageError(f"The vocabulary {path} does not exist. Check the path.")
-    vocabulary = seqio.SentencePieceVocabulary(path, extra_ids)
-    with blame_input(f"{path} is not a SentencePiece model", "Name a .model file."):
-        vocabulary.load_model()
-    return vocabulary
+        def pieces(vocabulary: Vocabulary) -> object:
+            return getattr(vocabulary, "pieces", type(vocabulary))
+
+        return list(map(pieces, self)) == list(map(pieces, other))
 
 
-def load(folder: str) -> Vocabularies | None:
-    """The vocabularies that a run saved in this folder."""
-    path = os.path.join(folder, RECORD)
-    if not storage.is_file(path):
-        return None
-    record = storage.read_json(path)
-
-    def opened(entry: dict[str, Any]) -> Any:
-        if entry["file"] is None:
-            return seqio.ByteVocabulary(entry["extra_ids"])
-        return sentencepiece(os.path.join(folder, entry["file"]), entry["extra_ids"])
-
-    with blame_input(f"{path} is damaged", "Name the vocabulary with --vocabulary."):
-        if record["inputs"] == record["targets"]:
-            return Vocabularies.of(opened(record["inputs"]))
-        return Vocabularies(opened(record["inputs"]), opened(record["targets"]))
+@functools.lru_cache(maxsize=4)
+def from_spec(spec: VocabularySpec) -> Vocabulary:
+    if spec.sentencepiece is None:
+        return Bytes(spec.extra_ids)
+    return SentencePieces(spec.sentencepiece.content, spec.extra_ids)
 
 
-def can_save(vocabularies: Vocabularies) -> bool:
-    return all(
-        type(v) in (seqio.SentencePieceVocabulary, seqio.ByteVocabulary) for v in vocabularies
-    )
+def check_special_ids(pad: int | None, eos: int | None) -> None:
+    if (pad, eos) != (PAD, EOS):
+        raise UsageError(
+            f"The vocabulary has pad id {pad} and EOS id {eos}, but Mesh-TF's models "
+            "need 0 and 1. Train it with --pad_id=0 --eos_id=1 --unk_id=2 --bos_id=-1."
+        )
 
 
-def save(vocabularies: Vocabularies, folder: str) -> None:
-    is_shared = identity(vocabularies.inputs) == identity(vocabularies.targets)
-    record = {}
-    for feature, vocabulary in vocabularies._asdict().items():
-        name, extra_ids = None, vocabulary.extra_ids
-        if isinstance(vocabulary, seqio.SentencePieceVocabulary):
-            name = SENTENCEPIECE if is_shared else f"{feature}.{SENTENCEPIECE}"
-            content, extra_ids = sentencepiece_file(vocabulary)
-            storage.write(os.path.join(folder, name), content)
-        record[feature] = {"file": name, "extra_ids": extra_ids}
-    storage.write_json(os.path.join(folder, RECORD), record)
-
-
-def sentencepiece_file(vocabulary: Any) -> tuple[bytes, int]:
-    """A model file, and the extra ids to add to it, that together make this vocabulary."""
-    if vocabulary._normalizer_spec_overrides or not vocabulary._reverse_extra_ids:
-        return vocabulary.sp_model, 0
-    return storage.read_bytes(vocabulary.sentencepiece_model_file), vocabulary.extra_ids
-
-
-def identity(vocabulary: Any) -> str:
-    """Equal for vocabularies that are known to tokenize alike."""
-    if type(vocabulary) is seqio.SentencePieceVocabulary:
-        return hashlib.sha256(vocabulary.sp_model).hexdigest()
-    if type(vocabulary) is seqio.ByteVocabulary:
-        return f"bytes+{vocabulary.extra_ids}"
-    return uuid.uuid4().hex
-
-
-def encode(vocabulary: Any, texts: Sequence[str]) -> list[list[int]]:
-    if type(vocabulary) is seqio.SentencePieceVocabulary:
-        return list(vocabulary.tokenizer.encode(list(texts), num_threads=os.cpu_count()))
-    return [list(vocabulary.encode(text)) for text in texts]
-
-
-def decode(vocabulary: Any, ids: Sequence[int]) -> str:
-    """The text up to the first EOS."""
-    kept = [int(token) for token in ids]
-    return str(vocabulary.decode(kept[: kept.index(1)] if 1 in kept else kept))
+def before_eos(ids: Sequence[int]) -> list[int]:
+    tokens = [int(token) for token in ids]
+    return tokens[: tokens.index(EOS)] if EOS in tokens else tokens

@@ -2,10 +2,11 @@
 
 import contextlib
 import dataclasses
+import logging
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -17,12 +18,16 @@ from meshrun.devices.specs import Target
 from meshrun.errors import PlacementError, UsageError, summarize
 
 ACCELERATORS = ("tpu", "gpu")
+_PLUGIN_LOGGER = "jax._src.xla_bridge"
 _DEVICE_NAME = re.compile(r"(?:.*/)?(?:device:)?(cpu|gpu|tpu):(\d+)", re.IGNORECASE)
 # Split devices take turns on the cores, so one can wait long for another.
 _CPU_COLLECTIVE_FLAGS = (
     "--xla_cpu_collective_call_warn_stuck_timeout_seconds=3600 "
     "--xla_cpu_collective_call_terminate_timeout_seconds=7200"
 )
+
+
+_started_platforms: list[str] | None = None  # jax starts once in a process.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,6 +134,7 @@ def parse_names(names: Sequence[str]) -> tuple[str, list[int]]:
 
 def _start(host: hardware.Host, wanted: str, cpu_count: int | None) -> str:
     """Starts the runtime if it is not running. Returns an accelerator's complaint, if any."""
+    global _started_platforms
     if "xla_cpu_collective" not in os.environ.get("XLA_FLAGS", ""):
         os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {_CPU_COLLECTIVE_FLAGS}"
     if not jax.config.values[
@@ -147,13 +153,38 @@ def _start(host: hardware.Host, wanted: str, cpu_count: int | None) -> str:
         for kind, platform in accelerators.items()
         if wanted in ("auto", kind) and host.count(kind) and not _is_ruled_out(host, kind)
     ]
+    if _started_platforms is not None and not set(platforms) <= set(_started_platforms):
+        return "an earlier call in this process chose the CPU, and jax starts only once"
+    _started_platforms = platforms
     jax.config.update("jax_platforms", ",".join([*platforms, "cpu"]))
+    with _plugin_failures() as failures:
+        try:
+            jax.devices()
+        except RuntimeError as error:
+            jax.config.update("jax_platforms", "cpu")
+            failures.append(summarize(error))
+    return failures[0].rstrip(".") if failures else ""
+
+
+@contextlib.contextmanager
+def _plugin_failures() -> Iterator[list[str]]:
+    """jax only logs why a plugin did not load, and then raises that its backend is unknown."""
+    failures: list[str] = []
+
+    def keep_reason(record: logging.LogRecord) -> bool:
+        if record.exc_info and record.exc_info[1]:
+            failures.append(summarize(record.exc_info[1]))
+        return record.levelno >= shown_from
+
+    logger = logging.getLogger(_PLUGIN_LOGGER)
+    level, shown_from = logger.level, logger.getEffectiveLevel()
+    logger.setLevel(min(shown_from, logging.ERROR))
+    logger.addFilter(keep_reason)
     try:
-        jax.devices()
-    except RuntimeError as error:
-        jax.config.update("jax_platforms", "cpu")
-        return summarize(error)
-    return ""
+        yield failures
+    finally:
+        logger.removeFilter(keep_reason)
+        logger.setLevel(level)
 
 
 def _is_ruled_out(host: hardware.Host, kind: str) -> bool:
@@ -181,7 +212,9 @@ def _cpus(count: int | None) -> tuple[Any, ...]:
 
 def _missing(host: hardware.Host, kind: str, was_asked: bool, failure: str, strict: bool) -> None:
     cause = host.why_unusable(kind) or (
-        f"{failure or 'it did not start'}. Check the driver, and start a new process."
+        f"{failure}. Mend that, and start a new process."
+        if failure
+        else "it did not start. Check the driver, and start a new process."
     )
     if was_asked:
         message = f"A {kind.upper()} was asked for, but {cause}"

@@ -66,7 +66,21 @@ def peak_flops(device_kind: str) -> float | None:
     return next((c.peak_flops for c in chips if re.fullmatch(c.kinds, device_kind)), None)
 
 
+def target_name(target: Target) -> str | None:
+    """What --target calls these devices; None for hardware that is not in the tables."""
+    if target.platform == "cpu":
+        return "cpu" if target.count == 1 else f"{target.count}xCPU"
+    for name, chip in (TPUS | GPUS).items():
+        if re.fullmatch(chip.kinds, target.kind):
+            if name in TPUS:
+                return f"{name}-{target.count // chip.devices_per_chip * chip.named_per_chip}"
+            return f"{target.count}x{name}"
+    return None
+
+
 def parse_target(name: str) -> Target:
+    if cpu := re.fullmatch(r"(?:([1-9]\d*)x)?cpu", name.lower()):
+        return Target("cpu", "cpu", int(cpu[1] or 1), None, False, int(cpu[1] or 1))
     tpu = re.fullmatch(r"(v\d[ep]?)-([1-9]\d*)", name.lower().replace("v5litepod", "v5e"))
     gpu = re.fullmatch(r"(?:([1-9]\d*)X)?([A-Z]\d+)(?:-([1-9]\d*)GB?)?", name.upper())
     if tpu and tpu[1] in TPUS:
@@ -79,7 +93,7 @@ def parse_target(name: str) -> Target:
         )
     raise UsageError(
         f"Unknown target {name!r}. Name a TPU ({', '.join(TPUS)}) like v4-32 or v5litepod-16, "
-        f"or GPUs ({', '.join(GPUS)}) like 8xH100 or 4xV100-32GB."
+        f"GPUs ({', '.join(GPUS)}) like 8xH100 or 4xV100-32GB, or cpu."
     )
 
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from meshrun.compat import tf1
-from meshrun.reports.metrics import MetricsFile
-from meshrun.reports.progress import Progress
+from meshrun.telemetry.metrics import MetricsFile
+from meshrun.telemetry.progress import Progress
 
 
 class TraceHook(tf1.train.SessionRunHook):

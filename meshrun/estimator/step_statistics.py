@@ -8,7 +8,7 @@ import numpy as np
 
 from meshrun import console
 from meshrun.layout.mesh import MeshLayout
-from meshrun.reports.trace import Activity
+from meshrun.telemetry.trace import Activity
 
 _PRODUCTS = ("MatMul", "BatchMatMul", "BatchMatMulV2", "Einsum")
 _DEVICE = re.compile(r"device:(CPU|GPU|TPU):(\d+)$")

@@ -26,3 +26,7 @@ def microbatch_count(batch_per_replica: int, longest: int, tokens_per_microbatch
         return 1
     limit = max(1, tokens_per_microbatch // longest)
     return batch_per_replica // max(d for d in divisors(batch_per_replica) if d <= limit)
+
+
+def round_up(number: int, multiple: int) -> int:
+    return number + -number % multiple

@@ -25,7 +25,7 @@ def parts(
         layers[layer].append(mesh.shard_bytes(tensor, is_state=False))
     outside = sum(layers.pop("", []))
     largest = max(map(sum, layers.values()), default=0)
-    # Recomputation keeps what each layer hands to the next. A decoder's cache is about as large.
+    # Recomputation keeps what each layer hands to the next. A KV cache is about as large.
     keeps_all = footprint.gradients and not recompute
     kept = sum(sum(sizes) if keeps_all else sizes[-1] for sizes in layers.values())
     activations = _KEPT[platform] * (kept + _WORKING_LAYERS * largest) + outside

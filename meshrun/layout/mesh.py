@@ -16,7 +16,7 @@ _STATE_DIMENSION = "d_model"  # Every large weight has it, and the usual rules l
 class MeshLayout:
     axes: Dims
     rules: Rules  # Pairs of a tensor dimension and the mesh axis that splits it.
-    shard_state: bool = False  # Weights and slots are split over the batch axis too.
+    shard_state: bool = False  # Weights and slots are split over the batch axis too (FSDP).
 
     @property
     def size(self) -> int:
@@ -56,8 +56,8 @@ class MeshLayout:
 
     def can_shard_state(self, shapes: Iterable[Dims]) -> bool:
         sizes = {size for dims in shapes for name, size in dims if name == _STATE_DIMENSION}
-        is_free = self.parts("batch") > 1 and self.axis_of(_STATE_DIMENSION) is None
-        return is_free and all(size % self.parts("batch") == 0 for size in sizes)
+        has_room = self.parts("batch") > 1 and self.axis_of(_STATE_DIMENSION) is None
+        return has_room and all(size % self.parts("batch") == 0 for size in sizes)
 
     def obstacle(self, shapes: Iterable[Dims]) -> str | None:
         """Why tensors of these shapes cannot be laid out on this mesh; None if they can."""

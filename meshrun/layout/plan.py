@@ -28,7 +28,7 @@ class Plan:
 
 
 @dataclasses.dataclass(frozen=True)
-class Demand:
+class PlanRequest:
     """What the user and the hardware fix. None leaves the choice to the planner."""
 
     device_count: int
@@ -54,26 +54,26 @@ class Demand:
         return [mesh for mesh in meshes if limit % (mesh.size // mesh.axes[0][1]) == 0]
 
 
-def make_plan(demand: Demand, footprint: Footprint) -> Plan:
+def make_plan(request: PlanRequest, footprint: Footprint) -> Plan:
     """The first candidate that fits; if none does, the smallest, marked so."""
-    candidates = list(_candidates(demand, footprint))
+    candidates = list(_candidates(request, footprint))
     first = candidates[0]
-    if demand.too_large:
-        failed = demand.too_large
+    if request.too_large:
+        failed = request.too_large
         smaller = [plan for plan in candidates if plan.estimated_bytes < failed.estimated_bytes]
         if not smaller:
             return dataclasses.replace(failed, fits=False)
         candidates = smaller
-    budget = demand.memory_budget
+    budget = request.memory_budget
     fitting = [plan for plan in candidates if budget is None or plan.estimated_bytes <= budget]
     plan = fitting[0] if fitting else min(candidates, key=lambda plan: plan.estimated_bytes)
-    return dataclasses.replace(plan, fits=bool(fitting), reason=_reason(demand, first, plan))
+    return dataclasses.replace(plan, fits=bool(fitting), reason=_reason(request, first, plan))
 
 
-def advice(demand: Demand, footprint: Footprint, plan: Plan) -> str:
+def advice(request: PlanRequest, footprint: Footprint, plan: Plan) -> str:
     """What would fit, for a job that does not."""
-    free = dataclasses.replace(
-        demand,
+    unbound = dataclasses.replace(
+        request,
         batch=("sequences_per_batch", plan.batch_size),
         mesh_shape=None,
         tokens_per_microbatch=None,
@@ -81,15 +81,15 @@ def advice(demand: Demand, footprint: Footprint, plan: Plan) -> str:
         shard_state=None,
         too_large=None,
     )
-    count = free.device_count * (2 if demand.too_large else 1)
+    count = unbound.device_count * (2 if request.too_large else 1)
     while count <= _MOST_DEVICES:
         try:
-            better = make_plan(dataclasses.replace(free, device_count=count), footprint)
+            better = make_plan(dataclasses.replace(unbound, device_count=count), footprint)
         except UsageError:  # The batch or the model does not divide so far.
             break
         if better.fits:
             layout = f"'{better.mesh}' and microbatches of {better.microbatch_size}"
-            if count == free.device_count:
+            if count == unbound.device_count:
                 return f"It would fit with the layout left to meshrun: {layout}."
             return f"It would fit on {count} such devices, with {layout}."
         count *= 2
@@ -110,66 +110,72 @@ def refusal(mesh: MeshLayout, shapes: frozenset[Dims]) -> str:
     )
 
 
-def _candidates(demand: Demand, footprint: Footprint) -> Iterator[Plan]:
+def _candidates(request: PlanRequest, footprint: Footprint) -> Iterator[Plan]:
     """From the fastest to the most frugal."""
-    meshes = demand.meshes()
+    meshes = request.meshes()
     batch = batching.global_batch(
-        demand.batch, demand.longest, meshes[0].replicas, demand.batch_is_exact
+        request.batch, request.longest, meshes[0].replicas, request.batch_is_exact
     )
-    if batch % demand.outer_batch:
+    if batch % request.outer_batch:
         raise UsageError(
-            f"outer_batch_size {demand.outer_batch} does not divide the batch of {batch}. "
+            f"outer_batch_size {request.outer_batch} does not divide the batch of {batch}. "
             "Change one of them."
         )
-    inner = batch // demand.outer_batch
-    shapes = footprint.shapes | {(("outer_batch", demand.outer_batch), ("batch", inner))}
+    inner = batch // request.outer_batch
+    shapes = footprint.shapes | {(("outer_batch", request.outer_batch), ("batch", inner))}
     working = [mesh for mesh in meshes if not mesh.obstacle(shapes)]
     if not working:
         raise UsageError(refusal(meshes[0], shapes))
     # With both the mesh and the microbatches bound, the user has laid the job out.
-    is_free = demand.mesh_shape is None or demand.tokens_per_microbatch is None or demand.too_large
+    may_choose = (
+        request.mesh_shape is None or request.tokens_per_microbatch is None or request.too_large
+    )
 
     def choices(bound: bool | None, is_possible: bool) -> list[bool]:
         return (
-            [bound] if bound is not None else [False, True] if is_free and is_possible else [False]
+            [bound]
+            if bound is not None
+            else [False, True]
+            if may_choose and is_possible
+            else [False]
         )
 
     is_training = bool(footprint.gradients)
     for shard_state, recompute, mesh in itertools.product(
-        choices(demand.shard_state, True),
-        choices(demand.recompute, is_training and not footprint.has_experts),
+        choices(request.shard_state, True),
+        choices(request.recompute, is_training and not footprint.has_experts),
         working,
     ):
         laid_out = dataclasses.replace(
             mesh, shard_state=shard_state and mesh.can_shard_state(shapes)
         )
-        for count in _microbatch_counts(demand, inner // mesh.parts("batch")):
+        for count in _microbatch_counts(request, inner // mesh.parts("batch")):
             rows = batch // mesh.replicas // count
-            needed = memory.parts(footprint, laid_out, rows, count, recompute, demand.platform)
+            needed = memory.parts(footprint, laid_out, rows, count, recompute, request.platform)
             yield Plan(laid_out, batch, count, recompute, sum(needed.values()))
 
 
-def _microbatch_counts(demand: Demand, rows: int) -> list[int]:
-    if demand.tokens_per_microbatch is None:
+def _microbatch_counts(request: PlanRequest, rows: int) -> list[int]:
+    if request.tokens_per_microbatch is None:
         return list(divisors(rows))
-    bound = batching.microbatch_count(rows, demand.longest, demand.tokens_per_microbatch)
+    bound = batching.microbatch_count(rows, request.longest, request.tokens_per_microbatch)
     return [
-        count for count in divisors(rows) if count == bound or (count > bound and demand.too_large)
+        count for count in divisors(rows) if count == bound or (count > bound and request.too_large)
     ]
 
 
-def _reason(demand: Demand, first: Plan, plan: Plan) -> str:
-    if demand.mesh_shape is not None:
+def _reason(request: PlanRequest, first: Plan, plan: Plan) -> str:
+    if request.mesh_shape is not None:
         start = "the mesh is as bound"
-    elif first.mesh.axes == demand.meshes()[0].axes:
+    elif first.mesh.axes == request.meshes()[0].axes:
         start = "data parallelism is fastest"
     else:
         start = "the batch does not divide over every device"
     measures = {
         "more microbatches": plan.microbatches > first.microbatches,
         "model parallelism": plan.mesh.axes != first.mesh.axes,
-        "recomputation": plan.recompute and not first.recompute,
-        "weights and optimizer state sharded over the batch axis": (
+        "recomputation (gradient checkpointing)": plan.recompute and not first.recompute,
+        "weights and optimizer state sharded over the batch axis (FSDP)": (
             plan.mesh.shard_state and not first.mesh.shard_state
         ),
     }

@@ -2,8 +2,6 @@
 
 import dataclasses
 
-from meshrun.config.origin import Origin, Source
-
 DTYPES = ("float32", "bfloat16", "float16")
 
 
@@ -14,10 +12,10 @@ class Precision:
     stored: str = "float32"  # In checkpoints.
 
 
-def choose_dtype(asked: str | None, origin: Origin, has_bfloat16: bool) -> str:
+def choose_dtype(asked: str | None, is_from_command: bool, has_bfloat16: bool) -> str:
     """Gin files say bfloat16 because they were written for TPUs, so it holds only where fast."""
     if asked is None:
         asked = "bfloat16"
-    if asked == "bfloat16" and not has_bfloat16 and origin.source < Source.COMMAND:
+    if asked == "bfloat16" and not has_bfloat16 and not is_from_command:
         return "float32"
     return asked

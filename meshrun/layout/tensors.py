@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Iterable, Mapping
 
 Dims = tuple[tuple[str, int], ...]
 
@@ -28,6 +29,11 @@ class TensorSpec:
     @property
     def item_bytes(self) -> int:
         return _ITEM_BYTES.get(self.dtype, 4)
+
+
+def feature_lengths(features: Iterable[str], lengths: Mapping[str, int]) -> dict[str, int]:
+    """Packing features such as inputs_position have the length of the feature they describe."""
+    return {name: lengths[name.split("_")[0]] for name in features}
 
 
 @dataclasses.dataclass(frozen=True)

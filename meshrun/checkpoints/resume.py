@@ -1,0 +1,98 @@
+"""Picks the checkpoint that a run goes on from."""
+
+import dataclasses
+import os
+from collections.abc import Collection
+from typing import Any
+
+from meshrun import console, hosts, storage
+from meshrun.checkpoints import locate, stores
+from meshrun.checkpoints.directory import ModelDirectory
+from meshrun.errors import UsageError
+
+
+@dataclasses.dataclass(frozen=True)
+class ResumePoint:
+    step: int
+    record: dict[str, Any]  # Empty in a directory where meshrun has never trained.
+    damaged: frozenset[int]  # Newer steps that were passed over.
+
+    @property
+    def data_position(self) -> dict[str, Any] | None:
+        positions: list[dict[str, Any]] = self.record.get("data", [])
+        index = hosts.share().index if len(positions) == hosts.share().count else 0
+        return positions[index] if positions else None
+
+
+def newest_whole_checkpoint(
+    directory: ModelDirectory, known_damaged: Collection[int] = (), problem: str = ""
+) -> ResumePoint | None:
+    """`problem` is what has just been found wrong with the oldest of `known_damaged`."""
+    steps = directory.steps()
+    if any(seen != steps[-1:] for seen in hosts.gather(steps[-1:])):
+        raise UsageError(
+            f"The hosts see different checkpoints in {directory.path}. Share one folder."
+        )
+    for step in (step for step in reversed(steps) if step not in known_damaged):
+        if problem:
+            console.warn(f"{_cause(problem)} It is kept, and passed over.")
+        problem = hosts.from_first(_damage(directory, step) if hosts.is_first() else "")
+        if not problem:
+            newer = frozenset(other for other in steps if other > step)
+            return ResumePoint(step, directory.record(step) or directory.run_record(), newer)
+    if problem:
+        raise UsageError(
+            f"{_cause(problem)} No earlier one is whole; to start over, use a new --model_dir."
+        )
+    return None
+
+
+def check_same_start(directory: ModelDirectory, resumed: ResumePoint, asked: str) -> None:
+    """Refuses to resume a run that began from other weights than those now asked for."""
+    if "first_step" not in resumed.record:  # The original keeps no record.
+        return
+    began = resumed.record.get("started_from")
+    place = storage.absolute(asked).rstrip("/")
+    own_folder = storage.absolute(directory.path).rstrip("/")
+    if own_folder in (place, os.path.dirname(place)):
+        return
+    if began:
+        # A folder's newest checkpoint may have changed since.
+        if began == asked or place in (storage.absolute(began), storage.absolute(_folder(began))):
+            return
+        identity = resumed.record.get("start_identity") or _identity_if_present(began)
+        if identity is None:
+            console.notice(f"The run began from {began}, which is gone. Taking {asked} for it.")
+        if identity in (None, locate.open_weights(asked).identity):
+            return
+    raise UsageError(
+        f"{directory.path} holds a run that began from {began or 'random weights'}, not from "
+        f"{asked}. To start from that, use a new --model_dir; to go on, leave it out."
+    )
+
+
+def _folder(name: str) -> str:
+    return os.path.dirname(name) if os.path.basename(name).startswith("model.ckpt") else name
+
+
+def _identity_if_present(name: str) -> str | None:
+    try:
+        return locate.open_weights(name).identity
+    except UsageError:
+        return None
+
+
+def _damage(directory: ModelDirectory, step: int) -> str:
+    try:
+        directory.record(step)
+        checkpoint = directory.checkpoint(step)
+        # No one host can read a sharded checkpoint, so its arrays are checked as they load.
+        for name in () if stores.is_orbax(checkpoint.name) else checkpoint.shapes:
+            checkpoint.read(name)
+    except UsageError as error:
+        return str(error)
+    return ""
+
+
+def _cause(problem: str) -> str:
+    return problem.split(" Copy all")[0]

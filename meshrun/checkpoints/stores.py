@@ -1,0 +1,36 @@
+"""Finds a folder's checkpoints: `model.ckpt-N.index` bundles and `model.ckpt-N.orbax` folders."""
+
+import os
+import re
+
+from meshrun import storage
+from meshrun.checkpoints import orbax_store
+from meshrun.checkpoints.bundle import Bundle
+from meshrun.checkpoints.weights import Weights
+
+RECORD_SUFFIX = ".meshrun.json"  # Beside each checkpoint that meshrun wrote, and only those.
+_CHECKPOINT = re.compile(r"model\.ckpt-(\d+)\.(index|orbax)")
+
+
+def prefix_of(folder: str, step: int) -> str:
+    return os.path.join(folder, f"model.ckpt-{step}")
+
+
+def steps_in(folder: str) -> list[int]:
+    """From the files themselves: people copy checkpoints without the `checkpoint` file."""
+    found = filter(None, map(_CHECKPOINT.fullmatch, storage.names_in(folder)))
+    return sorted(
+        {int(m[1]) for m in found if m[2] == "index" or is_orbax(prefix_of(folder, int(m[1])))}
+    )
+
+
+def is_orbax(prefix: str) -> bool:
+    return orbax_store.is_committed(prefix)
+
+
+def exists(prefix: str) -> bool:
+    return storage.is_file(f"{prefix}.index") or is_orbax(prefix)
+
+
+def open_checkpoint(prefix: str) -> Weights:
+    return orbax_store.OrbaxCheckpoint(prefix) if is_orbax(prefix) else Bundle(prefix)

@@ -1,0 +1,40 @@
+"""What every store of weights offers."""
+
+from collections.abc import Mapping
+from typing import Protocol
+
+import numpy as np
+
+from meshrun.errors import UsageError
+
+STEP = "global_step"
+
+
+class Weights(Protocol):
+    """Named arrays, under Mesh-TF's variable names."""
+
+    name: str
+    folder: str  # Where its vocabulary and its config would be.
+
+    @property
+    def shapes(self) -> Mapping[str, tuple[int, ...]]: ...
+
+    @property
+    def step(self) -> int: ...
+
+    @property
+    def identity(self) -> str:
+        """The same for a copy, and another for other weights."""
+
+    def read(self, variable: str) -> np.ndarray: ...
+
+
+class DamagedCheckpointError(UsageError):
+    """A checkpoint exists but cannot be read."""
+
+    @classmethod
+    def of(cls, name: str, reason: str) -> "DamagedCheckpointError":
+        return cls(
+            f"The checkpoint {name} is damaged or incomplete ({reason[:200].split('. ')[0]}). "
+            "Copy all of its files again, or use another step."
+        )

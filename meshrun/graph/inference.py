@@ -1,0 +1,136 @@
+"""The Mesh-TF graphs that use a trained model: decoding, scoring and perplexity."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from meshrun.compat import mtf, tf, transformer
+from meshrun.graph.graph import Computation, Tensors
+from meshrun.graph.model import Model, feature_specs
+from meshrun.job import ProgramKind
+
+PredictFn = Callable[..., Any] | None  # The original's `run.predict_fn`.
+
+
+def of_kind(
+    kind: ProgramKind, model: Model, rows: int, lengths: Mapping[str, int], predict_fn: PredictFn
+) -> Computation:
+    predict_fn = predict_fn if kind.uses_predict_fn else None
+    if kind.name == "decode":
+        length = kind.decode_length
+        return decoding(model, rows, lengths["inputs"], length, predict_fn, kind.all_beams)
+    if kind.name == "perplexity":
+        return perplexity(model, rows, kind.features, lengths)
+    used = {name: lengths[name] for name in kind.features}
+    return (
+        scoring(model, rows, used, predict_fn)
+        if kind.name == "score"
+        else logits(model, rows, used)
+    )
+
+
+def decoding(
+    model: Model,
+    rows: int,
+    input_length: int,
+    decode_length: int,
+    predict_fn: PredictFn = None,
+    all_beams: bool = False,
+) -> Computation:
+    def build(_mesh: Any, features: Tensors) -> Tensors:
+        network, inputs, dtype = model.build(), features["inputs"], model.variable_dtype
+        if predict_fn:
+            return {"outputs": predict_fn(model=network, features=features, variable_dtype=dtype)}
+        if model.model_type == "aligned":
+            logits, _ = network.call_simple(inputs, None, False, "infer", dtype)
+            best = mtf.argmax(logits, logits.shape.dims[-1])
+            return {"outputs": best * mtf.to_int32(mtf.not_equal(inputs, 0))}
+        if model.is_language_model:
+            padded = mtf.pad(inputs, [0, decode_length], "length")
+            outputs = network.sample_autoregressive(
+                padded, variable_dtype=dtype, remove_partial_sequences=True
+            )
+            return {"outputs": outputs}
+        outputs = network.decode(inputs, variable_dtype=dtype, max_decode_length=decode_length)
+        if all_beams:  # Mesh-TF's last op picks the first beam out of its second input.
+            outputs = outputs.operation.inputs[1]
+        return {"outputs": outputs}
+
+    inputs = feature_specs(["inputs"], (("batch", rows),), {"inputs": input_length})
+    return Computation("decode", inputs, build)
+
+
+def scoring(
+    model: Model, rows: int, lengths: Mapping[str, int], predict_fn: PredictFn = None
+) -> Computation:
+    """The log-probability of each row's targets."""
+
+    def build(_mesh: Any, features: Tensors) -> Tensors:
+        features = model.as_one_sequence(features)
+        if predict_fn:
+            dtype = model.variable_dtype
+            return {
+                "scores": predict_fn(model=model.build(), features=features, variable_dtype=dtype)
+            }
+        entropy, weights = _cross_entropy(model, _logits(model, features), features["targets"])
+        return {"scores": -mtf.reduce_sum(entropy * weights, reduced_dim=weights.shape.dims[-1])}
+
+    return Computation("score", feature_specs(lengths, (("batch", rows),), lengths), build)
+
+
+def logits(model: Model, rows: int, lengths: Mapping[str, int]) -> Computation:
+    def build(_mesh: Any, features: Tensors) -> Tensors:
+        return {"logits": _logits(model, model.as_one_sequence(features))}
+
+    return Computation("logits", feature_specs(lengths, (("batch", rows),), lengths), build)
+
+
+def perplexity(
+    model: Model, rows: int, names: Iterable[str], lengths: Mapping[str, int]
+) -> Computation:
+    """The batch's loss, and for each row, packed or not, its sums over scored tokens."""
+
+    def build(_mesh: Any, features: Tensors) -> Tensors:
+        features = model.as_one_sequence(features)
+        targets = features["targets"]
+        predicted, loss = model.logits_and_loss(features, "eval")
+        entropy, weights = _cross_entropy(model, predicted, targets)
+        correct = mtf.equal(mtf.argmax(predicted, predicted.shape.dims[-1]), targets)
+        terms = {"entropy": entropy, "correct": correct, "labels": targets, "tokens": weights}
+        return {"loss": loss} | {
+            name: mtf.reduce_sum(mtf.to_float(term) * weights, reduced_dim=weights.shape.dims[-1])
+            for name, term in terms.items()
+        }
+
+    inputs = feature_specs(names, (("outer_batch", 1), ("batch", rows)), lengths)
+    return Computation("perplexity", inputs, build)
+
+
+def _logits(model: Model, features: Tensors) -> Any:
+    targets = features["targets"]
+    inputs = (
+        transformer.autoregressive_inputs(targets)
+        if model.is_language_model
+        else features["inputs"]
+    )
+    result = model.build().call_simple(
+        inputs=inputs,
+        targets=targets,
+        compute_loss=False,
+        mode="score",
+        variable_dtype=model.variable_dtype,
+    )
+    # StudentTeacher returns logits alone, not (logits, loss).
+    return mtf.to_float(result[0] if isinstance(result, tuple) else result)
+
+
+def _cross_entropy(model: Model, predicted: Any, targets: Any) -> tuple[Any, Any]:
+    """Each token's, and a weight that is 0 for padding, prefixes (negative ids) and inputs."""
+    predicted = mtf.to_float(predicted)
+    entropy = mtf.layers.softmax_cross_entropy_with_logits(
+        predicted, targets, predicted.shape.dims[-1]
+    )
+    is_scored = mtf.greater(targets, 0)
+    if model.model_type == "delimited_lm":
+        is_target = mtf.logical_not(transformer.delimited_lm_inputs_mask(targets))
+        is_scored = mtf.logical_and(is_scored, is_target)
+    return entropy, mtf.cast(is_scored, tf.float32)

@@ -1,0 +1,98 @@
+"""The model that gin configures, called the way the original calls it."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from meshrun import compat
+from meshrun.compat import mtf, mtf_utils, tf, transformer
+from meshrun.errors import UsageError
+from meshrun.graph.graph import Tensors, shape_of
+from meshrun.job import ModelSpec
+from meshrun.layout.mesh import ONE_DEVICE, MeshLayout
+from meshrun.layout.tensors import Dims, TensorSpec, feature_lengths
+
+FEATURES = frozenset(mtf_utils._MODEL_FEATURES)
+
+
+@dataclasses.dataclass(frozen=True)
+class Model(ModelSpec):
+    mesh: MeshLayout = ONE_DEVICE  # Experts size their groups by it.
+    recompute: bool = False
+
+    @classmethod
+    def of(cls, spec: ModelSpec, mesh: MeshLayout = ONE_DEVICE) -> "Model":
+        return cls(**vars(spec), mesh=mesh)
+
+    @property
+    def variable_dtype(self) -> Any:
+        names = (self.precision.stored, self.precision.weights, self.precision.activations)
+        return mtf.VariableDType(*map(tf.as_dtype, names))
+
+    def build(self) -> Any:
+        network = mtf_utils.build_model(
+            self.model_type,
+            self.input_vocab_size,
+            self.output_vocab_size,
+            layout_rules=mtf.LayoutRules(self.mesh.rules),
+            mesh_shape=shape_of(self.mesh.axes),
+        )
+        if self.recompute:
+            compat.recompute_layers(network)
+        return network
+
+    def check_features(self, names: Iterable[str]) -> None:
+        has = {"inputs", "targets"} & set(names)
+        needs = {"targets"} if self.model_type == "lm" else {"inputs", "targets"}
+        if has != needs:
+            raise UsageError(
+                f"model_type '{self.model_type}' trains on {' and '.join(sorted(needs))}, but the "
+                f"data has {' and '.join(sorted(has)) or 'neither'}. 'lm' is for targets alone; "
+                "the other types are for inputs and targets."
+            )
+
+    def as_one_sequence(self, features: Tensors) -> Tensors:
+        """A language model reads an example's inputs and targets joined together."""
+        if self.is_language_model and "inputs" in features:
+            return dict(mtf_utils._dynamic_text2self(features))
+        return features
+
+    def logits_and_loss(
+        self, features: Tensors, mode: str, microbatches: int = 1
+    ) -> tuple[Any, Any]:
+        """Teacher-forced, on packed or padded features that are `as_one_sequence` already."""
+        network = self.build()
+        targets, segments = features["targets"], features.get("targets_segmentation")
+        if self.is_language_model:
+            inputs = transformer.autoregressive_inputs(targets, sequence_id=segments)
+        else:
+            inputs = features["inputs"]
+        if isinstance(network, transformer.Unitransformer):
+            packing = {"sequence_id": segments, "position": features.get("targets_position")}
+        else:
+            packing = {
+                "encoder_sequence_id": features.get("inputs_segmentation"),
+                "encoder_position": features.get("inputs_position"),
+                "decoder_sequence_id": segments,
+                "decoder_subsequence_id": features.get("targets_subsegmentation"),
+                "decoder_position": features.get("targets_position"),
+            }
+        logits, loss = network.call_simple(
+            inputs=inputs,
+            targets=targets,
+            compute_loss=True,
+            mode=mode,
+            variable_dtype=self.variable_dtype,
+            num_microbatches=microbatches,
+            **packing,
+        )
+        return logits, mtf.to_float(loss)
+
+
+def feature_specs(
+    names: Iterable[str], batch_dims: Dims, lengths: Mapping[str, int]
+) -> dict[str, TensorSpec]:
+    return {
+        name: TensorSpec((*batch_dims, ("length", length)), "int32")
+        for name, length in feature_lengths(sorted(names), lengths).items()
+    }

@@ -1,0 +1,88 @@
+"""Lowers a computation to a portable StableHLO module that jax programs can call."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from meshrun import cache
+from meshrun.compat import tf
+from meshrun.errors import blame_input
+from meshrun.graph import stablehlo
+from meshrun.graph.functional_mesh import LAYOUT_MARKER, run_computation
+from meshrun.graph.graph import Tensors
+from meshrun.graph.summary import GraphSummary
+from meshrun.xla.device_mesh import DeviceMesh
+
+
+@dataclasses.dataclass(frozen=True)
+class Module:
+    summary: GraphSummary
+    code: bytes
+
+    def __call__(
+        self,
+        mesh: DeviceMesh,
+        variables: Mapping[str, Any],
+        inputs: Mapping[str, Any],
+        counters: Any,
+    ) -> tuple[Tensors, Tensors]:
+        """The outputs and the newly assigned variables. For use inside `jax.jit`."""
+        summary = self.summary
+        specs = [*summary.outputs.values(), *(summary.variables[name] for name in summary.assigned)]
+        avals = tuple(
+            jax.core.ShapedArray(spec.shape, jax.numpy.dtype(spec.dtype)) for spec in specs
+        )
+        name = summary.computation.name
+        results = stablehlo.call(
+            stablehlo.Callee(name, self.code, avals, LAYOUT_MARKER, mesh.sharding),
+            [
+                *(variables[name] for name in summary.variables),
+                *(inputs[name] for name in summary.computation.inputs),
+                counters,
+            ],
+        )
+        count = len(summary.outputs)
+        return (
+            dict(zip(summary.outputs, results[:count], strict=True)),
+            dict(zip(summary.assigned, results[count:], strict=True)),
+        )
+
+
+def lower(summary: GraphSummary, mesh: DeviceMesh) -> Module:
+    """From the cache if the same graph was lowered before."""
+    style = {
+        # A TPU multiplies by a one-hot matrix faster than it scatters.
+        "gather_embeddings": mesh.platform != "tpu",
+        "mark_layouts": mesh.layout.size > 1,
+        "for_cpu": mesh.platform == "cpu",
+    }
+    fingerprint = summary.fingerprint()
+    if fingerprint is None:
+        return Module(summary, _trace(summary, style))
+    key = repr([fingerprint, style])
+    return Module(summary, cache.remembered("modules", key, lambda: _trace(summary, style)))
+
+
+def _trace(summary: GraphSummary, style: dict[str, bool]) -> bytes:
+    computation = summary.computation
+    count = len(summary.variables)
+
+    def flat_function(*arguments: Any) -> list[Any]:
+        outputs, assigned = run_computation(
+            computation,
+            dict(zip(summary.variables, arguments[:count], strict=True)),
+            dict(zip(computation.inputs, arguments[count:-1], strict=True)),
+            arguments[-1],
+            **style,
+        )
+        return [*(outputs[n] for n in summary.outputs), *(assigned[n] for n in summary.assigned)]
+
+    specs = [*summary.variables.values(), *computation.inputs.values()]
+    signature = [*(tf.TensorSpec(s.shape, s.dtype) for s in specs), tf.TensorSpec([3], tf.int32)]
+    function = tf.function(flat_function, jit_compile=True, autograph=False)
+    with blame_input("The model cannot be lowered to XLA", "Layers may use only ops that XLA has."):
+        # The result is the same for every device, and TensorFlow has only a CPU here.
+        hlo = function.experimental_get_compiler_ir(*signature)(stage="hlo_serialized")
+    return stablehlo.from_hlo(hlo)

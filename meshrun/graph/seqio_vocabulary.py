@@ -1,0 +1,75 @@
+"""Converts between seqio's vocabularies, which tasks and SavedModels use, and meshrun's."""
+
+import functools
+import tempfile
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+from meshrun.compat import seqio, tf
+from meshrun.data import vocabulary
+from meshrun.data.vocabulary import Bytes, Vocabularies, Vocabulary
+from meshrun.errors import blame_input
+from meshrun.job import Blob, VocabularySpec
+
+
+class _Wrapped:
+    """A kind of vocabulary that only its own code can apply."""
+
+    spec: VocabularySpec | None = None
+
+    def __init__(self, original: Any) -> None:
+        vocabulary.check_special_ids(getattr(original, "pad_id", 0), getattr(original, "eos_id", 1))
+        self.original = original
+        self.size: int = original.vocab_size
+        self.extra_ids: int = getattr(original, "extra_ids", 0)
+        self.unk_id: int = getattr(original, "unk_id", -1)
+        self.identity = uuid.uuid4().hex
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        return [list(self.original.encode(text)) for text in texts]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self.original.decode(vocabulary.before_eos(ids)))
+
+
+def from_mesh_tf(value: Any) -> Vocabularies:
+    """From Mesh-TF's form: one seqio vocabulary, or a pair."""
+    if isinstance(value, tuple) and value[0] is not value[1]:
+        return Vocabularies(*map(from_seqio, value))
+    return Vocabularies.shared(from_seqio(value[0] if isinstance(value, tuple) else value))
+
+
+def for_mesh_tf(vocabularies: Vocabularies) -> Any:
+    pair = tuple(map(to_seqio, vocabularies))
+    return pair[0] if vocabularies.is_shared else pair
+
+
+def from_seqio(original: Any) -> Vocabulary:
+    with blame_input("Cannot load the vocabulary", "Name a local one with --vocabulary."):
+        if type(original) is seqio.ByteVocabulary:
+            return Bytes(original.extra_ids)
+        if type(original) is not seqio.SentencePieceVocabulary:
+            return _Wrapped(original)
+        if original._normalizer_spec_overrides or not original._reverse_extra_ids:
+            return vocabulary.from_spec(VocabularySpec(Blob(original.sp_model), 0))
+        with tf.io.gfile.GFile(original.sentencepiece_model_file, "rb") as file:  # As seqio does.
+            return vocabulary.from_spec(VocabularySpec(Blob(file.read()), original.extra_ids))
+
+
+def to_seqio(ours: Vocabulary) -> Any:
+    if isinstance(ours, _Wrapped):
+        return ours.original
+    assert ours.spec is not None
+    if ours.spec.sentencepiece is None:
+        return seqio.ByteVocabulary(ours.extra_ids)
+    return seqio.SentencePieceVocabulary(_as_file(ours.spec.sentencepiece).name, ours.extra_ids)
+
+
+@functools.cache
+def _as_file(model: Blob) -> Any:
+    """seqio opens a model only by its path, and not before it needs it."""
+    file = tempfile.NamedTemporaryFile(suffix=".model")  # noqa: SIM115  It lasts for the process.
+    file.write(model.content)
+    file.flush()
+    return file

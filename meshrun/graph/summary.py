@@ -1,0 +1,92 @@
+"""Reads variables, shapes and arithmetic off a Mesh-TF graph, without lowering it."""
+
+import dataclasses
+import functools
+import math
+import re
+from collections.abc import Callable
+from typing import Any
+
+from meshrun.compat import mtf, tf, tf1
+from meshrun.errors import blame_input
+from meshrun.graph import lookups
+from meshrun.graph.fingerprint import fingerprint
+from meshrun.graph.graph import Computation, all_operations, build_graph, is_contraction, spec_of
+from meshrun.job import Variable
+from meshrun.layout.tensors import Dims, Footprint, TensorSpec
+
+_LAYER = re.compile(r".*?(block_\d+/[^/]+|layer_\d+)")
+BUILD_FAILED = "Mesh-TF cannot build the model as gin configures it"
+
+
+@dataclasses.dataclass(frozen=True)
+class GraphSummary:
+    computation: Computation
+    variables: dict[str, Variable]
+    initializers: dict[str, Any]
+    assigned: tuple[str, ...]  # The variables that the graph writes to.
+    outputs: dict[str, TensorSpec]
+    shapes: frozenset[Dims]
+    activations: tuple[tuple[str, TensorSpec], ...]
+    flops: int  # Of matrix products alone; a loop's body counts once.
+    fingerprint: Callable[[], str | None]
+
+    def footprint(
+        self, state: tuple[TensorSpec, ...], gradients: tuple[TensorSpec, ...] = ()
+    ) -> Footprint:
+        """For a summary of one sequence."""
+
+        def unbatched(dims: Dims) -> Dims:
+            return tuple(dim for dim in dims if dim[0] not in ("batch", "outer_batch"))
+
+        # Beam search has a vocab dimension with one entry for each part that the mesh makes.
+        shapes = (tuple(dim for dim in dims if dim != ("vocab", 1)) for dims in self.shapes)
+        activations = tuple(
+            (layer, TensorSpec(unbatched(a.dims), a.dtype)) for layer, a in self.activations
+        )
+        return Footprint(frozenset(map(unbatched, shapes)), state, gradients, activations)
+
+
+def summarize_graph(computation: Computation) -> GraphSummary:
+    with tf.Graph().as_default() as tf_graph, blame_input(BUILD_FAILED):
+        inputs = {
+            name: tf1.placeholder(spec.dtype, spec.shape)
+            for name, spec in computation.inputs.items()
+        }
+        built = build_graph(computation, inputs, tf1.placeholder(tf.int32, []))
+    graph = built.mesh.graph
+    operations = list(all_operations(graph.operations))
+    products = [op for op in operations if is_contraction(op) and not lookups.is_lookup(op)]
+    assignments = [op for op in operations if isinstance(op, mtf.Assign)]
+    return GraphSummary(
+        computation,
+        variables={
+            variable.name: Variable(
+                spec_of(variable.value).dims,
+                variable.slice_dtype.name,
+                variable.master_dtype.name,
+            )
+            for variable in graph.all_variables
+        },
+        initializers=built.initializers,
+        assigned=tuple(dict.fromkeys(v.name for op in assignments for v in op.variables)),
+        outputs={name: spec_of(tensor) for name, tensor in built.outputs.items()},
+        shapes=frozenset(spec_of(tensor).dims for op in operations for tensor in op.outputs),
+        activations=_activations(products),
+        flops=sum(map(_flops, products)),
+        fingerprint=functools.partial(fingerprint, graph.operations, built.outputs, tf_graph),
+    )
+
+
+def _flops(product: Any) -> int:
+    every_dim = {dim for tensor in product.inputs for dim in tensor.shape.dims}
+    return 2 * math.prod(dim.size for dim in every_dim)
+
+
+def _activations(products: list[Any]) -> tuple[tuple[str, TensorSpec], ...]:
+    found = {}  # By name, since recomputation repeats ops under their own names.
+    for product in products:
+        spec, layer = spec_of(product.outputs[0]), _LAYER.match(product.name)
+        if "/gradients" not in product.name and "batch" in spec.names:
+            found[product.name] = (layer[0] if layer else "", spec)
+    return tuple(found.values())

@@ -1,0 +1,115 @@
+"""The two Mesh-TF graphs of a training step: one microbatch's gradients, and the update."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from meshrun.compat import mtf, tf, tf1
+from meshrun.errors import UsageError
+from meshrun.graph.graph import Computation, Tensors, shape_of
+from meshrun.graph.model import Model, feature_specs
+from meshrun.graph.summary import GraphSummary, summarize_graph
+from meshrun.layout.tensors import Dims, Footprint, TensorSpec
+
+LOSS = "loss"
+GRADIENT = "gradient of "
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainingGraphs:
+    """Everything about a step but the batch size and the layout."""
+
+    model: Model
+    features: frozenset[str]
+    lengths: Mapping[str, int]
+    optimizer: Callable[..., Any]
+    learning_rate: float | Callable[[Any], Any] | None  # A function takes the step.
+    variable_filter: str | Callable[[Any], Any] | None = None
+    outer_batch: int = 1
+    ensemble_inputs: int | None = None
+
+    def rows(self, batch_size: int) -> int:
+        """Each member of an ensemble may read a batch of its own."""
+        return batch_size * (self.ensemble_inputs or 1)
+
+    def batch_dims(self, sequences: int) -> Dims:
+        ensemble = (("ensemble", self.ensemble_inputs),) if self.ensemble_inputs else ()
+        inner = sequences // self.outer_batch
+        return (*ensemble, ("outer_batch", self.outer_batch), ("batch", inner))
+
+    def gradients(self, microbatch_size: int, microbatches: int) -> Computation:
+        """The loss and gradients of a microbatch, scaled so that their sums are the batch's."""
+
+        def build(mesh: Any, features: Tensors) -> Tensors:
+            features = self.model.as_one_sequence(features)
+            _, loss = self.model.logits_and_loss(features, "train", microbatches)
+            trained = self._trained(mesh.graph.trainable_variables)
+            gradients = mtf.gradients([loss], [variable.value for variable in trained])
+            return {LOSS: loss} | {
+                GRADIENT + variable.name: mtf.to_float(gradient)
+                for variable, gradient in zip(trained, gradients, strict=True)
+                if gradient is not None
+            }
+
+        inputs = feature_specs(self.features, self.batch_dims(microbatch_size), self.lengths)
+        return Computation("gradients", inputs, build)
+
+    def update(self, gradients: GraphSummary) -> Computation:
+        inputs = gradient_specs(gradients)
+
+        def build(mesh: Any, summed: Tensors) -> Tensors:
+            variables = []
+            for key in summed:
+                name = key.removeprefix(GRADIENT)
+                spec = gradients.variables[name]
+                # The optimizer sees float32 weights even when the layers see bfloat16.
+                dtype = mtf.VariableDType(
+                    *map(tf.as_dtype, (spec.stored_dtype, spec.dtype, "float32"))
+                )
+                variables.append(mtf.get_variable(mesh, name, shape_of(spec.dims), dtype).operation)
+            rate = self.learning_rate
+            if callable(rate):
+                rate = rate(tf1.train.get_global_step())
+            self.optimizer(learning_rate=rate).apply_grads(list(summed.values()), variables)
+            if rate is None:  # Adafactor then follows a schedule of its own.
+                return {}
+            return {"learning_rate": mtf.import_tf_tensor(mesh, tf.cast(rate, tf.float32), [])}
+
+        return Computation("update", inputs, build)
+
+    def loss_denominator(self, rows: int) -> float:
+        """What Mesh-TF divides the summed loss of a batch by."""
+        network = self.model.build()
+        for part in ("student", "decoder"):
+            network = getattr(network, part, network)
+        is_joined = self.model.is_language_model and "inputs" in self.features
+        length = self.lengths["targets"] + (self.lengths["inputs"] if is_joined else 0)
+        return float(network._loss_denominator or rows * length)
+
+    def _trained(self, variables: list[Any]) -> list[Any]:
+        choose = self.variable_filter
+        if isinstance(choose, str):
+            chosen = [variable for variable in variables if re.search(choose, variable.name)]
+        else:
+            chosen = [variable for variable in variables if choose is None or choose(variable)]
+        if not chosen:
+            raise UsageError(
+                f"variable_filter {choose!r} matches no variable, so nothing would be trained. "
+                f"Names look like {variables[-1].name}."
+            )
+        return chosen
+
+
+def gradient_specs(gradients: GraphSummary) -> dict[str, TensorSpec]:
+    return {name: spec for name, spec in gradients.outputs.items() if name != LOSS}
+
+
+def smallest_graphs(training: TrainingGraphs) -> tuple[Footprint, GraphSummary, GraphSummary]:
+    """What the planner needs, with the gradients and the update of one sequence on one device."""
+    training = dataclasses.replace(training, outer_batch=1)
+    gradients = summarize_graph(training.gradients(microbatch_size=1, microbatches=1))
+    update = summarize_graph(training.update(gradients))
+    state = [TensorSpec(v.dims, v.dtype) for v in (update.variables | gradients.variables).values()]
+    summed = tuple(gradient_specs(gradients).values())
+    return gradients.footprint(tuple(state), summed), gradients, update

@@ -1,0 +1,167 @@
+"""Runs a trained model over token ids: batches them, and keeps programs and weights at hand."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TypeVar
+
+import jax
+import numpy as np
+
+from meshrun import console, hosts
+from meshrun.checkpoints import restore
+from meshrun.checkpoints.weights import Weights
+from meshrun.job import ProgramKind, ProgramRequest, Variable
+from meshrun.layout.batching import round_up
+from meshrun.telemetry import proof
+from meshrun.xla.placed_job import PlacedJob
+from meshrun.xla.programs import InferenceProgram, Tensors
+
+Item = TypeVar("Item")
+Example = Mapping[str, Sequence[int]]
+Lengths = tuple[int, ...]  # In the order of a kind's features.
+
+_WINDOW_BATCHES = 64
+_SHORTEST_BUCKET = 32
+_BATCHES_WORTH_A_PROGRAM = 8
+
+
+class Runner:
+    def __init__(self, placed: PlacedJob, is_proved: bool = False) -> None:
+        """`is_proved` is for the mesh of a training run, whose placement is proved already."""
+        self.job = placed.job
+        self._placed = placed
+        self._is_proved = is_proved
+        self._programs: dict[ProgramRequest, InferenceProgram] = {}
+        self._source: Weights | None = None
+        self._arrays: Tensors = {}
+        self._calls = 0
+
+    def use(self, weights: Weights | Tensors) -> None:
+        """Stored weights, or arrays that are on the mesh already."""
+        self._source, self._arrays = (None, weights) if isinstance(weights, dict) else (weights, {})
+        self._calls = 0
+
+    def windows(self, items: Iterable[Item]) -> Iterator[list[Item]]:
+        """Bounded stretches of the input, within which rows may be sorted by length."""
+        size = self.job.plan.microbatch_size * _WINDOW_BATCHES
+        windows = chunks(items if hosts.is_first() else (), size)
+        # The first host's input is every host's, so none can run out before another.
+        return iter(lambda: hosts.from_first(next(windows, [])), [])
+
+    def map(
+        self, kind: ProgramKind, limits: Mapping[str, int], examples: Sequence[Example], output: str
+    ) -> list[np.ndarray]:
+        """One of the program's outputs for each example, in order."""
+        may_regroup = kind.rows_are_independent and not self.job.has_experts
+        order = list(range(len(examples)))
+        if may_regroup:
+            order.sort(key=lambda index: [-len(examples[index][name]) for name in kind.features])
+        rows = self._rows(kind, len(examples))
+        batches = list(chunks(order, rows))
+        shapes = [tuple(limits[name] for name in kind.features)] * len(batches)
+        if may_regroup:
+            needs = [_buckets(kind, limits, [examples[i] for i in batch]) for batch in batches]
+            shapes = self._shared(kind, rows, needs)
+        results: dict[int, np.ndarray] = {}
+        for batch, lengths in zip(batches, shapes, strict=True):
+            # Spare rows repeat a real one: an empty row might never stop decoding.
+            filled = [examples[index] for index in batch + batch[:1] * (rows - len(batch))]
+            features = {
+                name: _padded([example[name] for example in filled], length)
+                for name, length in zip(kind.features, lengths, strict=True)
+            }
+            results.update(zip(batch, self.run(kind, features)[output], strict=False))
+        return [results[index] for index in range(len(examples))]
+
+    def run(self, kind: ProgramKind, features: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        rows = len(features[kind.features[0]])
+        if not self._is_proved:
+            console.say("Compiling...")
+        program = self.program(
+            kind, rows, {name: features[name].shape[1] for name in kind.features}
+        )
+        self._load(program)
+        number, self._calls = self._calls, self._calls + 1
+
+        def call() -> Tensors:
+            return program(self._arrays, features, number, self.job.settings.seed)
+
+        if self._is_proved:
+            return dict(jax.device_get(call()))
+        self._is_proved = True
+        program.compiled  # noqa: B018  So that the trace holds the run alone.
+        outputs, _ = proof.prove(self._placed, program, call, lambda _: self._arrays)
+        return dict(jax.device_get(outputs))
+
+    def program(self, kind: ProgramKind, rows: int, lengths: Mapping[str, int]) -> InferenceProgram:
+        request = ProgramRequest(kind, self.job.plan.mesh, rows, tuple(lengths.items()))
+        if request not in self._programs:
+            portable = self._placed.program(request)
+            mesh = self._placed.mesh(portable.request.mesh)
+            self._programs[request] = InferenceProgram(portable, mesh)
+        return self._programs[request]
+
+    def _at_hand(self, kind: ProgramKind) -> list[ProgramRequest]:
+        """The programs of this kind that need no building."""
+        requests = [*self._programs, *(program.request for program in self.job.programs)]
+        return [r for r in requests if (r.kind, r.mesh) == (kind, self.job.plan.mesh)]
+
+    def _rows(self, kind: ProgramKind, count: int) -> int:
+        """A whole batch, unless all the input so far is smaller than one."""
+        plan = self.job.plan
+        needed = plan.microbatch_size
+        if count < needed and not self.job.has_experts:  # Experts' capacity depends on the batch.
+            needed = min(needed, round_up(round_up(count, 8), plan.mesh.replicas))
+        return min((r.rows for r in self._at_hand(kind) if r.rows >= needed), default=needed)
+
+    def _shared(self, kind: ProgramKind, rows: int, needs: list[Lengths]) -> list[Lengths]:
+        """Lengths for each batch. Compiling costs more than a few batches of extra padding."""
+        longest = tuple(map(max, zip(*needs, strict=True)))
+        offered = {tuple(dict(r.lengths).values()) for r in self._at_hand(kind) if r.rows == rows}
+        if not self.job.programs:  # A prepared job may run where nothing can be built.
+            offered |= {need for need in needs if needs.count(need) >= _BATCHES_WORTH_A_PROGRAM}
+
+        def best(need: Lengths) -> Lengths:
+            fitting = [o for o in offered if all(a >= b for a, b in zip(o, need, strict=True))]
+            return min(fitting or [longest], key=sum)
+
+        return [best(need) for need in needs]
+
+    def _load(self, program: InferenceProgram) -> None:
+        absent = {n: v for n, v in program.portable.variables.items() if n not in self._arrays}
+        if absent:
+            assert self._source is not None
+            self._arrays |= checked_sources(self._source, absent).placed(program.mesh, absent)
+
+
+def checked_sources(weights: Weights, variables: Mapping[str, Variable]) -> restore.VariableSources:
+    sources = restore.from_one(weights, variables)
+    sources.check(variables, variables, "Give the gin file that the model was trained with.")
+    sources.report(variables, variables)
+    if unused := [name for name in sources.unused(weights) if not name.startswith("teacher/")]:
+        console.warn(
+            f"The model does not use {len(unused)} stored weights: {console.listed(unused, 3)}."
+        )
+    return sources
+
+
+def chunks(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    iterator = iter(items)
+    while chunk := list(itertools.islice(iterator, size)):
+        yield chunk
+
+
+def _buckets(kind: ProgramKind, limits: Mapping[str, int], examples: Sequence[Example]) -> Lengths:
+    def bucket(name: str) -> int:
+        longest = max(_SHORTEST_BUCKET, *(len(example[name]) for example in examples))
+        return min(limits[name], 2 ** math.ceil(math.log2(longest)))
+
+    return tuple(map(bucket, kind.features))
+
+
+def _padded(rows: Sequence[Sequence[int]], length: int) -> np.ndarray:
+    array = np.zeros((len(rows), length), np.int32)
+    for index, ids in enumerate(rows):
+        array[index, : len(ids)] = ids
+    return array

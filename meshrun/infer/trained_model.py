@@ -1,0 +1,86 @@
+"""A job's model, with the checkpoints that it is to use."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from meshrun import console, hosts
+from meshrun.checkpoints import locate, selection, stores
+from meshrun.checkpoints.directory import ModelDirectory
+from meshrun.checkpoints.weights import Weights
+from meshrun.errors import UsageError
+from meshrun.infer.runner import Runner
+from meshrun.infer.text_model import TextModel
+from meshrun.job import CheckpointChoice
+from meshrun.settings import Settings
+from meshrun.telemetry import metrics, plan_table
+from meshrun.xla.placed_job import PlacedJob
+
+
+class Checkpoint(NamedTuple):
+    step: int
+    weights: Weights
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainedModel:
+    settings: Settings
+    model: TextModel
+    checkpoints: Iterator[Checkpoint]
+
+    def each_checkpoint(self) -> Iterator[int]:
+        """Puts each checkpoint's weights in place in turn, and yields its step."""
+        for step, weights in self.checkpoints:
+            self.model.runner.use(weights)
+            yield step
+            self.model.report_counts()
+
+
+def open_model(placed: PlacedJob, pretrained: str | None, only_one: bool) -> TrainedModel:
+    job = placed.job
+    assert job.inference is not None
+    selected = checkpoints(job.checkpoints, placed.model_dir, pretrained, only_one)
+    lengths = plan_table.in_words(job.inference.lengths)
+    plan_table.show(job, {"batch": f"up to {job.plan.microbatch_size} sequences ({lengths})"})
+    model = TextModel(Runner(placed), placed.vocabularies, job.inference)
+    return TrainedModel(job.settings, model, selected)
+
+
+def checkpoints(
+    choice: CheckpointChoice, model_dir: str | None, pretrained: str | None, only_one: bool
+) -> Iterator[Checkpoint]:
+    """At least one. Where only one can be used, a choice of None means the last."""
+    if pretrained or choice.paths:
+        found = [locate.open_weights(pretrained)] if pretrained else []
+        found = found or list(map(stores.open_checkpoint, choice.paths))
+        return (Checkpoint(weights.step, weights) for weights in found)
+    assert model_dir is not None
+    directory = ModelDirectory(model_dir)
+    wanted = _with_best(directory, choice)
+    if only_one and wanted is None:
+        wanted = selection.LATEST
+    steps = selection.select(directory, wanted, choice.skip_until, choice.stop_after)
+    first = next(steps, None)
+    if first is None:
+        raise UsageError("No checkpoint lies between skip_until and stop_after. Widen them.")
+    if only_one and (others := list(steps)):
+        listed = console.listed([first, *others])
+        raise UsageError(
+            f"This mode uses one checkpoint, and {choice.setting} selects {listed}. Name one."
+        )
+    return (Checkpoint(n, directory.checkpoint(n)) for n in itertools.chain([first], steps))
+
+
+def _with_best(directory: ModelDirectory, choice: CheckpointChoice) -> Any:
+    steps = directory.steps()
+    best = hosts.from_first(metrics.best_step(directory.path, steps))
+    if choice.steps == selection.BEST:
+        if best is None:
+            raise UsageError(
+                f"{directory.path} has no best checkpoint. Train with --keep_best, or name a step."
+            )
+        return best
+    if choice.steps == selection.LATEST and not choice.is_users and best not in (None, *steps[-1:]):
+        console.notice(f"Using the last checkpoint. --checkpoint_step=best uses step {best:,}.")
+    return choice.steps

@@ -1,0 +1,287 @@
+"""A job: all that running needs, as plain data. Preparing makes one, and nothing changes it."""
+
+import dataclasses
+import shlex
+from typing import Any
+
+from meshrun.devices.specs import Target
+from meshrun.layout.mesh import MeshLayout
+from meshrun.layout.plan import Plan, PlanRequest
+from meshrun.layout.precision import Precision
+from meshrun.layout.tensors import Dims, Footprint, TensorSpec
+from meshrun.observations import Observation
+from meshrun.settings import Settings
+
+MICROBATCH_TOKENS = "serialize_num_microbatches.tokens_per_microbatch_per_replica"
+TRAIN_FILE = "tsv_dataset_fn.filename"
+
+
+class Blob:
+    """Bytes that are stored as a file of their own, and not inside a job's JSON."""
+
+    def __init__(self, content: bytes) -> None:
+        self.content = content
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Blob) and self.content == other.content
+
+    def __hash__(self) -> int:
+        return hash(self.content)
+
+
+@dataclasses.dataclass(frozen=True)
+class VocabularySpec:
+    sentencepiece: Blob | None  # The model file; None for a vocabulary of bytes.
+    extra_ids: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Initializer:
+    """A variable starts as `offset + scale * sample`."""
+
+    distribution: str  # "constant", "uniform", "normal", "truncated_normal" or "stored"
+    offset: float = 0.0
+    scale: float = 1.0
+    values: Blob | None = None  # An .npy file, for "stored".
+
+
+@dataclasses.dataclass(frozen=True)
+class Variable(TensorSpec):
+    stored_dtype: str
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelSpec:
+    model_type: str
+    input_vocab_size: int
+    output_vocab_size: int
+    precision: Precision
+
+    @property
+    def is_language_model(self) -> bool:
+        return self.model_type in ("lm", "delimited_lm")
+
+    @property
+    def has_encoder(self) -> bool:
+        return self.model_type in ("bitransformer", "bi_student_teacher")
+
+
+@dataclasses.dataclass(frozen=True)
+class ProgramKind:
+    """What a program computes, whatever its shapes."""
+
+    name: str  # "train", "decode", "score", "perplexity" or "logits"
+    features: tuple[str, ...]
+    # Whether a row's result is the same with any padding and among any other rows.
+    rows_are_independent: bool = False
+    uses_predict_fn: bool = False
+    decode_length: int = 0
+    all_beams: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class ProgramRequest:
+    kind: ProgramKind
+    mesh: MeshLayout
+    rows: int  # Over all microbatches.
+    lengths: Dims
+    microbatches: int = 1
+    recompute: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """A function of variables, inputs and counters, partitioned but not yet compiled."""
+
+    request: ProgramRequest
+    module: Blob  # In the format of `jax.export`.
+    variables: dict[str, Variable]
+    inputs: dict[str, TensorSpec]
+    flops: int  # Of matrix products alone.
+    # XLA's count if no device repeated another's work, with a loop's body once. Only if split.
+    total_flops: float | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Search:
+    beam_size: int
+    temperature: float
+    top_k: int
+    max_length: int
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.beam_size == 1 and not self.temperature
+
+    def __str__(self) -> str:
+        if self.beam_size > 1:
+            kind = f"beam search with {self.beam_size} beams"
+        elif self.temperature:
+            top = f" from the top {self.top_k}" if self.top_k > 0 else ""
+            kind = f"sampling{top} at temperature {self.temperature:g}"
+        else:
+            kind = "greedy"
+        return f"{kind}, up to {self.max_length} tokens"
+
+
+@dataclasses.dataclass(frozen=True)
+class InferenceSpec:
+    """How a trained model is used."""
+
+    lengths: dict[str, int]  # The most tokens of inputs and of targets.
+    search: Search | None  # None where nothing is decoded.
+    has_predict_fn: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class CheckpointChoice:
+    """Which checkpoints to use: `steps` is a step, a list, -1, "best", "all", or None to follow."""
+
+    steps: Any = -1
+    setting: str = "--checkpoint_step"
+    is_users: bool = False
+    skip_until: int = 0
+    stop_after: int | None = None
+    paths: tuple[str, ...] = ()  # These take the place of all the above.
+
+
+@dataclasses.dataclass(frozen=True)
+class Load:
+    """Variables that take their first values from a checkpoint."""
+
+    source: str
+    names: dict[str, str]  # The stored name of each.
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainFiles:
+    paths: tuple[str, ...]
+    content_id: str
+    objective: str
+    epochs: int | None
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainingSpec:
+    features: tuple[str, ...]
+    lengths: dict[str, int]
+    files: TrainFiles | None  # None where a seqio task or a function supplies the data.
+    batch: tuple[str, int]  # As it was asked for.
+    rows_per_sequence: int  # Each member of an ensemble may read a batch of its own.
+    first_step: int  # Where the run began, which is what --steps counts from.
+    last_step: int
+    # For a job made to resume a run: a digest of the saved config that it was checked against.
+    resumes_config: str | None
+    begun_by: str | None  # meshrun's version then; None for 0.1.0 and for the original.
+    decay_offset: int  # The step at which Adafactor's statistics began, if they began afresh.
+
+    variables: dict[str, Variable]  # Weights and optimizer slots.
+    weight_names: tuple[str, ...]
+    trained_count: int
+    initializers: dict[str, Initializer]
+    teacher_loads: tuple[Load, ...]
+    warm_start: Load | None
+    warm_start_is_users: bool
+
+    plan_request: PlanRequest
+    footprint: Footprint
+    loss_denominator: float
+    save_every: int
+    keep_checkpoints: int | None
+    steps_ahead: int | None  # `iterations_per_loop`, if the user chose it.
+    model_info_file: str | None
+    validation: InferenceSpec | None
+    origins: tuple[dict[str, str], ...]  # Each gin binding and where it came from.
+
+    @property
+    def weights(self) -> dict[str, Variable]:
+        return {name: self.variables[name] for name in self.weight_names}
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    mode: str  # "train", "predict", "score", "eval" or "export"
+    settings: Settings
+    mesh_devices: tuple[str, ...] | None
+    target: Target
+    model: ModelSpec
+    # Of inputs and of targets. None for kinds that only seqio can apply.
+    vocabularies: tuple[VocabularySpec, VocabularySpec] | None
+    plan: Plan
+    has_experts: bool
+    config_text: str  # The operative config, from which further programs can be built.
+    # False if the user's own Python takes part, since that can depend on anything.
+    is_cacheable: bool
+    training: TrainingSpec | None = None
+    inference: InferenceSpec | None = None
+    checkpoints: CheckpointChoice = CheckpointChoice()
+    # What `meshrun prepare` adds. Without them, programs are built as they are needed.
+    programs: tuple[Program, ...] = ()
+    command: tuple[str, ...] = ()
+
+    @property
+    def memory(self) -> int | None:
+        """Bytes that each device has for the run."""
+        return self.settings.memory_bytes or self.target.memory
+
+    @property
+    def needs_tensorflow(self) -> str | None:
+        """The reason, for a job that cannot run on jax alone."""
+        if self.training and not self.training.files:
+            return "its data comes from a seqio task or a function"
+        if self.training and self.training.validation and not self.settings.eval_file:
+            return "it validates on a seqio task or a function"
+        return None if self.vocabularies else "only seqio can apply its vocabulary"
+
+    def command_with(self, **flags: object) -> str:
+        """The command that prepared the job, with these flags changed. None drops one."""
+        kept, words = [], iter(self.command)
+        for word in words:
+            name, equals, _ = word.lstrip("-").partition("=")
+            if not (word.startswith("-") and name in flags):
+                kept.append(word)
+            elif not equals:
+                next(words, None)
+        added = [f"--{name}={value}" for name, value in flags.items() if value is not None]
+        return shlex.join([*kept, *added])
+
+    def train_request(self) -> ProgramRequest:
+        assert self.training is not None
+        return ProgramRequest(
+            ProgramKind("train", self.training.features),
+            self.plan.mesh,
+            self.plan.batch_size,
+            tuple(self.training.lengths.items()),
+            self.plan.microbatches,
+            self.plan.recompute,
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class PreparedJob:
+    """A job as the cache keeps it."""
+
+    job: Job
+    notes: tuple[str, ...]  # What preparing said, to be said again.
+    observed: tuple[Observation, ...]
+
+
+def run_record_of(job: Job) -> dict[str, Any]:
+    """The part of a checkpoint's record that the job decides."""
+    assert job.training is not None
+    return {
+        "first_step": job.training.first_step,
+        "last_step": job.training.last_step,
+        "batch": list(job.training.batch),
+        "batch_size": job.plan.batch_size,
+    }
+
+
+def plan_bindings(plan: Plan, lengths: dict[str, int]) -> dict[str, object]:
+    """The gin bindings that fix this plan."""
+    rows = plan.microbatch_size // plan.mesh.replicas
+    return {
+        "run.batch_size": ("sequences_per_batch", plan.batch_size),
+        "run.mesh_shape": str(plan.mesh),
+        MICROBATCH_TOKENS: rows * max(lengths.values()),
+    }

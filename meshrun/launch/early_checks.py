@@ -1,0 +1,72 @@
+"""Finds mistakes in flags, files and columns from the config's text, before any slow import.
+
+Preparing checks all of this again with gin's own values, so whatever the text leaves open, such
+as a setting that a function computes, is passed over here.
+"""
+
+from typing import Any
+
+from meshrun import console, settings
+from meshrun.checkpoints import vocabulary_files
+from meshrun.config.bindings import LIBRARIES
+from meshrun.config.request import Request
+from meshrun.config.statements import Import, Macro, Reference, leaves
+from meshrun.data.first_look import check_files
+from meshrun.job import TRAIN_FILE
+from meshrun.prepare import inheritance
+from meshrun.prepare.inheritance import Statements, last_assignment, last_value
+from meshrun.settings import Settings
+
+
+def check(request: Request, reads_pairs: bool = False) -> bool:
+    """`reads_pairs` says that `request.data_files` are tables, and not plain lines.
+
+    Returns whether the run must be prepared in its own process, for a task or the user's Python.
+    """
+    with console.muted():
+        statements = inheritance.gather(request).statements
+        known = _settings(statements)
+        function = last_value(statements, "run.train_dataset_fn")
+        trains_on_files = isinstance(function, Reference) and function.name.endswith(
+            "tsv_dataset_fn"
+        )
+        if known and known.vocabulary:
+            vocabulary_files.named(known.vocabulary, 0, None)
+        if known and request.needs_weights:
+            if request.trains:
+                _check_training_files(statements, known, trains_on_files)
+            else:
+                is_text = request.mode == "eval" and known.objective not in (None, "pairs")
+                check_files(request.data_files, known, reads_pairs and not is_text)
+    modules = [statement.module for statement in statements if isinstance(statement, Import)]
+    has_own_code = any(module.partition(".")[0] not in LIBRARIES for module in modules)
+    return has_own_code or (request.trains and not trains_on_files)
+
+
+def _settings(statements: Statements) -> Settings | None:
+    values = {}
+    for name in settings.FIELDS:
+        if assignment := last_assignment(statements, settings.PREFIX + name):
+            value = last_value(statements, settings.PREFIX + name)
+            if not _is_plain(value):
+                return None
+            values[name] = settings.checked(name, value, assignment.origin)
+    return Settings(**values)
+
+
+def _check_training_files(statements: Statements, known: Settings, trains_on_files: bool) -> None:
+    patterns = last_value(statements, TRAIN_FILE) if trains_on_files else None
+    model_type = last_value(statements, "run.model_type", "bitransformer")
+    t5s_reader = (
+        "tsv_dataset_fn.shuffle_buffer_size",
+        "packed_parallel_tsv_dataset.max_encoded_len",
+    )
+    if not _is_plain(model_type) or any(last_assignment(statements, name) for name in t5s_reader):
+        return
+    is_text = (known.objective or ("lm" if model_type == "lm" else "pairs")) != "pairs"
+    named = [leaf for leaf in leaves(patterns) if isinstance(leaf, str)]
+    check_files([*named, *known.eval_file], known, not is_text)
+
+
+def _is_plain(value: Any) -> bool:
+    return not any(isinstance(leaf, Macro | Reference) for leaf in leaves(value))

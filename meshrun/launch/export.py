@@ -1,0 +1,157 @@
+"""Exports a checkpoint as a SavedModel, a Hugging Face folder, or the original's bundle."""
+
+import contextlib
+import dataclasses
+import os
+import time
+from collections.abc import Iterator
+
+import numpy as np
+
+from meshrun import console, storage
+from meshrun.checkpoints import huggingface, huggingface_export, restore, vocabulary_files
+from meshrun.checkpoints.directory import OPERATIVE_CONFIG, ModelDirectory
+from meshrun.checkpoints.weights import STEP
+from meshrun.config import gin_files
+from meshrun.config.origin import CHOSEN
+from meshrun.config.request import Request
+from meshrun.config.statements import Assignment, Macro
+from meshrun.devices import specs
+from meshrun.errors import UsageError
+from meshrun.graph import inference, saved_model
+from meshrun.graph.model import Model
+from meshrun.graph.seqio_vocabulary import to_seqio
+from meshrun.graph.summary import GraphSummary, summarize_graph
+from meshrun.infer import program_kinds, trained_model
+from meshrun.infer.trained_model import Checkpoint
+from meshrun.launch import ordinary
+from meshrun.prepare import inference_job
+from meshrun.prepare.configure import Config, configure
+from meshrun.prepare.inference_job import Draft
+from meshrun.prepare.situation import Situation
+
+_DEFAULT_ROWS = 8
+
+
+def export(request: Request, folder: str, kind: str) -> str:
+    _require_new(folder)
+    with _configured(request) as config:
+        return _export(config, folder, kind)
+
+
+def export_with_timestamp(request: Request, with_scores: bool) -> str:
+    """The original's export modes, which write to a new folder named by the time."""
+    with _configured(request) as config:
+        parent = config.values.text("run.export_path") or request.model_dir
+        if not parent:
+            raise UsageError("There is nowhere to export to. Give --model_dir or run.export_path.")
+        stamp = int(time.time())
+        while storage.exists(os.path.join(parent, str(stamp))):
+            stamp += 1
+        kind = "scoring" if with_scores else "saved_model"
+        return _export(config, os.path.join(parent, str(stamp)), kind)
+
+
+@contextlib.contextmanager
+def _configured(request: Request) -> Iterator[Config]:
+    request = ordinary.with_newest_weights(dataclasses.replace(request, mode="export"))
+    with contextlib.ExitStack() as scope:
+        config = configure(request, scope)
+        config.bindings.mark_read("run.mode")
+        yield config
+
+
+def _require_new(folder: str) -> None:
+    if storage.is_file(folder) or storage.names_in(folder):
+        raise UsageError(f"{folder} exists and is not empty. Export to a new folder.")
+
+
+def _export(config: Config, folder: str, kind: str) -> str:
+    # No program runs here, so jax is left unstarted for whatever the process does next.
+    drafted = inference_job.draft(config, lambda *_: Situation(specs.parse_target("cpu")))
+    request = config.request
+    checkpoint = next(
+        trained_model.checkpoints(drafted.checkpoints, request.model_dir, request.pretrained, True)
+    )
+    if kind == "bundle":
+        _write_bundle(drafted, checkpoint, folder)
+    elif kind == "huggingface":
+        graph = _logits(Model.of(drafted.model))
+        weights = _weights(checkpoint, graph)
+        described = _huggingface_config(drafted, graph)
+        huggingface_export.write(folder, described, weights, drafted.vocabularies.targets)
+    else:
+        _write_saved_model(drafted, checkpoint, folder, scores=kind == "scoring")
+    config.bindings.report_unread()
+    console.say(f"Exported step {checkpoint.step:,} to {folder}.")
+    return folder
+
+
+def _weights(checkpoint: Checkpoint, graph: GraphSummary) -> dict[str, np.ndarray]:
+    sources = restore.from_one(checkpoint.weights, graph.variables)
+    sources.check(graph.variables, graph.variables, "Give the gin file that it was trained with.")
+    sources.report(graph.variables, graph.variables)
+    return {
+        name: np.asarray(value, graph.variables[name].dtype)
+        for name, value in sources.values(graph.variables)
+    }
+
+
+def _write_bundle(drafted: Draft, checkpoint: Checkpoint, folder: str) -> None:
+    """A model directory as the original writes one, with the optimizer's slots."""
+    stored = checkpoint.weights
+    _logits(Model.of(drafted.model))  # The config must be one that builds, and count as read.
+    arrays = {name: stored.read(name) for name in stored.shapes if name != STEP}
+    if isinstance(stored, huggingface.HuggingFaceModel):
+        arrays = {name: np.asarray(value, np.float32) for name, value in arrays.items()}
+    directory = ModelDirectory(folder)
+    directory.save_bundle(checkpoint.step, arrays, record=None)
+    # The original takes bfloat16 for the stored type unless it is told.
+    dtype = next(array.dtype.name for array in arrays.values())
+    text = ModelDirectory(stored.folder).config_text()
+    text = text or drafted.config.as_text({"get_variable_dtype.master_dtype": dtype})
+    storage.write(directory.file(OPERATIVE_CONFIG), text)
+    if specs := drafted.vocabularies.specs:
+        vocabulary_files.save(specs, folder)
+
+
+def _write_saved_model(drafted: Draft, checkpoint: Checkpoint, folder: str, scores: bool) -> None:
+    config, model, spec = drafted.config, drafted.model, drafted.spec(decodes=not scores)
+    if scores:
+        kind = program_kinds.scoring(model, spec.has_predict_fn)
+    else:
+        kind = program_kinds.decoding(model, spec)
+        console.say(f"Decoding: {spec.search}")
+    predict_fn = config.values.function("run.predict_fn")
+    graph = summarize_graph(
+        inference.of_kind(kind, Model.of(model), _rows(config), spec.lengths, predict_fn)
+    )
+    weights = _weights(checkpoint, graph)
+    vocabularies = {name: to_seqio(one) for name, one in drafted.vocabularies._asdict().items()}
+    with storage.writing(folder):
+        saved_model.save(folder, graph, weights, vocabularies, model.model_type != "lm")
+
+
+def _rows(config: Config) -> int:
+    method, amount = config.values.batch_size
+    is_users = config.bindings.origin("run.batch_size").is_users
+    return amount if is_users and method.startswith("sequences") else _DEFAULT_ROWS
+
+
+def _logits(model: Model) -> GraphSummary:
+    lengths = {"targets": 2} if model.model_type == "lm" else {"inputs": 2, "targets": 2}
+    return summarize_graph(inference.logits(model, 1, lengths))
+
+
+def _huggingface_config(drafted: Draft, graph: GraphSummary) -> dict[str, object]:
+    """Many gin settings change a model and not its variables, so the graphs must be equal."""
+    peek = drafted.config.bindings.peek
+    epsilon = peek("encoder/sublayer_rms_norm.epsilon") or peek("sublayer_rms_norm.epsilon") or 1e-6
+    config = huggingface_export.config_for(graph.variables, peek("dropout_rate") or 0.0, epsilon)
+    plain = huggingface.bindings_for(config, Macro).items()
+    with gin_files.scratch_config(Assignment(name, value, CHOSEN) for name, value in plain):
+        is_same = _logits(Model.of(drafted.model)).fingerprint() == graph.fingerprint()
+    has_all_names = all(map(huggingface_export.key_of, graph.variables))
+    if not (is_same and drafted.vocabularies.is_shared and has_all_names):
+        raise UsageError(huggingface_export.NOT_A_T5)
+    return config

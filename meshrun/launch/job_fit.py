@@ -1,0 +1,117 @@
+"""Checks that a prepared job suits the devices and the model directory that it is given."""
+
+import dataclasses
+from typing import TYPE_CHECKING
+
+from meshrun import console, hosts, saved_config, settings
+from meshrun.checkpoints import resume
+from meshrun.checkpoints.directory import ModelDirectory
+from meshrun.devices import specs
+from meshrun.devices.specs import Target
+from meshrun.errors import PlacementError, UsageError
+from meshrun.job import Job
+from meshrun.launch.site import Site
+from meshrun.setting_kinds import Kind, kind_of_gin_name, matches
+
+if TYPE_CHECKING:
+    from meshrun.train.train_run import TrainRun
+
+_ELSEWHERE = "Where TensorFlow is installed, run"
+# A model passes these on, yet they leave its weights' meaning as it is.
+_LEAVE_WEIGHTS_ALONE = (
+    r"(\w+\.)?dropout_rate|get_variable_dtype\.\w+|(decode|sample_autoregressive)\.\w+"
+    r"|run\.(layout_rules|vocabulary|predict_fn)|get_vocabulary\.\w+"
+)
+
+
+def on_devices(job: Job, site: Site) -> Job:
+    """The job, with the devices that were found in place of those it was prepared for."""
+    found, wanted = site.look(job.settings, job.mesh_devices).target, job.target
+    memory = job.settings.memory_bytes or found.memory
+    flags: dict[str, object] = {}
+    if (found.platform, found.count) != (wanted.platform, wanted.count):
+        problem = f"but this launch has {found}"
+    elif (
+        wanted.has_bfloat16
+        and not found.has_bfloat16
+        and "bfloat16" in vars(job.model.precision).values()
+    ):
+        problem = f"in bfloat16, which {found} is not built for"
+    elif job.mode == "train" and memory and job.plan.fits and job.plan.estimated_bytes > memory:
+        needed = console.size(job.plan.estimated_bytes)
+        problem = f"and needs an estimated {needed} on each, where there are {console.size(memory)}"
+        flags["memory_limit"] = memory
+    elif job.plan.microbatch_size % hosts.share().count:
+        problem = (
+            f"in microbatches of {job.plan.microbatch_size}, which do not divide over the hosts"
+        )
+        flags["batch_size"] = job.plan.batch_size * hosts.share().count
+    else:
+        return dataclasses.replace(job, target=found)
+    mend = job.command_with(cpu_devices=None, device=None, **_target_flags(found) | flags)
+    raise PlacementError(f"The job was prepared for {wanted}, {problem}. {_ELSEWHERE}: {mend}")
+
+
+def _target_flags(found: Target) -> dict[str, object]:
+    if name := specs.target_name(found):
+        return {"target": name}
+    # A plan needs only a GPU's memory, and whether it has bfloat16.
+    stand_in = "L4" if found.has_bfloat16 else "T4"
+    return {"target": f"{found.count}x{stand_in}", "memory_limit": found.memory}
+
+
+def check_same_model(job: Job, directory: ModelDirectory) -> None:
+    """By the configs' text. Preparing with --model_dir compares the graphs, and so allows more."""
+    before = directory.config_text()
+    if before is None or (
+        job.training and job.training.resumes_config == saved_config.digest(before)
+    ):
+        return
+    changes = [
+        change
+        for name, change in saved_config.differences(
+            before, job.config_text, only_shared=not directory.is_meshruns
+        ).items()
+        if not name.startswith(settings.PREFIX)
+        and kind_of_gin_name(name) is Kind.MODEL
+        and not matches(_LEAVE_WEIGHTS_ALONE, name)
+    ]
+    if changes:
+        raise UsageError(
+            f"The job's model is not the one that {directory.path} was trained with. Changed: "
+            f"{console.listed(changes, 12)}. Use another --model_dir, or the job that trained it."
+        )
+
+
+def check_directory(run: "TrainRun") -> None:
+    from meshrun.data.file_data import FileData
+    from meshrun.train.train_run import end_of_epochs
+
+    job, training, resumed = run.job, run.training, run.resumed
+    mend = f"{_ELSEWHERE}: {job.command_with(model_dir=run.directory.path)}"
+    if resumed is None and training.resumes_config:
+        raise UsageError(
+            f"The job was prepared to resume a run, and {run.directory.path} has no checkpoint. "
+            f"Name that run's directory. To start afresh: {job.command_with(model_dir=None)}"
+        )
+    if resumed:
+        check_same_model(job, run.directory)
+        if training.warm_start and training.warm_start_is_users:
+            resume.check_same_start(run.directory, resumed, training.warm_start.source)
+        first = resumed.record.get("first_step", resumed.step)
+        if first != training.first_step and not (training.warm_start and not resumed.record):
+            raise UsageError(
+                f"The run in {run.directory.path} began at step {first:,}, and the job counts "
+                f"from {training.first_step:,}. Use a new --model_dir. To go on there: {mend}"
+            )
+    if training.files and training.files.epochs:
+        assert isinstance(run.data, FileData)
+        end = end_of_epochs(run.data, run.rows, training.first_step, resumed)
+        last = min(end, training.first_step + (job.settings.steps or end))
+        # Several hosts pack their shares a little differently, and fill up with empty rows.
+        is_near = hosts.share().count > 1 and abs(last - training.last_step) <= 1 + last // 100
+        if last != training.last_step and not is_near:
+            raise UsageError(
+                f"The job's epochs end at step {training.last_step:,}, but with this data, from "
+                f"this checkpoint, they would end at {last:,}. {mend}"
+            )

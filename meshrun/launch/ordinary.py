@@ -1,0 +1,49 @@
+"""An ordinary launch: the job comes from the cache or is prepared now, and then runs here."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from meshrun import console
+from meshrun.checkpoints import stores
+from meshrun.config.request import Request
+from meshrun.job import Job
+from meshrun.launch import early_checks, job_cache, running
+from meshrun.launch.builder import LazyBuilder
+from meshrun.launch.site import Site
+
+if TYPE_CHECKING:
+    from meshrun.infer.trained_model import TrainedModel
+
+
+def train(request: Request) -> None:
+    with Site(request.model_dir, request.command, trains=True) as site:
+        running.train(site, *job_for(request, site))
+
+
+@contextlib.contextmanager
+def trained_model(request: Request, reads_pairs: bool = False) -> Iterator["TrainedModel"]:
+    """For the commands that read files. `reads_pairs` says that those are tables."""
+    request = with_newest_weights(request)
+    with Site(request.model_dir, request.command) as site:
+        job, builder = job_for(request, site, reads_pairs)
+        yield running.trained_model(site, job, builder, request.pretrained, request.mode != "eval")
+
+
+def job_for(request: Request, site: Site, reads_pairs: bool = False) -> tuple[Job, LazyBuilder]:
+    builder = LazyBuilder(site)
+    needs_own_process = early_checks.check(request, reads_pairs)
+    if job := job_cache.find(request, site):
+        return job, builder
+    prepared = builder.prepare(request, site.look_to_prepare, needs_own_process)
+    job_cache.keep(request, site, prepared)
+    return prepared.job, builder
+
+
+def with_newest_weights(request: Request) -> Request:
+    """A model directory's own checkpoints come before the --pretrained that it was tuned from."""
+    if not (request.pretrained and request.model_dir and stores.steps_in(request.model_dir)):
+        return request
+    console.notice(running.own_weights_notice(request.model_dir, request.pretrained))
+    return dataclasses.replace(request, pretrained=None, use_saved_config=True)

@@ -1,1 +1,0 @@
-"""What a run does: one module for each mode."""

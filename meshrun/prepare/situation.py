@@ -1,0 +1,19 @@
+"""What preparing must be told, because only the launching process can find it out."""
+
+import dataclasses
+from collections.abc import Callable
+
+from meshrun.checkpoints.resume import ResumePoint
+from meshrun.devices.specs import Target
+from meshrun.settings import Settings
+
+
+@dataclasses.dataclass(frozen=True)
+class Situation:
+    target: Target
+    devices_are_named: bool = False
+    resumed: ResumePoint | None = None
+
+
+# Takes the settings and `mesh_devices`, which say what devices to look for.
+Look = Callable[[Settings, tuple[str, ...] | None], Situation]

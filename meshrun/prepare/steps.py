@@ -1,0 +1,126 @@
+"""A training run's batch, and the steps at which it begins and ends."""
+
+import dataclasses
+
+from meshrun import __version__, console, saved_config
+from meshrun.checkpoints.resume import ResumePoint
+from meshrun.checkpoints.weights import Weights
+from meshrun.data.file_data import FileData
+from meshrun.errors import UsageError
+from meshrun.graph.model import Model
+from meshrun.graph.summary import GraphSummary
+from meshrun.job import Load
+from meshrun.layout.plan import Plan
+from meshrun.prepare import warm_start
+from meshrun.prepare.configure import Config
+from meshrun.prepare.training_data import DATASET_FN, Data
+from meshrun.train.train_run import end_of_epochs
+
+DECAY_OFFSET = "adafactor_decay_rate_pow.offset"
+_POD_TOKENS = 2**19
+_ONE_MACHINE = 8
+_FILE_BATCH = ("sequences_per_replica", 8)
+
+
+@dataclasses.dataclass(frozen=True)
+class Beginning:
+    step: int
+    decay_offset: int
+    teacher_loads: tuple[Load, ...] = ()
+    warm_start: Load | None = None
+
+
+def begun_by(resumed: ResumePoint | None) -> str | None:
+    has_record = resumed is not None and "first_step" in resumed.record
+    return resumed.record.get("begun_by") if resumed and has_record else __version__
+
+
+def asked_batch(config: Config) -> tuple[str, int]:
+    bindings = config.bindings
+    is_from_flag = bindings.origin(DATASET_FN).where == "--train_file"
+    return (
+        _FILE_BATCH
+        if is_from_flag and not bindings.is_bound("run.batch_size")
+        else config.values.batch_size
+    )
+
+
+def kept_batch(asked: tuple[str, int], resumed: ResumePoint | None) -> tuple[str, int]:
+    """A batch for each replica is resolved once, and then kept whatever the mesh becomes."""
+    if resumed and asked[0].endswith("replica") and resumed.record.get("batch") == list(asked):
+        return "sequences_per_batch", resumed.record["batch_size"]
+    return asked
+
+
+def beginning(
+    config: Config,
+    model: Model,
+    graphs: tuple[GraphSummary, GraphSummary],
+    initial: Weights | None,
+    resumed: ResumePoint | None,
+    saved_text: str | None,
+) -> Beginning:
+    """`graphs` are the gradients and the update. `saved_text` is a resumed run's config."""
+    saved = {
+        saved_config.short_name(b.name): b.value for b in saved_config.bindings(saved_text or "")
+    }
+    offset = int(saved[DECAY_OFFSET]) if saved.get(DECAY_OFFSET, "").isdecimal() else 0
+    if resumed and ("first_step" in resumed.record or not initial):
+        return Beginning(resumed.record.get("first_step", resumed.step), offset)
+    weights, everything = graphs[0].variables, graphs[1].variables | graphs[0].variables
+    loads = warm_start.teacher_loads(model, everything)
+    if not initial:
+        return Beginning(0, 0, loads)
+    keeps_slots = warm_start.keeps_optimizer_state(config)
+    load, step = warm_start.warm_start(config, initial, everything if keeps_slots else weights)
+    # Late in its schedule, Adafactor would hardly move statistics that start at zero.
+    return Beginning(step, offset if resumed or keeps_slots else step, loads, load)
+
+
+def last_step(
+    config: Config, data: Data, plan: Plan, rows: int, first: int, resumed: ResumePoint | None
+) -> int:
+    steps_origin = config.bindings.origin("meshrun/steps")
+    bound_origin = config.bindings.origin("run.train_steps")
+    ends = []
+    if config.settings.steps and steps_origin.source >= bound_origin.source:
+        ends.append(first + config.settings.steps)
+    if data.files and data.files.epochs:
+        assert isinstance(data.opened, FileData)
+        ends.append(end_of_epochs(data.opened, rows, first, resumed))
+    needs_steps = config.request.needs_weights
+    if (
+        not ends
+        and config.starts_from_pretrained_config
+        and bound_origin.is_inherited
+        and needs_steps
+    ):
+        raise UsageError("There are no steps to train yet. Say how long with --steps or --epochs.")
+    last = min(ends) if ends else config.values.train_steps(plan.batch_size, data.lengths)
+    if last <= first and not resumed and needs_steps:
+        raise UsageError(
+            f"There are no steps to train: the run starts at step {first:,}, and train_steps is "
+            f"{last:,} ({bound_origin}). train_steps is absolute: "
+            "raise it, or use `meshrun train --steps N`."
+        )
+    return last
+
+
+def warn_of_inherited_traps(config: Config, plan: Plan, lengths: dict[str, int]) -> None:
+    bindings = config.bindings
+    tokens = plan.batch_size * max(lengths.values())
+    if tokens >= _POD_TOKENS and plan.mesh.size <= _ONE_MACHINE:
+        console.warn(
+            f"A batch of {tokens:,} tokens ({bindings.origin('run.batch_size')}) was sized for a "
+            "TPU pod, and each step will be slow here. Lower "
+            "it with --batch_size or run.batch_size."
+        )
+    for name in ("decoder/Unitransformer.loss_denominator", "Unitransformer.loss_denominator"):
+        denominator, natural = bindings.peek(name), plan.batch_size * lengths["targets"]
+        if denominator not in (None, natural) and bindings.origin(name).is_inherited:
+            console.warn(
+                f"loss_denominator = {denominator} ({bindings.origin(name)}) "
+                "belongs to another batch "
+                f"size, and scales the loss by {natural / denominator:.3g}. "
+                'To undo it: --gin_param="Unitransformer.loss_denominator = None".'
+            )

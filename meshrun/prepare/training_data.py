@@ -1,0 +1,249 @@
+"""The data stage: which data the config names, and the lengths that follow from it."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from meshrun import console, hosts, settings, storage
+from meshrun.compat import mesh_transformer, tf
+from meshrun.config.origin import Source
+from meshrun.data import file_data, objectives, statistics, text_lines
+from meshrun.data.batches import TrainingData
+from meshrun.data.vocabulary import Vocabularies
+from meshrun.errors import UsageError
+from meshrun.graph import seqio_vocabulary, tasks
+from meshrun.graph.function_data import FunctionData
+from meshrun.graph.model import FEATURES
+from meshrun.job import TRAIN_FILE, TrainFiles
+from meshrun.prepare.configure import Config
+
+DATASET_FN = "run.train_dataset_fn"
+LENGTHS = "run.sequence_length"
+FITTED = settings.PREFIX + "fitted_lengths"
+DEFAULT_LENGTH = 512
+_TASK_NAME = "mesh_train_dataset_fn.mixture_or_task_name"
+_LENGTH_MULTIPLE = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Data:
+    vocabularies: Vocabularies
+    features: frozenset[str]
+    lengths: dict[str, int]
+    opened: TrainingData | None  # None for a plan that does without the data.
+    files: TrainFiles | None
+    resolved: Mapping[str, Any]  # What the saved config must say to find the same rows.
+
+
+def training_task(config: Config) -> Any:
+    """The seqio task or mixture to train on, if the data is one."""
+    if not config.bindings.refers_to(DATASET_FN, mesh_transformer.mesh_train_dataset_fn):
+        return None
+    return named_task(config, _TASK_NAME)
+
+
+def named_task(config: Config, binding: str) -> Any:
+    """The task that a binding names, unless the name is left over from another run."""
+    bindings = config.bindings
+    name, origin = bindings.get(binding), bindings.origin(binding)
+    if origin.is_users:
+        return tasks.find(name, origin)
+    is_stale = bindings.refers_to(DATASET_FN, mesh_transformer.tsv_dataset_fn)
+    task = tasks.find(name, origin) if tasks.is_registered(name) and not is_stale else None
+    is_same_run = binding == _TASK_NAME and config.continues_saved_run
+    if task is None or (tasks.needs_download(task) and not is_same_run):
+        raise UsageError(
+            f"The mixture {name!r} is inherited from a config, and meshrun does not download or "
+            f"evaluate one unasked. Ask with --gin_param=\"MIXTURE_NAME = '{name}'\" (and "
+            "--module_import for your own task), or use --train_file or --eval_file."
+        )
+    return task
+
+
+def sequence_lengths(config: Config) -> dict[str, int] | None:
+    """The configured lengths, with those of the length flags over them."""
+    lengths = config.values.sequence_length
+    flags = dict(zip(("inputs", "targets"), config.request.lengths, strict=True))
+    given = {name: length for name, length in flags.items() if length}
+    return (lengths or dict.fromkeys(flags, DEFAULT_LENGTH)) | given if given else lengths
+
+
+def training_lengths(config: Config) -> dict[str, int]:
+    lengths = sequence_lengths(config)
+    if lengths is None:
+        raise UsageError(
+            "Training needs run.sequence_length, like {'inputs': 512, 'targets': 128}."
+        )
+    return lengths
+
+
+def shapes_depend_on_files(config: Config) -> bool:
+    """Whether files that are at hand decide the lengths or the number of steps."""
+    patterns = config.bindings.peek(TRAIN_FILE) if _reads_files(config) else None
+    if not patterns or not (_lengths_are_unchosen(config) or config.settings.epochs):
+        return False
+    with contextlib.suppress(UsageError):
+        return bool(text_lines.expand(patterns))
+    console.notice("The training files are not here, so the lengths are not fitted to them.")
+    return False
+
+
+def epochs(config: Config) -> int | None:
+    """A saved number of epochs gives way to a number of steps that the user asks for now."""
+    origin = config.bindings.origin
+    asks_for_steps = origin("meshrun/steps").is_users or origin("run.train_steps").is_users
+    return (
+        None if origin("meshrun/epochs").is_inherited and asks_for_steps else config.settings.epochs
+    )
+
+
+def settle_data(config: Config, vocabularies: Vocabularies, follows_noise: bool = True) -> Data:
+    """Without `follows_noise`, span corruption keeps a target length that nobody chose."""
+    if config.values.function(DATASET_FN) is None:
+        raise UsageError(
+            "There is no training data. Use `meshrun train --train_file FILE`, "
+            "or --gin_file=dataset.gin with --gin_param=\"MIXTURE_NAME = 'my_task'\"."
+        )
+    lengths = training_lengths(config)
+    if _reads_files(config):
+        return _files(config, vocabularies, lengths, follows_noise)
+    if epochs(config):
+        raise UsageError("--epochs counts passes over a --train_file. For this data, use --steps.")
+    data = function_data(config, vocabularies, lengths)
+    return Data(
+        vocabularies, data.features, data.lengths, data, None, changed_lengths(config, lengths)
+    )
+
+
+def changed_lengths(config: Config, lengths: dict[str, int]) -> dict[str, Any]:
+    return {} if lengths == config.values.sequence_length else {LENGTHS: lengths}
+
+
+def function_data(
+    config: Config, vocabularies: Vocabularies, lengths: dict[str, int]
+) -> FunctionData:
+    bindings, seed = config.bindings, config.settings.seed
+    function = config.values.function(DATASET_FN)
+    arguments: dict[str, Any] = {
+        "sequence_length": lengths,
+        "vocabulary": seqio_vocabulary.for_mesh_tf(vocabularies),
+        "dataset_split": config.values.text("run.dataset_split") or "train",
+    }
+    task = training_task(config)
+    if task and bindings.get("mesh_train_dataset_fn.seed") is None:
+        arguments["seed"] = seed
+    if task and arguments["dataset_split"] != "train":
+        console.notice(f"Training on the split {arguments['dataset_split']!r}, as bound.")
+    tf.random.set_seed(seed)  # For shuffles that have no seed of their own.
+    name = f"the task {task.name}" if task else getattr(function, "__name__", "train_dataset_fn")
+    make = functools.partial(function, **arguments)
+    # Without shuffling, the user has fixed each batch, and so every host reads all of it.
+    if task and hosts.share().count > 1 and bindings.get("mesh_train_dataset_fn.shuffle", True):
+        make = functools.partial(
+            tasks.sharded_dataset,
+            task,
+            hosts.share(),
+            lengths,
+            arguments["dataset_split"],
+            seed=arguments.get("seed", bindings.get("mesh_train_dataset_fn.seed")),
+            use_cached=bindings.get("mesh_train_dataset_fn.use_cached", False),
+            pack=bindings.get("mesh_train_dataset_fn.pack", True),
+        )
+        return FunctionData(make, name, lengths, FEATURES, is_seeded=True, is_sharded=True)
+    return FunctionData(make, name, lengths, FEATURES, is_seeded=task is not None)
+
+
+def with_noises_targets(config: Config, lengths: dict[str, int]) -> dict[str, int]:
+    """Span corruption settles the length of its targets, unless the user has."""
+    if config.request.lengths[1] or not _lengths_are_unchosen(config):
+        return lengths
+    noise = (config.settings.noise_density, config.settings.mean_noise_span_length)
+    inputs = lengths.get("inputs", lengths["targets"])
+    return {"inputs": inputs, "targets": objectives.span_corruption_lengths(inputs, *noise)[1]}
+
+
+def _lengths_are_unchosen(config: Config) -> bool:
+    """They are Mesh-TF's default, or were chosen for the run that made the pretrained model."""
+    source = config.bindings.origin(LENGTHS).source
+    return source == Source.DEFAULT or (
+        source == Source.SAVED and config.starts_from_pretrained_config
+    )
+
+
+def _reads_files(config: Config) -> bool:
+    is_tsv = config.bindings.refers_to(DATASET_FN, mesh_transformer.tsv_dataset_fn)
+    return is_tsv and not _needs_t5s_reader(config)
+
+
+def _needs_t5s_reader(config: Config) -> bool:
+    """These bindings fix the order, or drop examples, in ways that only t5's function follows."""
+    bindings = config.bindings
+    keeps_order = bindings.peek("tsv_dataset_fn.shuffle_buffer_size") == 1
+    return keeps_order or bool(bindings.peek("packed_parallel_tsv_dataset.max_encoded_len"))
+
+
+def _files(
+    config: Config, vocabularies: Vocabularies, bound: dict[str, int], follows_noise: bool
+) -> Data:
+    config.values.use_settings("files")
+    paths = [storage.absolute(path) for path in text_lines.expand(_patterns(config))]
+    model_type = config.values.model_type
+    objective = config.settings.objective or ("lm" if model_type == "lm" else "pairs")
+    resolved: dict[str, Any] = {TRAIN_FILE: paths if len(paths) > 1 else paths[0]}
+    with contextlib.closing(
+        file_data.tokenized(paths, objective, vocabularies, config.settings)
+    ) as store:
+        histograms = store.summary["histograms"]
+    if objective == "span_corruption" and follows_noise:
+        bound = with_noises_targets(config, bound)
+    features = ("targets",) if objective == "lm" else ("inputs", "targets")
+    lengths = {name: bound.get(name, bound["targets"]) for name in features}
+    if model_type == "aligned":
+        _require_aligned(histograms, paths)
+    elif objective == "pairs" and _lengths_are_unchosen(config):
+        fitted = _fitted(config, histograms, lengths)
+        if fitted != lengths:
+            console.notice(f"No sequence lengths were chosen; using {fitted}, which fit the data.")
+            resolved[FITTED] = True
+            bound = lengths = fitted
+    passes = epochs(config)
+    data = file_data.open_files(paths, objective, lengths, vocabularies, config.settings, passes)
+    config.scope.callback(data.close)
+    files = TrainFiles(tuple(paths), text_lines.content_id(paths), objective, passes)
+    return Data(
+        vocabularies, data.features, lengths, data, files, resolved | changed_lengths(config, bound)
+    )
+
+
+def _patterns(config: Config) -> Any:
+    def is_paths(value: Any) -> bool:
+        items = value if isinstance(value, list | tuple) else [value]
+        return all(isinstance(item, str) for item in items)
+
+    patterns = config.values.value(
+        TRAIN_FILE, None, is_paths, "a path in quotes, or a list of them"
+    )
+    if not patterns:
+        raise UsageError(f"{TRAIN_FILE} has no value. Bind it, or use --train_file.")
+    return patterns
+
+
+def _fitted(config: Config, histograms: list[Any], unchosen: dict[str, int]) -> dict[str, int]:
+    """Rows need be no longer than the longest example."""
+    lengths = {}
+    for name, histogram, flag in zip(unchosen, histograms, config.request.lengths, strict=True):
+        longest = max(hosts.gather(statistics.percentile(histogram, 100)))
+        rounded = math.ceil(longest / _LENGTH_MULTIPLE) * _LENGTH_MULTIPLE
+        lengths[name] = flag or min(rounded, max(unchosen[name], DEFAULT_LENGTH))
+    return lengths
+
+
+def _require_aligned(histograms: list[Any], paths: list[str]) -> None:
+    if histograms[0] != histograms[-1]:
+        raise UsageError(
+            f"model_type 'aligned' needs each target to have as many tokens as its input, and in "
+            f"{console.listed(paths)} they differ. Mend the data, or use 'bitransformer'."
+        )

@@ -1,0 +1,248 @@
+"""Puts the stages of preparing together, for a training job."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from meshrun import console, hosts, observations, saved_config, storage
+from meshrun.checkpoints import locate, resume
+from meshrun.checkpoints.directory import ModelDirectory
+from meshrun.checkpoints.resume import ResumePoint
+from meshrun.compat import tf, tf1
+from meshrun.config.origin import CHOSEN
+from meshrun.errors import UsageError, blame_input
+from meshrun.graph import initializers
+from meshrun.graph.model import Model
+from meshrun.graph.summary import GraphSummary
+from meshrun.graph.training import TrainingGraphs, gradient_specs, smallest_graphs
+from meshrun.job import InferenceSpec, Initializer, Job, ModelSpec, TrainingSpec, plan_bindings
+from meshrun.layout.plan import Plan, make_plan
+from meshrun.prepare import assumptions, inference_job, same_model, steps, training_data, warm_start
+from meshrun.prepare.configure import Config
+from meshrun.prepare.machine_settings import plan_request, settle_machine
+from meshrun.prepare.situation import Look
+from meshrun.prepare.training_data import Data
+from meshrun.prepare.vocabulary_choice import choose_vocabularies
+
+_EVAL_FILE = "meshrun/eval_file"
+
+
+def prepare_training(config: Config, look: Look) -> tuple[Job, Data]:
+    """Lengths need the tokenized data, the batch needs the devices, and the last step both."""
+    values = config.values
+    values.use_settings("training", "objective", "profiling")
+    config.bindings.mark_read("run.mode")
+    machine = settle_machine(config, look)
+    resumed = machine.situation.resumed
+    saved_text = _check_resume(config, resumed)
+    has_begun = resumed is not None and "first_step" in resumed.record
+    initial = None if has_begun else warm_start.initial_weights(config)
+    begun_by = steps.begun_by(resumed)
+    with observations.recording(None):
+        weights = _directory(config).checkpoint(resumed.step) if resumed else initial
+    if config.request.needs_weights:
+        vocabularies = choose_vocabularies(config, training_data.training_task(config), weights)
+        data = training_data.settle_data(config, vocabularies, follows_noise=begun_by is not None)
+    else:
+        data = assumptions.assumed_data(config, weights)
+
+    sizes = (data.vocabularies.inputs.size, data.vocabularies.targets.size)
+    model = ModelSpec(values.model_type, *sizes, machine.precision)
+    graphs = training_graphs(config, model, data.features, data.lengths)
+    footprint, gradients, update = smallest_graphs(graphs)
+    batch = steps.asked_batch(config)
+    request = plan_request(
+        config, machine, steps.kept_batch(batch, resumed), data.lengths, graphs.outer_batch
+    )
+    plan = make_plan(request, footprint)
+    _check_divides_over_hosts(plan, graphs)
+
+    first = steps.beginning(config, graphs.model, (gradients, update), initial, resumed, saved_text)
+    rows = graphs.rows(plan.batch_size)
+    last = steps.last_step(config, data, plan, rows, first.step, resumed)
+    steps.warn_of_inherited_traps(config, plan, data.lengths)
+    _try_schedule(values.learning_rate(last))
+    decay_offset = 0 if config.bindings.origin(steps.DECAY_OFFSET).is_users else first.decay_offset
+
+    found = _found_in_preparing(config, data, first, resumed, decay_offset)
+    resolved = found | plan_bindings(plan, data.lengths)
+    resolved |= {"run.mode": "train", "run.train_steps": last}
+    resolved["get_variable_dtype.master_dtype"] = model.precision.stored
+    text = config.as_text(resolved, [] if training_data.epochs(config) else ["meshrun/epochs"])
+    if resumed and config.request.needs_weights:
+        with observations.recording(None):
+            same_model.check_same_model(_directory(config), graphs.model, data.lengths, text)
+
+    training = TrainingSpec(
+        features=tuple(sorted(data.features)),
+        lengths=data.lengths,
+        files=data.files,
+        batch=batch,
+        rows_per_sequence=graphs.rows(1),
+        first_step=first.step,
+        last_step=last,
+        resumes_config=saved_config.digest(saved_text) if resumed else None,
+        begun_by=begun_by,
+        decay_offset=decay_offset,
+        variables=update.variables | gradients.variables,
+        weight_names=tuple(gradients.variables),
+        trained_count=len(gradient_specs(gradients)),
+        initializers=_initializers(config, gradients, update, first, resumed),
+        teacher_loads=first.teacher_loads,
+        warm_start=first.warm_start,
+        warm_start_is_users=_start_is_users(config),
+        plan_request=request,
+        footprint=footprint,
+        loss_denominator=graphs.loss_denominator(rows),
+        save_every=values.count("run.save_checkpoints_steps", 5000),
+        keep_checkpoints=values.count("run.keep_checkpoint_max", None, least=0),
+        steps_ahead=_steps_ahead(config),
+        model_info_file=values.text("tpu_estimator_model_fn.model_info_file"),
+        validation=_validation(config, model, data.lengths),
+        origins=_origins(config, found),
+    )
+    for name in config.bindings.unwritable():
+        console.notice(f"{name} is a Python object, which the saved config cannot hold.")
+    eval_files = tuple(map(storage.absolute, config.settings.eval_file))
+    fitted = config.settings.fitted_lengths or training_data.FITTED in data.resolved
+    job = Job(
+        "train",
+        dataclasses.replace(config.settings, eval_file=eval_files, fitted_lengths=fitted),
+        machine.mesh_devices,
+        machine.situation.target,
+        model,
+        data.vocabularies.specs,
+        plan,
+        footprint.has_experts,
+        text,
+        config.is_cacheable,
+        training,
+    )
+    return job, data
+
+
+def training_graphs(
+    config: Config,
+    model: ModelSpec,
+    features: Iterable[str],
+    lengths: Mapping[str, int],
+    last_step: int | None = None,
+) -> TrainingGraphs:
+    """The schedule needs the last step, which needs the plan. Until then, the rate is 1."""
+    values, built = config.values, Model.of(model)
+    built.check_features(features)
+    return TrainingGraphs(
+        built,
+        frozenset(features),
+        lengths,
+        optimizer=values.function("run.optimizer"),
+        learning_rate=1.0 if last_step is None else values.learning_rate(last_step),
+        variable_filter=values.pattern("run.variable_filter", allow_function=True),
+        outer_batch=values.count("tpu_estimator_model_fn.outer_batch_size", 1),
+        ensemble_inputs=values.count("run.ensemble_inputs", None),
+    )
+
+
+def _directory(config: Config) -> ModelDirectory:
+    return ModelDirectory(str(config.request.model_dir))
+
+
+def _start_is_users(config: Config) -> bool:
+    names = ("run.init_checkpoint", "tpu_estimator_model_fn.init_checkpoint")
+    return any(config.bindings.origin(name).is_users for name in names)
+
+
+def _check_resume(config: Config, resumed: ResumePoint | None) -> str | None:
+    """Returns the resumed run's saved config."""
+    if not resumed:
+        return None
+    asked = config.values.init_checkpoint
+    with observations.recording(None):
+        if asked and _start_is_users(config) and config.request.needs_weights:
+            resume.check_same_start(_directory(config), resumed, asked)
+        return _directory(config).config_text()
+
+
+def _check_divides_over_hosts(plan: Plan, graphs: TrainingGraphs) -> None:
+    if plan.microbatch_size // graphs.outer_batch % hosts.share().count:
+        raise UsageError(
+            f"A microbatch of {plan.microbatch_size} sequences does not divide over "
+            f"{hosts.share().count} hosts. Use a larger batch, or larger microbatches."
+        )
+
+
+def _try_schedule(schedule: Any) -> None:
+    """So that its mistakes show now, and its bindings count as read."""
+    if callable(schedule):
+        with tf.Graph().as_default(), blame_input("The learning rate schedule failed"):
+            schedule(tf1.train.get_or_create_global_step())
+
+
+def _found_in_preparing(
+    config: Config, data: Data, first: steps.Beginning, resumed: ResumePoint | None, offset: int
+) -> dict[str, Any]:
+    """Bindings that make the saved config hold in any working folder, and on any later day."""
+    found = dict(data.resolved)
+    if files := [storage.absolute(path) for path in config.settings.eval_file]:
+        found[_EVAL_FILE] = files if len(files) > 1 else files[0]
+    if name := config.values.init_checkpoint:
+        # The very checkpoint, since a folder's newest may change.
+        began = resumed.record.get("started_from") if resumed else None
+        began = first.warm_start.source if first.warm_start else began
+        found["run.init_checkpoint"] = locate.absolute_name(began or name)
+    if offset:
+        found[steps.DECAY_OFFSET] = offset
+    return found
+
+
+def _initializers(
+    config: Config,
+    gradients: GraphSummary,
+    update: GraphSummary,
+    first: steps.Beginning,
+    resumed: ResumePoint | None,
+) -> dict[str, Initializer]:
+    """For the weights that nothing loads, and for every slot, since a checkpoint may lack one."""
+    loads = filter(None, [*first.teacher_loads, first.warm_start])
+    loaded = {name for load in loads for name in load.names}
+    fresh = (
+        [] if resumed or not config.request.needs_weights else gradients.variables.keys() - loaded
+    )
+    slots = update.variables.keys() - gradients.variables.keys()
+    return {
+        name: initializers.describe(
+            name, graph.variables[name], graph.initializers[name], config.settings.seed
+        )
+        for graph, names in ((gradients, fresh), (update, slots))
+        for name in sorted(names)
+    }
+
+
+def _steps_ahead(config: Config) -> int | None:
+    name = "run.iterations_per_loop"
+    bound = config.values.count(name, None)
+    return None if config.bindings.origin(name).is_inherited else bound
+
+
+def _validation(config: Config, model: ModelSpec, lengths: dict[str, int]) -> InferenceSpec | None:
+    if not config.settings.validates:
+        return None
+    config.values.use_settings("validation", "files")
+    lengths = {"inputs": lengths["targets"], **lengths}
+    return inference_job.inference_spec(config, model, lengths, lengths["targets"])
+
+
+def _origins(config: Config, found: Mapping[str, Any]) -> tuple[dict[str, str], ...]:
+    rows = {str(key): (binding.value, binding.origin) for key, binding in config.bindings.items()}
+    for name, value in found.items():
+        is_only_respelled = name in rows and name != training_data.LENGTHS
+        rows[name] = (value, rows[name][1] if is_only_respelled else CHOSEN)
+    return tuple(
+        {
+            "name": name,
+            "value": repr(value),
+            "origin": str(origin),
+            "source": origin.source.name.lower(),
+        }
+        for name, (value, origin) in rows.items()
+    )

@@ -1,0 +1,62 @@
+"""Where a new run's variables come from: `init_checkpoint`, its filters, and a teacher."""
+
+import contextlib
+import re
+import types
+from collections.abc import Collection
+
+from meshrun import compat, storage
+from meshrun.checkpoints import locate
+from meshrun.checkpoints.weights import STEP, Weights
+from meshrun.compat import tf, tf1
+from meshrun.errors import UsageError, blame_input
+from meshrun.graph.model import Model
+from meshrun.job import Load
+from meshrun.prepare.configure import Config
+from meshrun.train.train_run import INIT_FILTER
+
+
+def initial_weights(config: Config) -> Weights | None:
+    name = config.values.init_checkpoint
+    if config.request.pretrained or not name:
+        return config.pretrained
+    if config.request.needs_weights:
+        return locate.open_weights(name, with_weights=False)
+    with contextlib.suppress(UsageError):
+        return locate.open_weights(name, with_weights=False) if storage.is_local(name) else None
+    return None
+
+
+def keeps_optimizer_state(config: Config) -> bool:
+    """`run.init_checkpoint` loads the optimizer's slots too, as in the original."""
+    return config.settings.keep_optimizer_state or not config.request.pretrained
+
+
+def teacher_loads(model: Model, variables: Collection[str]) -> tuple[Load, ...]:
+    """What the model's own `initialize` loads."""
+    with tf.Graph().as_default(), blame_input("Cannot work out which variables to load"):
+        # Mesh-TF's loading code finds the variables' names in this collection.
+        for name in [*variables, STEP]:
+            stand_in = types.SimpleNamespace(name=f"{name}:0", op=types.SimpleNamespace(name=name))
+            tf1.add_to_collection(tf1.GraphKeys.GLOBAL_VARIABLES, stand_in)
+        with compat.recorded_checkpoint_loads() as loads:
+            getattr(model.build(), "initialize", lambda: None)()
+    return tuple(
+        Load(path, {getattr(v, "name", v).removesuffix(":0"): k for k, v in targets.items()})
+        for path, targets in loads
+    )
+
+
+def warm_start(config: Config, weights: Weights, variables: Collection[str]) -> tuple[Load, int]:
+    """The variables that the filters let through, and the step that the run starts at."""
+    values = config.values
+    pattern = values.pattern(INIT_FILTER) or ""
+    with blame_input("Cannot work out which variables to load"):
+        should_load = values.function("should_load_variable.filter_fn") or (lambda _: True)
+        stored_name = values.function("init_checkpoint_variable_mapping.mapping_fn") or str
+        names = {name: stored_name(name) for name in [*variables, STEP] if should_load(name)}
+    names = {name: stored for name, stored in names.items() if re.search(pattern, stored)}
+    step = weights.step if names.pop(STEP, None) == STEP else 0
+    if not names:
+        raise UsageError(f"The filters leave no weight to load from {weights.name}. Loosen them.")
+    return Load(locate.absolute_name(weights.name), names), step

@@ -1,1 +1,0 @@
-"""Mesh-TF graphs, lowered to StableHLO and compiled for a mesh."""

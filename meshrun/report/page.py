@@ -1,0 +1,104 @@
+"""Puts runs, their figures and their tables together."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import jinja2
+
+from meshrun import __version__, console, storage
+from meshrun.data import line_output
+from meshrun.errors import UsageError, blame_input
+from meshrun.report import canvas, charts, mesh_picture, run_view
+from meshrun.report.run_view import RunView
+from meshrun.telemetry import costly_ops, placement
+
+_FILE = "report.html"
+
+
+def write(model_dirs: Sequence[str], output_file: str | None) -> None:
+    if not model_dirs:
+        raise UsageError("Name the run to report on: meshrun report MODEL_DIR.")
+    path = output_file or (os.path.join(model_dirs[0], _FILE) if len(model_dirs) == 1 else _FILE)
+    if not path.lower().endswith((".html", ".htm")):  # A slip must not cost a run's own file.
+        raise UsageError(f"The report is a web page. End --output_file in .html, not {path!r}.")
+    line_output.check_destination(path, [])
+    damaged = f"The records in {console.listed(model_dirs)} are not as meshrun writes them"
+    with blame_input(damaged, "Restore or remove any that were edited."), canvas.style():
+        page = render([run_view.load(folder) for folder in model_dirs])
+    storage.write(path, page.encode(errors="replace"))
+    console.say(f"Wrote {path}.")
+
+
+def render(runs: Sequence[RunView]) -> str:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return templates.get_template("page.html").render(
+        version=__version__,
+        runs=[_details(run) for run in runs],
+        summary=_summary(runs),
+        differences=_differences(runs),
+        learning=charts.learning(runs),
+        throughput=charts.throughput(runs),
+        time_spent=charts.time_spent(runs),
+        device_headers=placement.HEADERS,
+        op_headers=costly_ops.HEADERS,
+    )
+
+
+def _details(run: RunView) -> dict[str, Any]:
+    facts, groups = run.facts, run.weight_groups()
+    kept = [record for record in run.validation if record.get("kept")]
+    sampled = next(reversed(kept or run.validation), {})
+    profile = facts.get("profile", {})
+    return {
+        "view": run,
+        "devices": run.placement and placement.table(run.placement),
+        "mesh": run.placement and mesh_picture.devices(run.placement),
+        "weights": groups and mesh_picture.weights(groups, dict(facts["mesh"])),
+        "lengths": [
+            charts.lengths(*item) for item in facts.get("data", {}).get("features", {}).items()
+        ],
+        "sampled": sampled if sampled.get("samples") else None,
+        "profile": profile,
+        "ops": [costly_ops.cells(op) for op in profile.get("ops", [])],
+    }
+
+
+def _summary(runs: Sequence[RunView]) -> list[list[str]]:
+    """Rows of a label and a cell for each run. A row that no run has is left out."""
+
+    def latest(key: str, form: str) -> list[str]:
+        return ["" if run.latest(key) is None else format(run.latest(key), form) for run in runs]
+
+    def best(run: RunView) -> str:
+        values = list(run.best["metrics"].items())[:3] if run.best else []
+        shown = ", ".join(f"{name} {value:.4g}" for name, value in values)
+        return f"step {run.best['step']:,}: {shown}" if run.best else ""
+
+    memory = [max((run.latest("memory_bytes") or {}).values(), default=0) for run in runs]
+    rows = {
+        "status": [run.status for run in runs],
+        "last loss": latest("loss", ".4g"),
+        "per real token": latest("loss_per_token", ".4g"),
+        "best validation": [best(run) for run in runs],
+        "epochs": latest("epoch", ".2f"),
+        "real tokens a second": latest("tokens_per_second_overall", ",.0f"),
+        "share of peak FLOPs (MFU)": latest("utilization", ".1%"),
+        "memory a device": [console.size(used) if used else "" for used in memory],
+    }
+    plans = [run.facts.get("plan", {}) for run in runs]
+    for label in ("model", "mesh", "batch", "precision"):
+        rows[label] = [plan.get(label, "") for plan in plans]
+    return [[label, *cells] for label, cells in rows.items() if any(cells)]
+
+
+def _differences(runs: Sequence[RunView]) -> list[list[str]]:
+    values = [{setting["name"]: setting["value"] for setting in run.settings} for run in runs]
+    names = sorted(set().union(*values))
+    rows = [[name, *(each.get(name, "unbound") for each in values)] for name in names]
+    return [row for row in rows if len(set(row[1:])) > 1]

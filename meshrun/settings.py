@@ -1,0 +1,228 @@
+"""meshrun's own settings. Each is a flag, `--seed=1`, and a gin macro, `meshrun/seed = 1`.
+
+They are macros because the original ignores those, and so still reads our operative configs.
+"""
+
+import codecs
+import dataclasses
+import re
+from typing import Any
+
+from meshrun.errors import UsageError
+from meshrun.setting_kinds import Kind
+
+PREFIX = "meshrun/"
+_AUTO = ("auto", "yes", "no")
+_SEVERAL = tuple  # The type of a setting that takes one text, or a list of them.
+
+
+def _setting(
+    kind: Kind, default: Any, value_type: type, group: str, text: str, **rules: Any
+) -> Any:
+    """Rules: `choices`, `least` and `most`. `group` is the flag's heading in --help."""
+    metadata = {"kind": kind, "type": value_type, "group": group, "help": text, **rules}
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def _run(*arguments: Any, **rules: Any) -> Any:
+    return _setting(Kind.RUN, *arguments, **rules)
+
+
+def _data(*arguments: Any, **rules: Any) -> Any:
+    return _setting(Kind.DATA, *arguments, **rules)
+
+
+def _launch(*arguments: Any, **rules: Any) -> Any:
+    return _setting(Kind.LAUNCH, *arguments, **rules)
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    seed: int = _run(
+        0, int, "run", "for weights, data order, dropout and sampling", least=0, most=2**31 - 1
+    )
+    # The vocabulary is the model's, and is saved as a copy. These two only say where to get it.
+    vocabulary: str | None = _launch(
+        None, str, "run", "a SentencePiece file, a folder or hub name, or 'bytes'"
+    )
+    extra_ids: int | None = _launch(
+        None, int, "run", "sentinel ids to add to --vocabulary (default: 100)", least=0
+    )
+    fitted_lengths: bool = _run(False, bool, "internal", "the lengths were fitted to a file")
+    tfds_data_dir: str | None = _run(None, str, "internal", "--t5_tfds_data_dir")
+    task_cache_dirs: tuple[str, ...] = _run(
+        (), _SEVERAL, "internal", "--additional_task_cache_dirs"
+    )
+
+    device: str = _launch(
+        "auto", str, "devices", "where to run", choices=("auto", "cpu", "gpu", "tpu")
+    )
+    cpu_devices: int | None = _launch(
+        None, int, "devices", "split the CPU into N devices", least=1, most=1024
+    )
+    placement: str = _launch(
+        "strict",
+        str,
+        "devices",
+        "whether a placement problem stops the run",
+        choices=("strict", "warn"),
+    )
+    log_device_placement: bool = _launch(
+        False, bool, "devices", "list every variable's shards and every compiled op"
+    )
+    memory_limit: str | None = _launch(
+        None, str, "devices", "a budget for each device, such as 12GiB"
+    )
+    recompute: str = _launch(
+        "auto",
+        str,
+        "devices",
+        "recompute activations to save memory (gradient checkpointing)",
+        choices=_AUTO,
+    )
+    shard_state: str = _launch(
+        "auto", str, "devices", "split weights and slots over the batch axis (FSDP)", choices=_AUTO
+    )
+    engine: str = _launch(
+        "xla", str, "devices", "'estimator' needs TensorFlow 2.15", choices=("xla", "estimator")
+    )
+    coordinator_address: str | None = _launch(
+        None, str, "devices", "HOST:PORT of process 0, for several hosts"
+    )
+    num_processes: int | None = _launch(None, int, "devices", "the number of hosts", least=1)
+    process_id: int | None = _launch(None, int, "devices", "this host, from 0", least=0)
+    tpu: str | None = _launch(None, str, "devices", "'local', or this TPU VM's name")
+    tpu_zone: str | None = _launch(None, str, "devices", "the TPU's zone")
+    gcp_project: str | None = _launch(None, str, "devices", "the TPU's project")
+
+    log_probs: bool = _launch(False, bool, "predictions", "add each prediction's log-probability")
+    n_best: int = _launch(1, int, "predictions", "keep this many beams", least=1)
+    num_samples: int = _launch(1, int, "predictions", "samples for each input", least=1)
+
+    # This is saved as the absolute run.train_steps, which the original reads too.
+    steps: int | None = _launch(
+        None, int, "training", "steps, counted from the pretrained checkpoint", least=1
+    )
+    epochs: int | None = _run(None, int, "training", "passes over --train_file", least=1)
+    keep_optimizer_state: bool = _run(
+        False, bool, "training", "go on with the optimizer of a --pretrained checkpoint"
+    )
+    checkpoint_format: str = _launch(
+        "auto",
+        str,
+        "training",
+        "'bundle' is the original's; with 'orbax' each host writes its own shards",
+        choices=("auto", "bundle", "orbax"),
+    )
+    log_every: int = _run(10, int, "training", "steps between lines of metrics", least=1)
+    stall_seconds: float = _launch(
+        300.0, float, "training", "say what a run waits for after this long", least=0.01
+    )
+    objective: str | None = _run(
+        None,
+        str,
+        "objective",
+        "what to learn from the file; all but 'pairs' read plain text",
+        choices=("pairs", "span_corruption", "lm"),
+    )
+    noise_density: float = _run(
+        0.15, float, "objective", "share of tokens in corrupted spans", least=0.01, most=0.9
+    )
+    mean_noise_span_length: float = _run(3.0, float, "objective", "in tokens", least=1)
+
+    eval_file: tuple[str, ...] = _run(
+        (), _SEVERAL, "validation", "held-out examples, like --train_file; may be repeated"
+    )
+    validation_split: str = _run(
+        "validation", str, "validation", "the task's split, if there is no --eval_file"
+    )
+    eval_every: int | None = _run(
+        None, int, "validation", "steps between validations (default: a fifth of the run)", least=1
+    )
+    eval_examples: int = _run(1000, int, "validation", "the most to validate on", least=1)
+    eval_metric: str = _run(
+        "loss", str, "validation", "what counts as best: the lowest loss, or the highest of another"
+    )
+    keep_best: bool = _run(False, bool, "validation", "save and keep the best checkpoint")
+    early_stopping: int | None = _run(
+        None, int, "validation", "stop after this many validations with no improvement", least=1
+    )
+    profile_steps: str | None = _launch(None, str, "profiling", "A:B traces the run's steps A to B")
+
+    input_column: str | None = _data(None, str, "files", "a name, or a number from 1")
+    target_column: str | None = _data(None, str, "files", "a name, or a number from 1")
+    header: str = _data("auto", str, "files", "whether a row names the columns", choices=_AUTO)
+    quoting: str = _data("auto", str, "files", "whether cells are quoted as in CSV", choices=_AUTO)
+    encoding: str | None = _data(None, str, "files", "if not UTF-8, UTF-16 or Windows-1252")
+    skip_bad_rows: bool = _data(False, bool, "files", "skip and count rows that cannot be read")
+
+    @property
+    def memory_bytes(self) -> int | None:
+        return _bytes(self.memory_limit) if self.memory_limit else None
+
+    @property
+    def profile_range(self) -> tuple[int, int] | None:
+        return _range(self.profile_steps) if self.profile_steps else None
+
+    @property
+    def validates(self) -> bool:
+        return any([self.eval_file, self.eval_every, self.keep_best, self.early_stopping])
+
+
+FIELDS = {field.name: field for field in dataclasses.fields(Settings)}
+
+
+def names_of(kind: Kind) -> list[str]:
+    return [name for name, field in FIELDS.items() if field.metadata["kind"] is kind]
+
+
+def checked(name: str, value: Any, where: object) -> Any:
+    field = FIELDS[name]
+    value_type, rules = field.metadata["type"], field.metadata
+    if value is None and field.default in (None, ()):
+        return field.default
+    if type(value) is int and (value_type is float or name.endswith(("_column", "_limit"))):
+        value = value_type(value)
+    if value_type is _SEVERAL and isinstance(value, str | list | tuple):
+        value = tuple(filter(None, [value] if isinstance(value, str) else value))
+    expected = None
+    if type(value) is not value_type:
+        names = {int: "a whole number", float: "a number", bool: "True or False"}
+        expected = names.get(value_type, "text")
+    elif value_type is _SEVERAL and not all(isinstance(item, str) for item in value):
+        expected = "text, or a list of texts"
+    elif value not in rules.get("choices", [value]):
+        expected = f"one of {', '.join(rules['choices'])}"
+    elif "least" in rules and not value >= rules["least"]:
+        expected = f"at least {rules['least']}"
+    elif "most" in rules and value > rules["most"]:
+        expected = f"at most {rules['most']}"
+    elif name == "encoding" and not _is_encoding(value):
+        expected = "an encoding that Python knows, such as cp1251"
+    elif name == "memory_limit" and not _bytes(value):
+        expected = "a size such as 12GiB, 500MB or a number of bytes"
+    elif name == "profile_steps" and not _range(value):
+        expected = "a first and a last step, such as 5:7"
+    if expected:
+        raise UsageError(f"{where}: {name} must be {expected}, not {value!r}.")
+    return value
+
+
+def _bytes(text: Any) -> int | None:
+    match = re.fullmatch(r"(\d+(?:\.\d*)?(?:e\d+)?) ?(?:([KMGT])(i?))?B?", text, re.IGNORECASE)
+    if not match:
+        return None
+    power = " KMGT".index((match[2] or " ").upper())
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+
+
+def _range(text: Any) -> tuple[int, int] | None:
+    match = re.fullmatch(r"(\d+):(\d+)", text)
+    return (int(match[1]), int(match[2])) if match and int(match[1]) <= int(match[2]) else None
+
+
+def _is_encoding(name: Any) -> bool:
+    try:
+        return bool(codecs.lookup(name)._is_text_encoding)
+    except LookupError:
+        return False

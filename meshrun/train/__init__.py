@@ -1,0 +1,1 @@
+"""Running a training job: the start or the resume, the loop, and validation."""

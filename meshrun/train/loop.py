@@ -1,0 +1,206 @@
+"""The training loop: step, log, save, validate."""
+
+import collections
+import contextlib
+import dataclasses
+import math
+import time
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
+
+import jax
+
+from meshrun import hosts
+from meshrun.checkpoints.directory import ONLY_AS_BEST
+from meshrun.checkpoints.saver import Saver, diverged
+from meshrun.data.batches import Batch, prefetched
+from meshrun.errors import StoppedError
+from meshrun.telemetry import metrics, proof
+from meshrun.telemetry.watchdog import Watchdog
+from meshrun.train import interrupts
+from meshrun.train.monitor import Monitor
+from meshrun.train.profiling import Profiler
+from meshrun.train.train_run import TrainRun
+from meshrun.train.validation import Validation
+from meshrun.xla.placed_job import PlacedJob
+from meshrun.xla.programs import Tensors, TrainStep
+
+_ENOUGH_AHEAD = 4  # To keep devices busy. More would delay the save after a SIGTERM.
+
+
+@dataclasses.dataclass
+class _Sent:
+    """A step that the devices may still be working on."""
+
+    number: int
+    metrics: Tensors
+    batch: Batch
+    input_seconds: float
+
+
+class TrainLoop:
+    def __init__(
+        self,
+        run: TrainRun,
+        placed: PlacedJob,
+        step: TrainStep,
+        watchdog: Watchdog,
+        validation: Validation | None,
+        profiled: range,
+    ) -> None:
+        self._run = run
+        self._placed_job = placed
+        self._step = step
+        self._waiting_for = watchdog.waiting_for
+        self._validation = validation
+        self._profiled = profiled
+        self._training = training = run.training
+        self._last = training.last_step
+        self._directory = run.directory
+        self._saver = Saver(
+            run.directory, training.variables, training.keep_checkpoints, run.uses_orbax
+        )
+        self._steps_ahead = _steps_ahead(run)
+        self._sent: collections.deque[_Sent] = collections.deque()
+        self._monitor = Monitor(run, step, watchdog)
+        self._profiler = Profiler(self._directory.path, step)
+        self._state: Tensors = {}
+        self._position: dict[str, Any] = {}
+        self._saved_step = run.start
+        self._best_step = metrics.best_step(self._directory.path, self._directory.steps())
+
+    def train(self, state: Tensors, data: Iterator[Batch], program_bytes: int) -> int:
+        """Takes over `state`, whose memory the first step reuses. Returns the step it ended at."""
+        self._state = state
+        self._monitor.training_begins(program_bytes)
+        with (
+            contextlib.closing(self._on_devices(data)) as batches,
+            contextlib.closing(self._saver),
+            interrupts.deferred() as stop_signal,
+        ):
+            number = self._run.start
+            # A signal saves without validating, so the last launch may have left one undone.
+            while not self._validate(number) and number < self._last:
+                number += 1
+                if self._profiled and number == self._profiled[0]:
+                    self._profile(self._profiler.start)
+                self._send(number, batches)
+                stop = stop_signal(number)
+                is_due = (number - self._training.first_step) % self._training.save_every == 0
+                must_save = bool(stop) or is_due or number == self._last
+                # Every step up to a checkpoint is seen to be finite before it is written.
+                self._collect(leave=0 if must_save else self._steps_ahead)
+                self._saver.check()
+                if must_save:
+                    self._save(number)
+                if stop and number < self._last:
+                    self._finish_saving()
+                    raise StoppedError(stop, number)
+                if self._profiled and number == self._profiled[-1]:
+                    self._profile(lambda: self._profiler.finish(self._profiled))
+            self._finish_saving()
+        self._monitor.training_ends(number)
+        return number
+
+    def close(self) -> None:
+        self._profiler.close()
+        self._monitor.close()
+
+    def _on_devices(self, data: Iterator[Batch]) -> Generator[tuple[Batch, Tensors], None, None]:
+        """Batches that are on the devices before their step is."""
+        if hosts.share().count == 1:
+            yield from prefetched((batch, self._step.put_batch(batch.features)) for batch in data)
+            return
+        # Placing may talk to other hosts, and only the main thread keeps such talk in order.
+        with contextlib.closing(prefetched(data)) as ready:
+            yield from ((batch, self._step.put_batch(batch.features)) for batch in ready)
+
+    def _send(self, number: int, batches: Iterator[tuple[Batch, Tensors]]) -> None:
+        began = time.perf_counter()
+        with self._waiting_for("input"):
+            batch, features = next(batches)
+        waited = time.perf_counter() - began
+
+        def work() -> tuple[Tensors, Tensors]:
+            return self._step(self._state, features, number - 1, self._run.job.settings.seed)
+
+        def weights(result: tuple[Tensors, Tensors]) -> Tensors:
+            return {name: result[0][name] for name in self._training.weight_names}
+
+        with self._waiting_for("device"):
+            if number == self._run.start + 1:
+                result, report = proof.prove(self._placed_job, self._step, work, weights)
+                self._monitor.placed(report)
+            else:
+                result = work()
+        self._state, self._position = result[0], batch.position
+        self._sent.append(_Sent(number, result[1], batch, waited))
+        if number == self._run.start + 1:  # It has finished, and its time must stand alone.
+            self._collect(leave=0)
+
+    def _collect(self, leave: int) -> None:
+        """Logs the steps that have finished. Waits only while more than `leave` are out."""
+        while self._sent and (len(self._sent) > leave or self._sent[0].metrics["loss"].is_ready()):
+            sent = self._sent.popleft()
+            with self._waiting_for("device"):
+                values = {
+                    name: float(value) for name, value in jax.device_get(sent.metrics).items()
+                }
+            for name, value in values.items():
+                if not math.isfinite(value):
+                    raise diverged(f"the {name.replace('_', ' ')}", sent.number)
+            self._monitor.step_finished(sent.number, values, sent.batch, sent.input_seconds)
+
+    def _profile(self, switch: Callable[[], None]) -> None:
+        self._collect(leave=0)
+        with self._waiting_for("profile"):
+            switch()
+
+    def _validate(self, number: int) -> bool:
+        """Validates if that is due. True if the run is to stop early."""
+        validation = self._validation
+        if not (validation and validation.is_due(number)):
+            return False
+        self._collect(leave=0)
+        with self._waiting_for("validation"):
+            record = validation.measure(number, self._state)
+        # Before its checkpoint, so that a kill cannot leave a best one that nothing names.
+        self._monitor.validated(record)
+        stops = bool(validation.reason_to_stop) and number < self._last
+        if record["kept"]:
+            self._best_step = number
+        if (record["kept"] or stops) and self._saved_step != number:
+            self._save(number, only_as_best=not stops)
+        elif record["kept"] and hosts.is_first():
+            with self._waiting_for("save"):
+                self._saver.prune(number, self._spared)
+        if stops:
+            self._finish_saving()
+            self._directory.end_run_at(number)
+        return stops
+
+    @property
+    def _spared(self) -> frozenset[int]:
+        damaged = self._run.resumed.damaged if self._run.resumed else frozenset()
+        return damaged if self._best_step is None else damaged | {self._best_step}
+
+    def _save(self, number: int, only_as_best: bool = False) -> None:
+        with self._waiting_for("save"):
+            record = self._run.checkpoint_record | {"data": hosts.gather(self._position)}
+            if only_as_best:
+                record[ONLY_AS_BEST] = True
+            self._saver.start(number, self._state, record, self._spared)
+        self._saved_step = number
+
+    def _finish_saving(self) -> None:
+        with self._waiting_for("save"):
+            self._saver.finish()
+            hosts.gather(None)  # No host leaves before the checkpoint is whole.
+
+
+def _steps_ahead(run: TrainRun) -> int:
+    """How many steps the host may send before it waits for a result."""
+    is_cpu = run.job.target.platform == "cpu"
+    if is_cpu and run.job.plan.mesh.size > 1:
+        return 1  # Split CPU devices share threads, and queued steps can starve a collective.
+    return run.training.steps_ahead or (1 if is_cpu else _ENOUGH_AHEAD)

@@ -1,0 +1,67 @@
+"""What a run does about a step that may not fit, or that did not."""
+
+import dataclasses
+
+from meshrun import console, saved_config
+from meshrun.errors import UsageError
+from meshrun.job import Job, plan_bindings
+from meshrun.layout.plan import advice, make_plan
+from meshrun.xla import costs
+from meshrun.xla.programs import TrainStep
+
+_SURELY_TOO_LARGE = 1.5  # Times the devices' memory, which is beyond the estimate's error.
+
+
+def what_would_fit(job: Job) -> str:
+    assert job.training is not None
+    return advice(job.training.plan_request, job.training.footprint, job.plan)
+
+
+def check_estimate(job: Job) -> None:
+    assert job.training is not None
+    needed = job.plan.estimated_bytes
+    if job.plan.fits or not job.memory:
+        return
+    message = (
+        f"The job needs an estimated {console.size(needed)} on each device, which has "
+        f"{console.size(job.memory)}. {what_would_fit(job)}"
+    )
+    # Running out would shrink microbatches that the user has bound.
+    is_bound = job.training.plan_request.tokens_per_microbatch is not None
+    if needed > _SURELY_TOO_LARGE * job.memory and not is_bound:
+        raise UsageError(message)
+    console.warn(message)
+
+
+def compile_within_limit(job: Job, step: TrainStep) -> int:
+    """Compiles the step, and returns the bytes that it needs on each device."""
+    needed = costs.bytes_per_device(step.compiled)
+    limit = job.settings.memory_bytes
+    if limit and needed > limit:
+        raise MemoryError(f"out of memory: it needs {console.size(needed)}")
+    return needed
+
+
+def after_running_out(job: Job, error: BaseException) -> Job:
+    """The next layout for the same global batch. If there is none, its plan does not fit."""
+    if not costs.is_out_of_memory(error):
+        raise error
+    training, failed = job.training, job.plan
+    assert training is not None
+    batch = ("sequences_per_batch", failed.batch_size)
+    request = dataclasses.replace(training.plan_request, batch=batch, too_large=failed)
+    plan = make_plan(request, training.footprint)
+    if plan.estimated_bytes < failed.estimated_bytes:
+        plan = dataclasses.replace(plan, fits=True)  # Worth a try, whatever the estimate says.
+        console.warn(
+            f"Out of memory with {failed.microbatch_size} sequences in a microbatch. Going on "
+            f"with {plan.microbatch_size} on '{plan.mesh}'; the batch is still {plan.batch_size}."
+        )
+    return dataclasses.replace(
+        job,
+        plan=plan,
+        training=dataclasses.replace(training, plan_request=request),
+        config_text=saved_config.with_values(
+            job.config_text, plan_bindings(plan, training.lengths)
+        ),
+    )

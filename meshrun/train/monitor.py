@@ -1,0 +1,138 @@
+"""Turns finished steps into metrics, TensorBoard events, progress and warnings."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from meshrun.data.batches import Batch
+from meshrun.devices import specs
+from meshrun.devices.runtime import name_of
+from meshrun.telemetry import metrics, run_record
+from meshrun.telemetry.health import Health
+from meshrun.telemetry.progress import Progress
+from meshrun.telemetry.tensorboard import EventFile
+from meshrun.telemetry.throughput import Tally, Throughput
+from meshrun.telemetry.watchdog import Watchdog
+from meshrun.train.train_run import TrainRun
+from meshrun.xla.programs import TrainStep
+
+_COMPILED = "/jax/core/compile/backend_compile_duration"  # Also sent for a hit in the cache.
+_PAUSES = ("validation", "save", "profile")
+
+
+class Monitor:
+    def __init__(self, run: TrainRun, step: TrainStep, watchdog: Watchdog) -> None:
+        job, training = run.job, run.training
+        self._folder = run.directory.path
+        self._log_every = job.settings.log_every
+        self._first, self._last = run.start + 1, training.last_step
+        self._step = step
+        self._watchdog = watchdog
+        peak = specs.peak_flops(job.target.kind)
+        seconds_at_peak = step.portable.flops / (peak * job.plan.mesh.size) if peak else None
+        self._throughput = Throughput(seconds_at_peak)
+        self._health = Health(run.rows * sum(training.lengths.values()), seconds_at_peak)
+        self._loss_denominator = training.loss_denominator
+        self._seconds = metrics.seconds_spent(
+            run_record.read(self._folder), metrics.read(self._folder)
+        )
+        self._training = metrics.MetricsFile(self._folder, run.start)
+        self._validation = metrics.MetricsFile(self._folder, run.start, metrics.VALIDATION)
+        self._events = EventFile(self._folder)
+        self._events.restart(self._first)
+        self._progress = Progress(run.start, self._last)
+        self._compilations = self._compilations_in_step = self._warnings_saved = 0
+        jax.monitoring.register_event_duration_secs_listener(self._count_compilation)
+
+    def training_begins(self, program_bytes: int) -> None:
+        lap = self._watchdog.lap()
+        self._add_seconds({"compile": lap.pop("compile", 0.0), "start_up": sum(lap.values())})
+        self._program_bytes = program_bytes
+
+    def placed(self, report: Mapping[str, Any]) -> None:
+        # A later predict or eval replaces placement.json.
+        brief = {key: value for key, value in report.items() if key not in ("variables", "ops")}
+        run_record.update(self._folder, placement=brief)
+        if report["traced"] and report["platform"] != "cpu":  # Split CPUs take turns.
+            self._health.compare_busy_time(
+                {f"{report['platform']}:{d['id']}": d["busy_seconds"] for d in report["devices"]}
+            )
+
+    def step_finished(
+        self, number: int, results: Mapping[str, float], batch: Batch, input_seconds: float
+    ) -> None:
+        seconds, paused = self._lap()
+        counts = (int(results["examples"]), int(results["tokens"]))
+        tally = Tally(1, *counts, seconds, input_seconds, paused)
+        self._throughput.add(tally)
+        if number > self._first:
+            self._health.add(tally, self._compilations_in_step, is_last=number == self._last)
+        self._compilations_in_step = 0
+        if number % self._log_every == 0 or number in (self._first, self._last):
+            self._log(number, results, tally, batch)
+        if len(self._health.warnings) > self._warnings_saved:
+            self._warnings_saved = len(self._health.warnings)
+            run_record.update(self._folder, warnings=list(self._health.warnings.values()))
+        self._progress.pause(paused)
+        self._progress.update(number, results["loss"])
+
+    def validated(self, record: Mapping[str, Any]) -> None:
+        self._validation.append({**record, "time": time.time()})
+        values = {f"validation/{name}": value for name, value in record["metrics"].items()}
+        self._events.scalars(record["step"], values)
+
+    def close(self) -> None:
+        jax.monitoring.unregister_event_duration_listener(self._count_compilation)
+        self._progress.close()
+
+    def training_ends(self, number: int) -> None:
+        self._lap()
+        run_record.update(self._folder, seconds=self._seconds, ended_at=number)
+
+    def _log(self, number: int, results: Mapping[str, float], tally: Tally, batch: Batch) -> None:
+        per_token = results["loss"] * self._loss_denominator / max(1, results["target_tokens"])
+        values = {
+            "loss": results["loss"],
+            "loss_per_token": per_token,
+            **{n: results[n] for n in ("learning_rate", "gradient_norm") if n in results},
+            **({} if batch.epoch is None else {"epoch": batch.epoch}),
+            "examples": tally.examples,
+            "tokens": tally.tokens,
+            **self._throughput.read(),
+            "input_wait_seconds": tally.input_seconds,
+            "compilations": self._compilations,
+        }
+        memory = self._memory()
+        self._health.compare_memory(memory)
+        seconds = {stage: round(spent, 3) for stage, spent in self._seconds.items()}
+        others = {"memory_bytes": memory, "seconds": seconds, "time": time.time()}
+        self._training.append({"step": number, **values, **others})
+        self._events.scalars(number, values | {f"memory_bytes/{d}": b for d, b in memory.items()})
+
+    def _memory(self) -> dict[str, int]:
+        """A CPU reports no peak, and a TPU's leaves out the program's scratch space."""
+        return {
+            name_of(device): max(
+                self._program_bytes, (device.memory_stats() or {}).get("peak_bytes_in_use", 0)
+            )
+            for device in self._step.mesh.mesh.local_devices
+        }
+
+    def _lap(self) -> tuple[float, float]:
+        """The seconds of training, and of pauses, since the last lap."""
+        lap = self._watchdog.lap()
+        pauses = {name: lap.pop(name) for name in _PAUSES if name in lap}
+        waited, rest = lap.pop("input", 0.0), sum(lap.values())
+        self._add_seconds({"steps": rest, "input": waited, **pauses})
+        return rest + waited, sum(pauses.values())
+
+    def _add_seconds(self, more: Mapping[str, float]) -> None:
+        for stage, seconds in more.items():
+            self._seconds[stage] = self._seconds.get(stage, 0.0) + seconds
+
+    def _count_compilation(self, event: str, duration_secs: float, **_: Any) -> None:
+        if event == _COMPILED:
+            self._compilations += 1
+            self._compilations_in_step += self._watchdog.stage not in _PAUSES

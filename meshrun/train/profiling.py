@@ -1,0 +1,87 @@
+"""--profile_steps: traces some steps for XProf and Perfetto, and prints their costliest ops."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import jax
+
+from meshrun import console, hosts, storage
+from meshrun.errors import UsageError, summarize
+from meshrun.telemetry import costly_ops, run_record, trace
+from meshrun.train.train_run import TrainRun
+from meshrun.xla.programs import TrainStep
+
+
+def steps_to_profile(run: TrainRun) -> range:
+    """Counted from the run's start, as --steps is."""
+    settings, training = run.job.settings, run.training
+    if not (asked := settings.profile_range):
+        return range(0)
+    first, last = (training.first_step + number for number in asked)
+    earliest = run.start + 2  # The proof of placement has the profiler for the step before.
+    steps = range(max(first, earliest), min(last, training.last_step) + 1)
+    if not steps:
+        problem = (
+            f"--profile_steps={settings.profile_steps} names no step that can be traced: "
+            f"this launch runs steps {run.start + 1 - training.first_step} to "
+            f"{training.last_step - training.first_step}, and its first goes to the proof of "
+            "placement."
+        )
+        if not run.resumed:
+            raise UsageError(f"{problem} Name others.")
+        console.notice(problem)  # The same command must resume.
+    elif (steps[0], steps[-1]) != (first, last):
+        console.notice(f"Of --profile_steps, only steps {steps[0]} to {steps[-1]} can be traced.")
+    return steps
+
+
+class Profiler:
+    """The first host traces its own devices. They must be idle at `start` and at `finish`."""
+
+    def __init__(self, model_dir: str, step: TrainStep) -> None:
+        self._model_dir, self._step = model_dir, step
+        self._scratch: tempfile.TemporaryDirectory[str] | None = None
+
+    def start(self) -> None:
+        if not hosts.is_first():
+            return
+        scratch = tempfile.TemporaryDirectory()
+        try:
+            jax.profiler.start_trace(scratch.name, profiler_options=trace.profile_options(True))
+        except RuntimeError as error:
+            console.warn(f"Cannot profile: {summarize(error)} Stop the other profiler.")
+            return
+        self._scratch = scratch
+
+    def finish(self, steps: range) -> None:
+        scratch, self._scratch = self._scratch, None
+        if scratch is None:
+            return
+        with scratch as name:
+            jax.profiler.stop_trace()
+            saved = [self._keep(path, name) for path in Path(name).rglob("*") if path.is_file()]
+            activity = trace.read_activity(trace.load(Path(name)), self._step.mesh.platform)
+        ops = costly_ops.costliest(
+            activity.values(), self._step.compiled.as_text() or "", len(steps)
+        )
+        run_record.update(self._model_dir, profile={"steps": [steps[0], steps[-1]], "ops": ops})
+        console.say(f"The costliest ops of steps {steps[0]} to {steps[-1]}, a step and a device:")
+        costly_ops.show(ops)
+        if not ops:
+            console.warn("The profiler saw no op on the devices. Try `meshrun doctor`.")
+        for path in sorted(saved):
+            viewer = "XProf" if path.endswith(".pb") else "Perfetto"
+            console.say(f"For {viewer}: {path}")
+
+    def close(self) -> None:
+        """For a run that ends before the last of the steps."""
+        if self._scratch is not None:
+            with self._scratch:
+                jax.profiler.stop_trace()
+            console.notice("The run ended before --profile_steps did, so no trace is saved.")
+
+    def _keep(self, path: Path, folder: str) -> str:
+        destination = os.path.join(self._model_dir, path.relative_to(folder))
+        storage.write(destination, path.read_bytes())
+        return destination

@@ -1,0 +1,73 @@
+"""What a run writes before its first step: its config, its vocabulary, its command, its facts."""
+
+import itertools
+import os
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from meshrun import console, hosts, job_files, storage
+from meshrun.checkpoints import vocabulary_files
+from meshrun.checkpoints.directory import JOB_FOLDER, OPERATIVE_CONFIG
+from meshrun.errors import MeshrunError, UsageError
+from meshrun.layout.tensors import TensorSpec
+from meshrun.telemetry import run_record
+from meshrun.train.train_run import TrainRun
+
+_THEIR_CONFIG = "operative_config.original.gin"
+
+
+def save_run(run: TrainRun) -> None:
+    job, directory, variables = run.job, run.directory, run.training.variables
+    try:
+        run.lock.take()
+        if not directory.is_meshruns and storage.is_file(directory.file(OPERATIVE_CONFIG)):
+            theirs = storage.read_bytes(directory.file(OPERATIVE_CONFIG))
+            storage.write(directory.file(_THEIR_CONFIG), theirs)
+        if hosts.is_first():
+            directory.prepare_for_training(run.checkpoint_record, run.uses_orbax)
+    except MeshrunError as error:  # Nothing has run yet, so it is --model_dir that is wrong.
+        raise UsageError(str(error)) from error
+    if job.vocabularies:
+        vocabulary_files.save(job.vocabularies, directory.path)
+    else:
+        console.notice("This kind of vocabulary cannot be saved. Later runs need its module.")
+    storage.write(directory.file(OPERATIVE_CONFIG), job.config_text)
+    if job.programs and hosts.is_first():  # So that predict and score need no TensorFlow either.
+        job_files.save(job, directory.file(JOB_FOLDER))
+    _save_command(run)
+    if path := run.training.model_info_file:
+        storage.write(path, "".join(map(_variable_line, variables, variables.values())))
+
+
+def save_facts(run: TrainRun, plan_rows: Mapping[str, str], data_facts: Mapping[str, Any]) -> None:
+    """For `meshrun report`."""
+    mesh = run.job.plan.mesh
+    run_record.update(
+        run.directory.path,
+        plan=plan_rows,
+        mesh=mesh.axes,
+        weights={
+            name: {"dims": weight.dims, "axes": mesh.partition(weight.names)}
+            for name, weight in run.training.weights.items()
+        },
+        data=data_facts,
+        settings=run.training.origins,
+        last_step=run.training.last_step,
+        ended_at=None,
+        placement=None,
+        warnings=[],
+    )
+
+
+def _save_command(run: TrainRun) -> None:
+    if run.command:
+        folder = run.directory.file("commands")
+        names = (f"command.{number}" if number else "command" for number in itertools.count())
+        taken = set(storage.names_in(folder))
+        path = os.path.join(folder, next(name for name in names if name not in taken))
+        storage.write(path, os.fsencode(shlex.join(run.command) + "\n"))
+
+
+def _variable_line(name: str, spec: TensorSpec) -> str:
+    return f"{name}\t{spec.size}\t{', '.join(f'{dim}={size}' for dim, size in spec.dims)}\n"

@@ -1,0 +1,152 @@
+"""A training job in its model directory: where it starts, and from which weights."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import psutil
+
+from meshrun import console, hosts, saved_config, versions
+from meshrun.checkpoints import locate, restore, stores
+from meshrun.checkpoints.directory import ModelDirectory
+from meshrun.checkpoints.lock import DirectoryLock
+from meshrun.checkpoints.restore import VariableSources
+from meshrun.checkpoints.resume import ResumePoint
+from meshrun.checkpoints.weights import Weights
+from meshrun.data.batches import Batch, TrainingData
+from meshrun.data.file_data import FileData
+from meshrun.errors import UsageError
+from meshrun.job import Job, TrainingSpec, run_record_of
+from meshrun.layout.tensors import TensorSpec
+from meshrun.telemetry import plan_table
+
+INIT_FILTER = "tpu_estimator_model_fn.init_variable_filter"
+_HOST_SHARE = 0.75  # Of a host's memory, which is the most that a bundle may take.
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainRun:
+    job: Job
+    directory: ModelDirectory
+    lock: DirectoryLock
+    resumed: ResumePoint | None
+    data: TrainingData
+    command: Sequence[str]
+
+    @property
+    def training(self) -> TrainingSpec:
+        assert self.job.training is not None
+        return self.job.training
+
+    @property
+    def start(self) -> int:
+        return self.resumed.step if self.resumed else self.training.first_step
+
+    @property
+    def rows(self) -> int:
+        return self.job.plan.batch_size * self.training.rows_per_sequence
+
+    def batches(self) -> Iterator[Batch]:
+        return self.data.batches(self.rows, self.resumed.data_position if self.resumed else None)
+
+    def report_if_finished(self) -> bool:
+        is_finished = self.start >= self.training.last_step
+        if is_finished:
+            path = self.directory.path
+            console.say(f"Nothing to do: {path} has already finished, at step {self.start:,}.")
+        return is_finished
+
+    def report_changes(self) -> None:
+        before = self.directory.config_text() if self.resumed else None
+        only_shared = not self.directory.is_meshruns
+        if before and (
+            changes := saved_config.differences(before, self.job.config_text, only_shared)
+        ):
+            console.notice(f"Changed since the last run: {console.listed(changes.values(), 30)}.")
+
+    def show_plan(self, more_rows: dict[str, str]) -> dict[str, str]:
+        steps = (
+            f"{self.start:,} to {self.training.last_step:,}{', resuming' if self.resumed else ''}"
+        )
+        rows = plan_table.training_rows(self.job) | more_rows | {"steps": steps}
+        return plan_table.show(self.job, rows)
+
+    @functools.cached_property
+    def _initial_weights(self) -> Weights | None:
+        load = self.training.warm_start
+        return locate.open_weights(load.source) if load else None
+
+    def variable_sources(self) -> VariableSources:
+        variables, weights = self.training.variables, self.training.weight_names
+        if self.resumed:
+            checkpoint = self.directory.checkpoint(self.resumed.step)
+            sources = restore.from_one(checkpoint, variables)
+            fix = "To change the model, train in a new --model_dir."
+            sources.check(variables, weights, fix)
+            if unused := sources.unused(checkpoint):
+                lacked = console.listed(unused, 3)
+                raise UsageError(
+                    f"{checkpoint.name} has weights that this model lacks: {lacked}. {fix}"
+                )
+            return sources
+        sources, initial = VariableSources(), self._initial_weights
+        for load in self.training.teacher_loads:
+            sources.take(locate.open_weights(load.source), load.names)
+        if initial and self.training.warm_start:
+            sources.take(initial, self.training.warm_start.names)
+        fix = f"Use the model's own gin file, or leave these out with {INIT_FILTER}."
+        sources.check(variables, weights, fix)
+        # A checkpoint with more layers than the model would otherwise load without a word.
+        if initial and (unused := sources.unused(initial)):
+            listed = console.listed(unused, 3)
+            console.notice(f"{len(unused)} weights of {initial.name} are not loaded: {listed}.")
+        return sources
+
+    @functools.cached_property
+    def checkpoint_record(self) -> dict[str, Any]:
+        if self.resumed and "first_step" in self.resumed.record:
+            origin = ("started_from", "start_identity", "begun_by")
+            return run_record_of(self.job) | {key: self.resumed.record.get(key) for key in origin}
+        load = self.training.warm_start
+        initial = None if self.resumed else self._initial_weights
+        return run_record_of(self.job) | {
+            "started_from": load and load.source,
+            "start_identity": initial and initial.identity,
+            "begun_by": self.training.begun_by,
+        }
+
+    @functools.cached_property
+    def uses_orbax(self) -> bool:
+        asked = self.job.settings.checkpoint_format
+        if asked == "bundle" and not versions.has_tensorflow():
+            raise UsageError(
+                "Only TensorFlow writes bundles, and it is not installed. Use "
+                "--checkpoint_format=orbax, and later `meshrun export --format=bundle` elsewhere."
+            )
+        if asked != "auto":
+            return asked == "orbax"
+        if self.resumed and stores.is_orbax(self.directory.prefix(self.resumed.step)):
+            return True
+        if reason := hosts.from_first(self._why_no_bundle()):
+            console.notice(
+                f"Saving with Orbax, since {reason}. `meshrun export --format=bundle` gives the "
+                "original's format."
+            )
+        return bool(reason)
+
+    def _why_no_bundle(self) -> str | None:
+        if not versions.has_tensorflow():
+            return "TensorFlow is not installed"
+        stored = [TensorSpec(v.dims, v.stored_dtype) for v in self.training.variables.values()]
+        size = sum(tensor.size * tensor.item_bytes for tensor in stored)
+        if size > _HOST_SHARE * psutil.virtual_memory().total:
+            return f"the state, {console.size(size)}, does not fit one host's memory"
+        return None
+
+
+def end_of_epochs(data: FileData, rows: int, first_step: int, resumed: ResumePoint | None) -> int:
+    """Counted from the saved position, since the steps before it may have had another batch."""
+    if resumed and resumed.data_position:
+        return resumed.step + data.steps_left(rows, resumed.data_position)
+    return first_step + data.steps_left(rows)

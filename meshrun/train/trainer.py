@@ -1,0 +1,120 @@
+"""Training, from the checks to the last checkpoint."""
+
+import contextlib
+import dataclasses
+import itertools
+from typing import Any
+
+import jax
+
+from meshrun import console
+from meshrun.checkpoints import resume
+from meshrun.checkpoints.weights import DamagedCheckpointError
+from meshrun.data import file_data
+from meshrun.data.batches import TrainingData
+from meshrun.devices import host_memory
+from meshrun.errors import MeshrunError
+from meshrun.telemetry.watchdog import Watchdog
+from meshrun.train import memory, profiling, run_files
+from meshrun.train.loop import TrainLoop
+from meshrun.train.train_run import TrainRun
+from meshrun.train.validation import Validation
+from meshrun.xla.placed_job import PlacedJob
+from meshrun.xla.programs import TrainStep
+
+
+def open_data(placed: PlacedJob) -> TrainingData:
+    job = placed.job
+    assert job.training is not None
+    if not (files := job.training.files):
+        return placed.builder.training_data(job)
+    return file_data.open_files(
+        files.paths,
+        files.objective,
+        job.training.lengths,
+        placed.vocabularies,
+        job.settings,
+        files.epochs,
+    )
+
+
+def train_step(placed: PlacedJob) -> TrainStep:
+    portable = placed.program(placed.job.train_request())
+    return TrainStep(portable, placed.mesh(portable.request.mesh))
+
+
+def train(run: TrainRun, placed: PlacedJob, began: float) -> None:
+    """`began` is the `time.perf_counter` of the launch."""
+    run.report_changes()
+    if run.report_if_finished():
+        return
+    memory.check_estimate(run.job)
+    data_facts = run.data.describe()
+    with contextlib.closing(Watchdog(run.job.settings.stall_seconds, began)) as watchdog:
+        while retry := _failure_remedied(run, placed, watchdog, data_facts):
+            run, placed = retry, dataclasses.replace(placed, job=retry.job)
+
+
+def _failure_remedied(
+    run: TrainRun, placed: PlacedJob, watchdog: Watchdog, data_facts: dict[str, Any]
+) -> TrainRun | None:
+    """Trains to the end, or returns a run with a smaller layout or an earlier checkpoint."""
+    try:
+        _attempt(run, placed, watchdog, data_facts)
+    except (jax.errors.JaxRuntimeError, MemoryError) as error:
+        job = memory.after_running_out(run.job, error)
+        if not job.plan.fits:
+            hint = memory.what_would_fit(job)
+            raise MeshrunError(f"Out of memory, and no smaller layout is left. {hint}") from error
+        # The failed step took the state with it, so go back to the last checkpoint.
+        resumed = resume.newest_whole_checkpoint(run.directory)
+        return dataclasses.replace(run, job=job, resumed=resumed)
+    except DamagedCheckpointError as error:
+        if not run.resumed:
+            raise
+        damaged = run.resumed.damaged | {run.resumed.step}
+        resumed = resume.newest_whole_checkpoint(run.directory, damaged, str(error))
+        return dataclasses.replace(run, resumed=resumed)
+    return None
+
+
+def _attempt(
+    run: TrainRun, placed: PlacedJob, watchdog: Watchdog, data_facts: dict[str, Any]
+) -> None:
+    training = run.training
+    profiled = profiling.steps_to_profile(run)
+    validation = Validation(run, placed) if training.validation else None
+    if validation and validation.reason_to_stop:
+        console.say(
+            f"Nothing to do: {validation.reason_to_stop}. To go on, raise --early_stopping."
+        )
+        return
+    sources = run.variable_sources()
+    plan_rows = run.show_plan({"validation": validation.description} if validation else {})
+    sources.report(training.variables, training.weight_names)
+    run.uses_orbax  # noqa: B018  A format that cannot be written is refused before anything slow.
+    batches = run.batches()
+    with watchdog.waiting_for("input"):  # So that bad data fails before compiling.
+        batches = itertools.chain(list(itertools.islice(batches, 1)), batches)
+    with watchdog.waiting_for("compile"):
+        step = train_step(placed)
+    placed.builder.release()
+    run_files.save_run(run)
+    run_files.save_facts(run, plan_rows, data_facts)
+    with contextlib.closing(TrainLoop(run, placed, step, watchdog, validation, profiled)) as loop:
+        console.say("Compiling the training step...")
+        with watchdog.waiting_for("compile"):
+            needed = memory.compile_within_limit(run.job, step)
+        host_memory.release_freed()
+        seed = run.job.settings.seed
+        # No name here may hold the state, since the first step reuses its memory.
+        last = loop.train(
+            sources.placed(step.mesh, training.variables, training.initializers, seed),
+            batches,
+            needed,
+        )
+    if validation:
+        if last < training.last_step:
+            console.say(f"Stopping early: {validation.reason_to_stop}.")
+        console.say(validation.summary)
+    console.say(f"Finished at step {last:,}. The model is in {run.directory.path}.")

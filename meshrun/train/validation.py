@@ -1,0 +1,122 @@
+"""Validation during training: when it is due, which result is best, and when to stop."""
+
+import hashlib
+from typing import Any
+
+from meshrun import console, hosts
+from meshrun.errors import UsageError, suggest
+from meshrun.infer.runner import Runner
+from meshrun.infer.text_model import TextModel
+from meshrun.telemetry import metrics
+from meshrun.train import held_out
+from meshrun.train.train_run import TrainRun
+from meshrun.xla.placed_job import PlacedJob
+from meshrun.xla.programs import Tensors
+
+_TIMES_IN_A_RUN, _LONGEST_GAP = 5, 1000  # Unless --eval_every says.
+_SAMPLES_KEPT = 8
+
+
+class Validation:
+    """Runs programs of its own on the live weights, so the training step is untouched."""
+
+    def __init__(self, run: TrainRun, placed: PlacedJob) -> None:
+        self._settings = run.job.settings
+        self._training = training = run.training
+        self._directory = run.directory
+        self._builder = placed.builder
+        assert training.validation is not None
+        runner = Runner(placed, is_proved=True)
+        self._model = TextModel(runner, placed.vocabularies, training.validation)
+        self._held_out: held_out.HeldOut = (
+            held_out.from_files(run.job, self._model)
+            if self._settings.eval_file
+            else placed.builder.held_out(run.job, self._model)
+        )
+        self._metric = self._checked_metric()
+        gap = max(1, (training.last_step - training.first_step) // _TIMES_IN_A_RUN)
+        self._every = self._settings.eval_every or min(gap, _LONGEST_GAP)
+        self._data_id = hashlib.sha256(repr(self._held_out.content).encode()).hexdigest()[:16]
+        self._scores = self._earlier_scores(run.start)
+        self._has_run = False
+
+    @property
+    def description(self) -> str:
+        return f"every {console.counted(self._every, 'step')}, on {self._held_out.description}"
+
+    @property
+    def best_step(self) -> int | None:
+        """The earliest of those with the best score."""
+        sign = 1 if self._metric.rpartition("/")[2] == "loss" else -1
+        return min(self._scores, key=lambda step: sign * self._scores[step], default=None)
+
+    @property
+    def reason_to_stop(self) -> str | None:
+        best, patience = self.best_step, self._settings.early_stopping
+        if not patience or best is None or sum(step > best for step in self._scores) < patience:
+            return None
+        times = console.counted(patience, "validation")
+        return f"{self._metric} has not improved in {times} since step {best:,}"
+
+    @property
+    def summary(self) -> str:
+        best = self.best_step
+        assert best is not None
+        is_kept = best == metrics.best_step(self._directory.path, self._directory.steps())
+        kept = " --checkpoint_step=best uses it." if is_kept else ""
+        return f"The best {self._metric} was {self._scores[best]:.4g}, at step {best:,}.{kept}"
+
+    def is_due(self, step: int) -> bool:
+        done = step - self._training.first_step
+        is_on_schedule = done % self._every == 0 or step == self._training.last_step
+        return done > 0 and is_on_schedule and step not in self._scores
+
+    def measure(self, step: int, state: Tensors) -> dict[str, Any]:
+        """A line of validation.jsonl."""
+        if not self._has_run:
+            console.say("Validating. The first time, this compiles...")
+        self._model.runner.use(state)
+        values, triples = self._held_out.measure()
+        self._builder.release()
+        self._scores[step] = hosts.from_first(values[self._metric])
+        is_best = self.best_step == step
+        line = "  ".join(f"{name} {value:.4g}" for name, value in values.items())
+        if unfinished := self._model.counts.pop("unfinished", 0):  # Usual early in training.
+            line += f"  ({unfinished:,} did not end in {self._model.search.max_length} tokens)"
+        console.say(f"validation at step {step}  {line}{'  (best)' if is_best else ''}")
+        samples = triples[:: max(1, len(triples) // _SAMPLES_KEPT)][:_SAMPLES_KEPT]
+        keys = ("input", "target", "prediction")
+        if samples:
+            console.table(zip(keys, map(console.quoted, samples[0]), strict=True))
+        if not self._has_run:
+            self._model.report_counts()
+        self._has_run = True
+        return {
+            "step": step,
+            "metrics": values,
+            "best": is_best,
+            "kept": is_best and self._settings.keep_best,
+            "data": self._data_id,
+            "samples": [dict(zip(keys, triple, strict=True)) for triple in samples],
+        }
+
+    def _checked_metric(self) -> str:
+        name = self._settings.eval_metric
+        if name != "loss" and name not in (known := self._held_out.metric_names()):
+            raise UsageError(
+                f"This validation has no metric {name!r}.{suggest(name, known)} "
+                f"--eval_metric can be {console.listed(known, 12)}."
+            )
+        return name
+
+    def _earlier_scores(self, start: int) -> dict[int, float]:
+        records = hosts.from_first(metrics.read(self._directory.path, metrics.VALIDATION))
+        records = [record for record in records if record["step"] <= start]
+        scores = {
+            record["step"]: record["metrics"][self._metric]
+            for record in records
+            if record.get("data") == self._data_id and self._metric in record.get("metrics", {})
+        }
+        if records and records[-1]["step"] not in scores:
+            console.notice("The validation data has changed, so earlier results do not count.")
+        return scores

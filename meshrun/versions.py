@@ -1,0 +1,50 @@
+"""Which libraries are installed, found without importing them."""
+
+import functools
+import hashlib
+import importlib.metadata
+import importlib.util
+import sys
+from pathlib import Path
+
+_PREPARING_MODULES = ("tensorflow", "mesh_tensorflow", "t5", "gin")
+_DISTRIBUTIONS = ("tensorflow", "t5", "gin-config", "jax", "jaxlib", "numpy", "sentencepiece")
+
+
+def folder_of(package: str) -> Path | None:
+    specification = importlib.util.find_spec(package)
+    # A bare folder of that name, such as gin/ in meshrun's checkout, has no origin.
+    return Path(specification.origin).parent if specification and specification.origin else None
+
+
+def can_prepare() -> bool:
+    """False where only what running needs is installed."""
+    return all(map(folder_of, _PREPARING_MODULES))
+
+
+def has_tensorflow() -> bool:
+    return folder_of("tensorflow") is not None
+
+
+def has_estimator() -> bool:
+    """Estimator left TensorFlow in 2.16."""
+    version = _version("tensorflow")
+    return bool(version) and tuple(map(int, version.split(".")[:2])) < (2, 16)
+
+
+@functools.cache
+def code_digest() -> str:
+    """Changes with any code that preparing runs."""
+    digest = hashlib.sha256(repr([sys.version, *map(_version, _DISTRIBUTIONS)]).encode())
+    for package in ("meshrun", "mesh_tensorflow"):  # People patch Mesh-TF in place.
+        folder = folder_of(package)
+        for path in sorted(folder.rglob("*.py")) if folder else ():
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+def _version(distribution: str) -> str:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return ""

@@ -1,0 +1,1 @@
+"""Portable programs on real devices. Only jax's public interface is used, so a newer jax works."""

@@ -1,0 +1,93 @@
+"""A portable program, compiled for a mesh of real devices."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from meshrun import hosts
+from meshrun.errors import UsageError, summarize
+from meshrun.job import Program
+from meshrun.layout.tensors import TensorSpec
+from meshrun.xla.device_mesh import DeviceMesh
+
+Tensors = dict[str, Any]
+# The step and the seed. Inference counts calls in place of steps, and adds a microbatch of 0.
+STEP_COUNTERS = TensorSpec((("counter", 2),), "int32")
+INFERENCE_COUNTERS = TensorSpec((("counter", 3),), "int32")
+
+
+class PlacedProgram:
+    """Each stage is made when it is first needed, so a plan can stop at any of them."""
+
+    counters: TensorSpec
+
+    def __init__(self, portable: Program, mesh: DeviceMesh) -> None:
+        self.portable = portable
+        self.mesh = mesh
+
+    @functools.cached_property
+    def lowered(self) -> "jax.stages.Lowered":
+        specs = (self.portable.variables, self.portable.inputs, self.counters)
+        try:
+            exported = jax.export.deserialize(bytearray(self.portable.module.content))
+            return self._jit(exported.call).lower(*jax.tree.map(self.mesh.abstract, specs))
+        except (NotImplementedError, jax.errors.JaxRuntimeError) as error:
+            raise UsageError(
+                f"jax {jax.__version__} cannot read the job's program ({summarize(error)[:200]}). "
+                "Install the jax that prepared it, or one up to six months newer."
+            ) from error
+
+    @functools.cached_property
+    def compiled(self) -> "jax.stages.Compiled":
+        return self.lowered.compile()
+
+    def _jit(self, function: Any) -> Any:
+        return jax.jit(function, out_shardings=self.mesh.sharding())
+
+
+class TrainStep(PlacedProgram):
+    """(state, batch, counters) -> (state, metrics). The old state's memory is reused."""
+
+    counters = STEP_COUNTERS
+
+    def _jit(self, function: Any) -> Any:
+        layouts = {name: self.mesh.sharding(v.names) for name, v in self.portable.variables.items()}
+        return jax.jit(function, out_shardings=(layouts, self.mesh.sharding()), donate_argnums=0)
+
+    def put_batch(self, features: Mapping[str, np.ndarray]) -> Tensors:
+        """Deals this host's rows out to the microbatches in turn, as the original does."""
+        placed = {}
+        for name, spec in self.portable.inputs.items():
+            count, *outer, _, length = spec.shape
+            rows = np.moveaxis(features[name].reshape(*outer, -1, count, length), -2, 0)
+            put = self.mesh.put_share if hosts.share().count > 1 else self.mesh.put
+            placed[name] = put(rows, spec)
+        return placed
+
+    def __call__(
+        self, state: Tensors, batch: Tensors, step: int, seed: int
+    ) -> tuple[Tensors, Tensors]:
+        counters = self.mesh.put(np.array([step, seed]), self.counters)
+        state, metrics = self.compiled(state, batch, counters)
+        return state, metrics
+
+
+class InferenceProgram(PlacedProgram):
+    """A program that only reads the weights."""
+
+    counters = INFERENCE_COUNTERS
+
+    def __call__(
+        self, weights: Tensors, features: Mapping[str, np.ndarray], number: int, seed: int
+    ) -> Tensors:
+        """`number` counts calls, so that each batch draws other samples."""
+        placed = {
+            name: self.mesh.put(features[name].reshape(spec.shape), spec)
+            for name, spec in self.portable.inputs.items()
+        }
+        used = {name: weights[name] for name in self.portable.variables}
+        counters = self.mesh.put(np.array([number, seed, 0]), self.counters)
+        return dict(self.compiled(used, placed, counters))
