@@ -2,13 +2,13 @@
 
 import contextlib
 import dataclasses
+import functools
 import io
 import json
 import os
 import shutil
 import subprocess
 import sys
-import types
 from pathlib import Path
 
 import numpy as np
@@ -132,6 +132,12 @@ def placement(model_dir):
 
 
 def weights(prefix):
+    """Read by TensorFlow itself, or by Orbax."""
+    if Path(f"{prefix}.orbax").exists():
+        from meshrun.checkpoints.orbax_store import OrbaxCheckpoint
+
+        stored = OrbaxCheckpoint(str(prefix))
+        return {name: stored.read(name) for name in stored.shapes} | {"global_step": stored.step}
     from meshrun.compat import tf
 
     reader = tf.compat.v1.train.NewCheckpointReader(str(prefix))
@@ -153,21 +159,40 @@ def shared(name):
     return path
 
 
+class Started:
+    """A training run that is about to take its first step."""
+
+    def __init__(self, run, placed):
+        self.placed, self.job, self.training, self.data = placed, run.job, run.training, run.data
+        self.sources = run.variable_sources()
+
+    @functools.cached_property
+    def step(self):
+        from meshrun.train import trainer
+
+        return trainer.train_step(self.placed)
+
+    def first_state(self):
+        return self.sources.placed(
+            self.step.mesh, self.training.variables, self.training.initializers
+        )
+
+
 @contextlib.contextmanager
 def training_step(*arguments):
-    """The step that `meshrun train` would run, with its data and its first variables."""
+    """What `meshrun train` would run, with its config open, as after a miss in the cache."""
     from meshrun.cli import shorthand
     from meshrun.cli.main import parser_for
-    from meshrun.modes import train
-    from meshrun.modes.job import Job
-    from meshrun.modes.preflight import preflight
-    from meshrun.modes.session import open_session
+    from meshrun.launch import running
+    from meshrun.launch.builder import LazyBuilder
+    from meshrun.launch.site import Site
 
     flags = parser_for("train").parse([str(a) for a in arguments if a != "train"])
-    with open_session(shorthand.training_request(flags, [])) as session:
-        run = preflight(Job(session, "train"))
-        step, sources = train.step_and_sources(run)
-        yield types.SimpleNamespace(step=step, sources=sources, data=run.data, setup=run.setup)
+    request = shorthand.training_request(flags, [])
+    with Site(request.model_dir, [], trains=True) as site:
+        builder = LazyBuilder(site)
+        job = builder.preparer.prepare(request, site.look_to_prepare)
+        yield Started(*running.train_run(site, job, builder))
 
 
 @contextlib.contextmanager
@@ -175,28 +200,20 @@ def text_model(*arguments):
     """The model that `meshrun predict` would use."""
     from meshrun.cli import shorthand
     from meshrun.cli.main import parser_for
-    from meshrun.modes import inference_setup
-    from meshrun.modes.session import open_session
+    from meshrun.launch import ordinary
 
     flags = parser_for("predict").parse(["--cpu_devices=1", *map(str, arguments)])
-    with (
-        contextlib.redirect_stdout(io.StringIO()),
-        open_session(shorthand.inference_request(flags, [])) as session,
-    ):
-        run = inference_setup.set_up(session, "predict", only_one=True)
-        run.model.runner.use(next(run.checkpoints).weights)
-        yield run.model
+    request = shorthand.inference_request(flags, [], "predict")
+    with contextlib.redirect_stdout(io.StringIO()), ordinary.trained_model(request) as trained:
+        trained.model.runner.use(next(trained.checkpoints).weights)
+        yield trained.model
 
 
 def logits(model, inputs, targets):
-    from meshrun.modes.runner import Work
-    from meshrun.graph import inference
+    from meshrun.job import ProgramKind
 
     features = {"inputs": np.int32(inputs), "targets": np.int32(targets)}
-    work = Work(
-        "logits", inference.logits, {name: value.shape[1] for name, value in features.items()}
-    )
-    return model.runner.run(work, features)["logits"]
+    return model.runner.run(ProgramKind("logits", tuple(features)), features)["logits"]
 
 
 def to_eos(ids):

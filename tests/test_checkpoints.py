@@ -85,7 +85,7 @@ def test_steps_count_from_the_pretrained_checkpoint(tiny_run, tmp_path):
     ]
     assert "Say how long with --steps" in refuse(*arguments)
     out = succeed(*arguments, "--steps=2")
-    assert f"26 variables and 26 optimizer slots from {tiny_run}/model.ckpt-4" in out
+    assert f"26 variables from {tiny_run}/model.ckpt-4" in out
     assert [(r["step"], r["learning_rate"]) for r in metrics(tmp_path)] == [
         (5, pytest.approx(0.001)),
         (6, pytest.approx(0.001)),
@@ -97,7 +97,7 @@ def test_absent_slots_start_fresh(tiny_run, tmp_path):
     start = altered(
         tiny_run, tmp_path / "start", lambda w: {k: v for k, v in w.items() if "slot" not in k}
     )
-    out = succeed(*tiny(tmp_path / "out"), start, "--steps=1")
+    out = succeed(*tiny(tmp_path / "out"), start, "--steps=1", "--keep_optimizer_state")
     assert "26 optimizer slots were not stored, and start fresh" in out
 
 
@@ -121,6 +121,7 @@ def test_a_missing_or_misshapen_weight_is_an_error_unless_filtered_out(
         *tiny(tmp_path / "out"),
         altered(tiny_run, tmp_path / "start", change),
         "--steps=1",
+        "--keep_optimizer_state",
     ]
     assert message in refuse(*arguments)
     out = succeed(*arguments, *bind(f"{FILTER} = '^(?!decoder/rms_norm)'"))
@@ -171,9 +172,8 @@ def test_keep_checkpoint_max(tmp_path):
     }
 
 
-def test_everything_goes_through_gfile(tiny_run, tmp_path):
-    root = f"ram://{tmp_path.name}"
-    storage.gfile.makedirs(root)
+def test_everything_goes_through_fsspec(tiny_run, tmp_path):
+    root = f"memory://{tmp_path.name}"
     for path in (PAIRS, VOCABULARY, DATA / "tiny.gin"):
         storage.write(f"{root}/{path.name}", path.read_bytes())
     arguments = [
@@ -186,7 +186,10 @@ def test_everything_goes_through_gfile(tiny_run, tmp_path):
     ]
     succeed(*arguments, "--steps=2")
     assert "resuming" in succeed(*arguments, "--steps=4")
-    assert_same_weights(f"{root}/model/model.ckpt-4", tiny_run / "model.ckpt-4")
+    for name in storage.names_in(f"{root}/model"):
+        if name.startswith("model.ckpt-4"):
+            storage.download(f"{root}/model/{name}", str(tmp_path / name))
+    assert_same_weights(tmp_path / "model.ckpt-4", tiny_run / "model.ckpt-4")
     assert storage.read_bytes(f"{root}/model/metrics.jsonl").count(b"\n") == 4
 
 

@@ -30,16 +30,16 @@ def test_help_imports_neither_tensorflow_nor_jax():
 def test_only_the_users_own_files_bind_the_mesh(name, shape, microbatches, tmp_path, capsys):
     (tmp_path / name).write_text(FOR_ANOTHER_MACHINE)
     with training_step(
-        *tiny(tmp_path, devices=4), f"--gin_file={tmp_path / name}", "--steps=1"
+        *tiny(tmp_path / "m", devices=4), f"--gin_file={tmp_path / name}", "--steps=1"
     ) as run:
-        assert (str(run.step.plan.mesh), run.step.plan.microbatches) == (shape, microbatches)
+        assert (str(run.job.plan.mesh), run.job.plan.microbatches) == (shape, microbatches)
     assert ("left unbound: mesh_devices" in capsys.readouterr().out) == (name != "mine.gin")
 
 
 def test_a_tpu_mesh_is_unbound_off_tpu(tmp_path, capsys):
     topology = bind("tpu_mesh_shape.tpu_topology = '8x8'", "tpu_mesh_shape.model_parallelism = 2")
     with training_step(*tiny(tmp_path, devices=2), *topology, "--steps=1") as run:
-        assert str(run.step.plan.mesh) == "batch:2,model:1"
+        assert str(run.job.plan.mesh) == "batch:2,model:1"
     assert "the TPU mesh (--gin_param)" in capsys.readouterr().out
 
 
@@ -54,13 +54,15 @@ def test_a_tpu_mesh_is_unbound_off_tpu(tmp_path, capsys):
 def test_bfloat16_in_a_file_gives_way_on_the_cpu(more, dtype, tmp_path, capsys):
     (tmp_path / "a.gin").write_text("get_variable_dtype.activation_dtype = 'bfloat16'")
     with training_step(*tiny(tmp_path), f"--gin_file={tmp_path}/a.gin", "--steps=1", *more) as run:
-        assert run.setup.training.model.precision.activations == dtype
+        assert run.job.model.precision.activations == dtype
     assert ("Using float32, not bfloat16" in capsys.readouterr().out) == (dtype == "float32")
 
 
 def test_gin_params_apply_after_every_file(tmp_path):
     with training_step(*bind("d_ff = 64"), *tiny(tmp_path), "--steps=1") as run:
-        assert run.step.weights["encoder/block_000/layer_001/DenseReluDense/wi/kernel"].shape == (
+        assert run.training.weights[
+            "encoder/block_000/layer_001/DenseReluDense/wi/kernel"
+        ].shape == (
             16,
             64,
         )
@@ -134,4 +136,4 @@ def test_missing_essentials(tmp_path):
 def test_gin_files_as_windows_saves_them(encoding, tmp_path):
     (tmp_path / "a.gin").write_bytes("# größer\r\nrun.batch_size = \\\r\n  4\r\n".encode(encoding))
     with training_step(*tiny(tmp_path), f"--gin_file={tmp_path}/a.gin", "--steps=1") as run:
-        assert run.step.plan.batch_size == 4
+        assert run.job.plan.batch_size == 4

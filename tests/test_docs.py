@@ -16,7 +16,16 @@ from meshrun.config.bindings import empty_gin_config
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Flags of other programs, and of the scripts in tools/.
-FOREIGN_FLAGS = {"--dry_run", "--skip_setup", "--zone", "--xla_gpu_deterministic_ops", "--thorough"}
+FOREIGN_FLAGS = {
+    "--dry_run",
+    "--skip_setup",
+    "--zone",
+    "--xla_gpu_deterministic_ops",
+    "--thorough",
+    "--quick",
+    "--no",
+    "--wheels",
+}
 
 
 def blocks(page, language):

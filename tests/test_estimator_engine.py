@@ -48,6 +48,12 @@ def test_a_file_trains_and_the_other_engine_goes_on(tmp_path):
     assert "3 to 4, resuming" in succeed(*tiny(tmp_path), "--steps=4")
 
 
+@needs_estimator
+def test_validation_is_refused_and_not_dropped(tmp_path):
+    with pytest.raises(AssertionError, match="The estimator engine has no --eval_file"):
+        estimator(*tiny(tmp_path), "--steps=1", f"--eval_file={support.PAIRS}", "--keep_best")
+
+
 def test_a_newer_tensorflow_says_how_to_get_the_environment(tmp_path):
     assert "tools/estimator/install" in refuse(*tiny(tmp_path), "--engine=estimator")
 

@@ -14,18 +14,18 @@ import support
 from support import DATA, PAIRS, assert_same_weights, bind, refuse, run, succeed, tiny
 
 from meshrun import storage
-from meshrun.checkpoints import bundle, lock
+from meshrun.checkpoints import bundle, lock, stores
 from meshrun.checkpoints.directory import FORMAT_VERSION, ModelDirectory
 from meshrun.compat import tf
 from meshrun.data.file_data import FileData
 from meshrun.errors import UsageError
-from meshrun.graph.train_step import TrainStep
+from meshrun.xla.programs import TrainStep
 
 EVERY_STEP = bind("run.save_checkpoints_steps = 1")
 
 
 def steps_of(folder):
-    return bundle.steps_in(str(folder))
+    return stores.steps_in(str(folder))
 
 
 def test_kills_do_not_change_the_result(tmp_path):
@@ -92,7 +92,7 @@ def test_a_failing_write_leaves_earlier_checkpoints_whole(tiny_run, tmp_path):
     resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, before[1]))
     try:
         with pytest.raises(MeshrunError) as failure:
-            ModelDirectory(str(folder)).save(5, arrays, {})
+            ModelDirectory(str(folder)).save_bundle(5, arrays, {})
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
     assert "model.ckpt-5 (earlier ones are whole)" in str(failure.value)
@@ -104,7 +104,7 @@ def test_a_save_that_fails_in_the_background_stops_the_run(tmp_path, monkeypatch
 
     def full_at_step_3(prefix, arrays):
         if arrays["global_step"] == 3:
-            raise tf.errors.ResourceExhaustedError(None, None, "No space left on device")
+            raise OSError("No space left on device")
         write(prefix, arrays)
 
     monkeypatch.setattr(bundle, "write", full_at_step_3)
@@ -163,7 +163,7 @@ def test_a_second_trainer_is_refused_and_a_dead_one_is_not_in_the_way(tmp_path):
 
 def test_the_same_without_file_locks(tmp_path, monkeypatch):
     monkeypatch.setattr(lock, "BEAT_SECONDS", 0.2)
-    folder = f"ram://{tmp_path.name}"
+    folder = f"memory://{tmp_path.name}"
     with (
         lock.exclusive(folder),
         pytest.raises(UsageError, match="Another run"),

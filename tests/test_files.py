@@ -14,10 +14,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import refuse, succeed, tiny
 
-from meshrun.compat import seqio
 from meshrun.data import file_data, packing, text_lines
 from meshrun.data.pairs import ExampleReader, ReadOptions
 from meshrun.data.token_store import Examples, TokenStore
+from meshrun.data.vocabulary import Bytes
 from meshrun.errors import MeshrunError, UsageError
 
 PAIRS = [("Où est le café?", "Here, I think"), ("5 € each", "cheap; very"), ("plain", "text")]
@@ -199,14 +199,14 @@ def numbers(tmp_path, monkeypatch):
     monkeypatch.setattr(file_data, "_WINDOW_TOKENS", 4000)
     path = tmp_path / "numbers.tsv"
     path.write_text("".join(f"{n}\t{'x' * (n % 7)}.\n" for n in range(3000)))
-    return lambda: TokenStore([str(path)], [seqio.ByteVocabulary()] * 2, ReadOptions())
+    return lambda: TokenStore([str(path)], [Bytes()] * 2, ReadOptions())
 
 
 def test_epochs_are_real_passes(numbers):
     data = file_data.FileData(numbers(), {"inputs": 16, "targets": 16}, seed=0, epochs=2)
     batches = list(data.batches(50, None))
     seen = [example for batch in batches for example in unpacked(batch.features)]
-    assert len(batches) == data.steps_for_epochs(50) and batches[-1].epoch == 2
+    assert len(batches) == data.steps_left(50) and batches[-1].epoch == 2
     assert (
         set(collections.Counter(seen).values()) == {2}
         and len(seen) == 6000

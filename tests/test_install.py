@@ -22,7 +22,7 @@ def test_the_wheel_runs_the_demo_quietly_and_without_torch(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     for folder in ("meshrun", "gin"):
         shutil.copytree(ROOT / folder, source / folder)
-    for name in ("setup.py", "pyproject.toml", "README.md"):
+    for name in ("setup.py", "pyproject.toml", "requirements-run.txt", "README.md"):
         shutil.copy(ROOT / name, source)
     build = [
         sys.executable,
@@ -64,4 +64,4 @@ def test_the_wheel_runs_the_demo_quietly_and_without_torch(tmp_path):
 def test_the_bundled_gin_files_make_a_plan(name, devices, mesh, tmp_path):
     arguments = [*tiny(tmp_path, devices=devices), f"--gin_file=gin/{name}.gin", "--steps=1"]
     with training_step(*arguments, *bind("run.mesh_devices = None")) as run:
-        assert str(run.step.plan.mesh) == mesh
+        assert str(run.job.plan.mesh) == mesh

@@ -4,7 +4,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from meshrun.config.origin import Origin, Source
 from meshrun.errors import UsageError
 from meshrun.layout import batching
 from meshrun.layout.mesh import MeshLayout, meshes_over, parse_rules, parse_shape
@@ -21,8 +20,8 @@ MODEL = Footprint(frozenset({WEIGHT.dims, SCORES.dims}), (WEIGHT,), (WEIGHT,), L
 
 
 def plan(devices, batch, shape=None, **more):
-    demand = PlanRequest(devices, RULES, shape and parse_shape(shape), batch, 128, **more)
-    return make_plan(demand, MODEL)
+    request = PlanRequest(devices, RULES, shape and parse_shape(shape), batch, 128, **more)
+    return make_plan(request, MODEL)
 
 
 def test_an_unbound_mesh_is_data_parallel_where_the_batch_allows():
@@ -105,14 +104,14 @@ def test_candidate_meshes_are_distinct_and_complete(devices):
 
 
 @pytest.mark.parametrize(
-    ("asked", "source", "has_bfloat16", "chosen"),
+    ("asked", "is_from_command", "has_bfloat16", "chosen"),
     [
-        ("bfloat16", Source.DEFAULT, True, "bfloat16"),
-        ("bfloat16", Source.FILE, False, "float32"),
-        ("bfloat16", Source.COMMAND, False, "bfloat16"),
-        ("float32", Source.FILE, True, "float32"),
-        (None, Source.DEFAULT, False, "float32"),
+        ("bfloat16", False, True, "bfloat16"),
+        ("bfloat16", False, False, "float32"),
+        ("bfloat16", True, False, "bfloat16"),
+        ("float32", False, True, "float32"),
+        (None, False, False, "float32"),
     ],
 )
-def test_precision(asked, source, has_bfloat16, chosen):
-    assert choose_dtype(asked, Origin(source, "here"), has_bfloat16) == chosen
+def test_precision(asked, is_from_command, has_bfloat16, chosen):
+    assert choose_dtype(asked, is_from_command, has_bfloat16) == chosen

@@ -94,6 +94,23 @@ def test_a_signal_stops_both_and_a_death_ends_the_other(then_one_dies, launch, t
     assert survivor.returncode != 0 and "resuming" in out and "epoch starts over" not in out
 
 
+def test_each_host_saves_its_own_shards_and_one_process_resumes_on_another_mesh(launch, tmp_path):
+    """The model axis spans the hosts, so neither ever holds the whole state."""
+    split = [
+        *bind("run.mesh_devices = None", "run.mesh_shape = 'model:4'"),
+        "--checkpoint_format=orbax",
+    ]
+    finish(launch(*toy("t5_1_0", tmp_path, steps=5), *split))
+    assert "5 to 10, resuming" in finish(launch(*toy("t5_1_0", tmp_path, steps=10), *split))[0].out
+    state = sum(np.asarray(v).nbytes for v in support.weights(tmp_path / "model.ckpt-10").values())
+    for host in (0, 1):
+        files = (tmp_path / "model.ckpt-10.orbax" / f"ocdbt.process_{host}").rglob("d/*")
+        assert 0.35 * state < sum(path.stat().st_size for path in files) < 0.7 * state
+    assert "10 to 20, resuming" in succeed(*toy("t5_1_0", tmp_path), *support.mesh("batch:2", 2))
+    expected = np.loadtxt(REFERENCE / "t5_1_0" / "losses.txt")
+    np.testing.assert_allclose(losses(tmp_path), expected, rtol=1e-4)
+
+
 def test_predicting_with_unequal_inputs(launch, tmp_path):
     (tmp_path / "empty.txt").touch()
     model = support.copy_of("t5_1_0", tmp_path)
@@ -138,10 +155,10 @@ def test_no_example_is_read_twice_in_an_epoch(source, tmp_path, monkeypatch):
     import toy_task
 
     from meshrun.compat import seqio
-    from meshrun.data import tasks
     from meshrun.data.file_data import FileData
     from meshrun.data.pairs import ReadOptions
     from meshrun.data.token_store import TokenStore
+    from meshrun.graph import seqio_vocabulary, tasks
 
     path, lengths = tmp_path / "pairs.tsv", {"inputs": 32, "targets": 24}
     path.write_text("".join(f"{' '.join(str(n))}\tone\n" for n in range(301)))
@@ -157,16 +174,16 @@ def test_no_example_is_read_twice_in_an_epoch(source, tmp_path, monkeypatch):
         monkeypatch.setattr(hosts, "share", lambda index=index: hosts.Share(index, 2))
         if source == "file":
             data = FileData(
-                TokenStore([str(path)], [toy_task.VOCABULARY] * 2, ReadOptions()),
+                TokenStore(
+                    [str(path)], seqio_vocabulary.from_mesh_tf(toy_task.VOCABULARY), ReadOptions()
+                ),
                 lengths,
                 0,
                 epochs=1,
             )
             batches = [
                 b.features
-                for b, _ in zip(
-                    data.batches(8, None), range(data.steps_for_epochs(8)), strict=False
-                )
+                for b, _ in zip(data.batches(8, None), range(data.steps_left(8)), strict=False)
             ]
         else:
             dataset = tasks.sharded_dataset(task, hosts.share(), lengths, "train", 0, False, True)

@@ -111,7 +111,7 @@ def test_a_known_device_has_a_utilization_and_a_warning_when_it_is_low(tmp_path,
     record = metrics(tmp_path)[-1]
     with training_step(*tiny(tmp_path), "--steps=7") as run:
         assert record["utilization"] == pytest.approx(
-            run.step.flops / 1e15 / record["step_seconds"]
+            run.step.portable.flops / 1e15 / record["step_seconds"]
         )
 
 
@@ -130,11 +130,18 @@ def test_only_uneven_or_idle_devices_are_warned_of():
     assert "at 7.5% of it" in warnings([1.0, 0.8], [10, 9], step_seconds=4.0)
 
 
+def compilers_count(step):
+    from meshrun.graph import stablehlo
+
+    exported = jax.export.deserialize(bytearray(step.portable.module.content))
+    return stablehlo.flops_before_partitioning(exported)
+
+
 def test_the_flop_count_is_within_a_tenth_of_the_compilers(tmp_path):
     """With t5-small's widths: in a tiny model, the ops between the products would dominate."""
     widths = bind("d_model = 512", "d_ff = 2048", "d_kv = 64", "num_heads = 8", f"{MICROBATCH} = 0")
     with training_step(*tiny(tmp_path), "--steps=1", "--batch_size=32", *widths) as run:
-        assert run.step.flops == pytest.approx(run.step.total_flops(), rel=0.1)
+        assert run.step.portable.flops == pytest.approx(compilers_count(run.step), rel=0.1)
 
 
 def test_a_profile_is_written_and_its_costliest_ops_are_printed(tiny_run, tmp_path):

@@ -1,16 +1,18 @@
 """The proof of placement, and runs broken on purpose to trip it."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
 from support import bind, placement, refuse, run, succeed, tiny
 
 from meshrun.devices import hardware
-from meshrun.layout.mesh import MeshLayout
-from meshrun.modes.job import Job
-from meshrun.xla.device_mesh import DeviceMesh
+from meshrun.job import Job
+from meshrun.layout.mesh import ONE_DEVICE, MeshLayout
 from meshrun.telemetry import placement as judging
 from meshrun.telemetry import trace
+from meshrun.xla.device_mesh import DeviceMesh
 
 
 def test_a_run_on_all_devices(tmp_path):
@@ -44,10 +46,10 @@ def test_parameter_bytes_are_the_weights_without_slots(tiny_run):
 
 @pytest.fixture
 def only_one_device_works(monkeypatch):
-    def broken(job, plan):
-        return DeviceMesh(MeshLayout((("batch", 1),), ()), job.devices.usable[:1])
-
-    monkeypatch.setattr(Job, "device_mesh", broken)
+    whole = Job.train_request
+    monkeypatch.setattr(
+        Job, "train_request", lambda job: dataclasses.replace(whole(job), mesh=ONE_DEVICE)
+    )
 
 
 def test_one_device_of_four_stops_the_run(only_one_device_works, tmp_path):

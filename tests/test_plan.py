@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import subprocess
 import sys
 
@@ -25,12 +26,13 @@ from support import (
 
 from meshrun.devices import specs, tpu_compiler
 from meshrun.errors import UsageError
+from meshrun.graph import inference, portable, stablehlo
+from meshrun.job import ProgramKind, ProgramRequest
+from meshrun.launch import plan as planning
 from meshrun.layout.mesh import MeshLayout, parse_rules
-from meshrun.modes import plan as plan_mode
-from meshrun.graph import costs, inference, stablehlo
+from meshrun.xla import costs
 from meshrun.xla.device_mesh import DeviceMesh
-from meshrun.graph.inference_program import InferenceProgram
-from meshrun.graph.train_step import TrainStep
+from meshrun.xla.programs import InferenceProgram, TrainStep
 
 TINY = [f"--gin_file={DATA}/tiny.gin"]
 NO_DROPOUT = bind("dropout_rate = 0.0")
@@ -96,8 +98,8 @@ def test_every_program_compiles_for_tpus(target):
 
 
 def inference_programs(mesh_for, count):
-    from meshrun.layout.precision import Precision
     from meshrun.graph.model import Model
+    from meshrun.layout.precision import Precision
 
     layout = MeshLayout(
         (("batch", count // 2), ("model", 2)),
@@ -111,15 +113,16 @@ def inference_programs(mesh_for, count):
             inference.decoding(model, 8, 8, 8),
             inference.scoring(model, 8, {"inputs": 8, "targets": 8}),
         ):
-            yield InferenceProgram(computation, mesh_for(layout))
+            mesh, request = mesh_for(layout), ProgramRequest(ProgramKind("", ()), layout, 8, ())
+            yield InferenceProgram(
+                portable.inference_program(computation, request, mesh.platform), mesh
+            )
 
 
 def test_every_program_lowers_for_cuda_and_the_saved_step_replays(tmp_path):
     for program in inference_programs(lambda layout: DeviceMesh.without_devices(layout, "gpu"), 4):
-        assert (
-            jax.export.export(program.function, platforms=["cuda"])(*program.arguments).nr_devices
-            == 4
-        )
+        exported = jax.export.deserialize(bytearray(program.portable.module.content))
+        assert exported.nr_devices == 4 and "cuda" in exported.platforms
     facts, _ = plan(
         *TINY, "--target=2xH100", f"--save_program={tmp_path}/step", *bind(f"{MICROBATCH} = 64")
     )
@@ -137,19 +140,26 @@ def test_every_program_lowers_for_cuda_and_the_saved_step_replays(tmp_path):
     assert "peak unknown" in done.stdout and "cpu:1 ran" in done.stdout, done.stderr[-2000:]
 
 
+def text_of(step):
+    """Without the source locations, which name the callers."""
+    module = jax.export.deserialize(bytearray(step.portable.module.content)).mlir_module()
+    return re.sub(r"(?m) ?loc\(.*$|^#loc.*\n", "", module).strip()
+
+
 def test_plan_and_train_build_the_same_program(tmp_path, monkeypatch):
     arguments = [*tiny(tmp_path, devices=2)[1:], "--steps=5", *bind(f"{MICROBATCH} = 64")]
     texts = []
     monkeypatch.setattr(
-        plan_mode, "show", lambda planned, _: texts.append(planned.step.lowered.as_text())
+        planning, "save_program", lambda planned, _: texts.append(text_of(planned.step))
     )
-    plan(*arguments)
-    plan(*arguments, "--learning_rate=0.5")
+    plan(*arguments, "--save_program=unused")
+    monkeypatch.setenv("MESHRUN_CACHE_DIR", str(tmp_path / "cache"))  # So that train builds anew.
+    plan(*arguments, "--save_program=unused", "--learning_rate=0.5")
     call = TrainStep.__call__
     monkeypatch.setattr(
         TrainStep,
         "__call__",
-        lambda step, *a: texts.append(step.lowered.as_text()) or call(step, *a),
+        lambda step, *a: texts.append(text_of(step)) or call(step, *a),
     )
     succeed("train", *arguments)
     assert texts[0] == texts[2] != texts[1]
@@ -182,9 +192,9 @@ def flops_share(tmp_path, *bindings):
         *tiny(tmp_path, devices=8), "--steps=1", "--batch_size=64", *wide
     ) as started:
         step = started.step
-        return 8 * step.compiled.cost_analysis()["flops"] / step.total_flops(), costs.collectives(
-            step.compiled
-        )
+        return 8 * step.compiled.cost_analysis()[
+            "flops"
+        ] / step.portable.total_flops, costs.collectives(step.compiled)
 
 
 @pytest.mark.parametrize(
@@ -223,7 +233,9 @@ def test_experts_exchange_tokens_and_never_gather_their_weights(tmp_path, monkey
 
     kinds, gathers_weights = traffic()
     assert "all-to-all" in kinds and not gathers_weights
-    monkeypatch.setattr(stablehlo.mlir, "wrap_with_sharding_op", lambda _, value, *rest: value)
+    monkeypatch.setattr(
+        stablehlo.mlir, "wrap_with_sharding_op", lambda _, value, *rest, **named: value
+    )
     assert traffic()[1]  # Without the layout rules on intermediate tensors, it does gather them.
 
 
@@ -259,7 +271,7 @@ def test_running_out_of_memory_goes_on_with_smaller_microbatches(tmp_path, monke
     call = TrainStep.__call__
 
     def short_of_memory(step, state, batch, number, seed):
-        if step.plan.microbatches == 1 and number == 2:
+        if step.portable.request.microbatches == 1 and number == 2:
             raise jax.errors.JaxRuntimeError(
                 "RESOURCE_EXHAUSTED: Out of memory while trying to allocate"
             )

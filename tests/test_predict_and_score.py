@@ -106,7 +106,7 @@ def test_standard_input_to_standard_output(model):
 def test_input_is_read_one_window_at_a_time(model):
     with support.text_model(*TOY, f"--model_dir={model}") as loaded:
         endless = iter(lambda: "spell: 1", None)
-        assert len(next(loaded.runner.windows(loaded.decoding(), endless))) == 32 * 64
+        assert len(next(loaded.runner.windows(endless))) == 32 * 64
 
 
 def test_log_probabilities_equal_scores(model):
@@ -181,9 +181,9 @@ def test_samples_follow_the_model_at_every_position(model, monkeypatch):
 
 
 def test_a_short_first_try_does_not_change_greedy_results(model, monkeypatch):
-    from meshrun.modes import text_model
+    from meshrun.infer import program_kinds
 
-    monkeypatch.setattr(text_model, "_FIRST_TRY_TOKENS", 4)
+    monkeypatch.setattr(program_kinds, "_FIRST_TRY_TOKENS", 4)
     assert predict(model, lines(HARD))[0] == lines(model / "hard_greedy.txt")
 
 

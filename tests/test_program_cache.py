@@ -6,7 +6,7 @@ from support import bind, tiny, training_step
 
 from meshrun import cache
 from meshrun.compat import mtf, transformer
-from meshrun.graph import module
+from meshrun.graph import module, portable
 
 SCALE = 2.0
 
@@ -26,13 +26,15 @@ def traced(tmp_path, monkeypatch):
     monkeypatch.setenv("MESHRUN_CACHE_DIR", str(tmp_path / "cache"))
     names = []
     monkeypatch.setattr(
-        module, "_trace", lambda survey, _: names.append(survey.computation.name) or b"code"
+        module, "_trace", lambda summary, _: names.append(summary.computation.name) or b"code"
     )
 
     def launch(*more):
         names.clear()
         with training_step(*tiny(tmp_path / "model"), "--steps=5", *more) as run:
-            assert run.step.function
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr(portable, "_export", lambda *_: (None, None))
+                assert run.step
         return list(names)
 
     return launch

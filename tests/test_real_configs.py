@@ -63,8 +63,11 @@ def released(name, tmp_path):
 @pytest.mark.parametrize("name", CONFIGS)
 def test_every_vintage_loads(name, tmp_path, capsys):
     with training_step(*released(name, tmp_path), "--steps=1") as run:
-        uses_2019_names = "encoder/final_layer_norm/scale" in run.step.weights
-        assert run.step.weights["shared/embedding"].shape == (384 if "byt5" in name else 256, 16)
+        uses_2019_names = "encoder/final_layer_norm/scale" in run.training.weights
+        assert run.training.weights["shared/embedding"].shape == (
+            384 if "byt5" in name else 256,
+            16,
+        )
     assert uses_2019_names == ("byt5" not in name)
     assert len(capsys.readouterr().out.splitlines()) <= 8
 

@@ -6,19 +6,14 @@ import pytest
 from support import MICROBATCH, bind, losses, metrics, succeed, tiny, training_step, weights
 
 from meshrun.graph import lookups
-from meshrun.graph.train_step import TrainStep
+from meshrun.xla.programs import TrainStep
 
 SGD = ("run.optimizer = @SgdOptimizer", "run.learning_rate_schedule = 1.0")
 
 
-def first_state(run):
-    values = run.sources.values(run.step.variables, 0)
-    return {name: run.step.mesh.put(value, run.step.variables[name]) for name, value in values}
-
-
 def one_step(run, features=None, number=0, seed=0):
-    features = features or next(run.data.batches(run.step.plan.batch_size, None)).features
-    return jax.device_get(run.step(first_state(run), run.step.put_batch(features), number, seed))
+    features = features or next(run.data.batches(run.job.plan.batch_size, None)).features
+    return jax.device_get(run.step(run.first_state(), run.step.put_batch(features), number, seed))
 
 
 @pytest.mark.parametrize(
@@ -66,7 +61,7 @@ def test_adafactors_decay_rate_follows_the_step(tmp_path):
 
 def test_each_microbatch_step_and_seed_draws_fresh_dropout(tmp_path):
     with training_step(*tiny(tmp_path), "--steps=1", *bind(f"{MICROBATCH} = 128")) as run:
-        assert run.step.plan.microbatches == 2
+        assert run.job.plan.microbatches == 2
         rows = next(run.data.batches(4, None)).features
 
         def loss(microbatch, **when):

@@ -10,8 +10,8 @@ from support import REFERENCE, TOY, bind, refuse, succeed, tiny, validations
 
 from meshrun.checkpoints import selection
 from meshrun.checkpoints.directory import ModelDirectory
-from meshrun.modes import evaluate
-from meshrun.graph.train_step import TrainStep
+from meshrun.infer import evaluate
+from meshrun.xla.programs import TrainStep
 
 EVAL_FILE = REFERENCE / "validation.tsv"
 HELD_OUT = (f"--eval_file={EVAL_FILE}", "--eval_examples=8")
@@ -38,7 +38,7 @@ def test_validation_changes_no_loss_and_compiles_only_its_own_programs(
     tiny_run, tmp_path, monkeypatch
 ):
     built, jit = [], TrainStep._jit
-    monkeypatch.setattr(TrainStep, "_jit", lambda step: built.append(step) or jit(step))
+    monkeypatch.setattr(TrainStep, "_jit", lambda *call: built.append(call) or jit(*call))
     out = succeed(*tiny(tmp_path), "--steps=4", "--log_every=1", "--eval_every=1", *HELD_OUT)
     assert list(support.losses(tmp_path)) == list(support.losses(tiny_run))
     support.assert_same_weights(tmp_path / "model.ckpt-4", tiny_run / "model.ckpt-4")

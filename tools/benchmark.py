@@ -1,6 +1,6 @@
 """Times meshrun, the original, Transformers and CTranslate2 in turn, on t5-small in float32.
 
-    python tools/benchmark.py [decode] [train]
+    python tools/benchmark.py [decode] [train] [launch]
 
 Needs tools/original/install and tools/peers/install, and a machine with nothing else to do.
 Each program runs in a process of its own, and is timed by when it prints its lines.
@@ -24,7 +24,12 @@ from measure import Measured, measure
 
 MODEL = "google-t5/t5-small"
 MESHRUN = [sys.executable, "-m", "meshrun"]
-STEPS, WARM_UP, PASSES = 10, 3, 4
+STEPS, WARM_UP, PASSES, LAUNCHES = 10, 3, 4, 5
+MISTAKES = {
+    "flag": "--step=3",
+    "file name": "--eval_file=absent.tsv",
+    "column": "--input_column=none",
+}
 HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # meshrun sets this by itself.
 SHAPES = ["--batch_size=16", "--input_sequence_length=128", "--target_sequence_length=32"]
 
@@ -62,6 +67,9 @@ class Bench:
         huggingface_hub.hf_hub_download(MODEL, "model.safetensors")
 
     def meshrun_train(self, name: str, steps: int, *more: str) -> Measured:
+        return measure(self._train_command(name, steps, *more), self.environment)
+
+    def _train_command(self, name: str, steps: int, *more: str) -> list[str]:
         data = [f"--train_file={self.pairs}", f"--steps={steps}", "--log_every=1"]
         command = [
             "train",
@@ -70,7 +78,7 @@ class Bench:
             *data,
             *SHAPES,
         ]
-        return measure([*MESHRUN, *command, *more, "--device=cpu"], self.environment)
+        return [*MESHRUN, *command, *more, "--device=cpu"]
 
     def original(self, model_dir: Path, files: Sequence[str], bindings: Sequence[str]) -> Measured:
         common = [
@@ -112,14 +120,31 @@ class Bench:
         row("Train step", {name: spread(each, WARM_UP) for name, each in times.items()})
         del runs["The same, with huge pages"]
         row("Its peak memory", {name: peak(run) for name, (run, _) in runs.items()})
-        starts = {name: (times[name][0], f"{times[name][0]:.1f} s") for name in runs}
-        row("Launch to first step", starts)
-        again = self.meshrun_train("warm", 1).times_of("  loss ")[0]
         row(
-            "The same, second launch",
-            {"meshrun": (again, f"{again:.1f} s"), "the original": starts["the original"]},
+            "Launch to first step",
+            {name: (times[name][0], f"{times[name][0]:.1f} s") for name in runs},
         )
         self._tokens_per_second(times["meshrun"], padded)
+
+    def launch(self) -> None:
+        """The same command again, into a new directory, in turns with Transformers' script."""
+        self.meshrun_train("first", 1)
+        times: dict[str, list[float]] = {"meshrun": [], "Transformers, eager": []}
+        for turn in range(LAUNCHES):
+            times["meshrun"].append(self.meshrun_train(f"again-{turn}", 1).times_of("  loss ")[0])
+            peer = self.peer("train.py", self.pairs, 1, "fixed", "eager")
+            times["Transformers, eager"].append(peer.times_of("real tokens:")[0])
+        row(
+            "Second launch to first step",
+            {name: spread(np.cumsum([0, *each]), 1) for name, each in times.items()},
+        )
+        for what, mistake in MISTAKES.items():
+            command = self._train_command("mistaken", 1, mistake)
+            seconds = [
+                measure(command, self.environment, exit_code=2).lines[-1][0]
+                for _ in range(LAUNCHES)
+            ]
+            row(f"Reporting a wrong {what}", {"meshrun": spread(np.cumsum([0, *seconds]), 1)})
 
     def _tokens_per_second(self, times: list[float], peer: Measured) -> None:
         records = [
@@ -187,5 +212,5 @@ if __name__ == "__main__":
     )
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(Path(scratch))
-        for part in sys.argv[1:] or ("decode", "train"):
-            {"train": bench.train, "decode": bench.decode}[part]()
+        for part in sys.argv[1:] or ("decode", "train", "launch"):
+            {"train": bench.train, "decode": bench.decode, "launch": bench.launch}[part]()

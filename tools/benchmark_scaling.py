@@ -23,17 +23,16 @@ def input_pipeline(pairs: Path) -> None:
     """From opening the file to the last packed batch of an epoch, in seconds of all threads."""
     import numpy as np
 
-    from meshrun.checkpoints import locate
-    from meshrun.data import vocabulary
+    from meshrun.checkpoints import vocabulary_files
     from meshrun.data.file_data import FileData
     from meshrun.data.pairs import ReadOptions
     from meshrun.data.token_store import TokenStore
 
-    words = vocabulary.sentencepiece(f"{locate.download(MODEL, False)}/spiece.model", 100)
+    words = vocabulary_files.named(MODEL, None, None)
     print("| Pass over the file | Real tokens a second and core |\n|---|---|")
     for name in ("First, which tokenizes", "Second"):
         began = time.process_time()
-        with contextlib.closing(TokenStore([str(pairs)], [words] * 2, ReadOptions())) as store:
+        with contextlib.closing(TokenStore([str(pairs)], words, ReadOptions())) as store:
             batches = FileData(store, LENGTHS, seed=0, epochs=1).batches(16, None)
             tokens = sum(np.count_nonzero(b.features[n]) for b in batches for n in LENGTHS)
         print(f"| {name} | {tokens / (time.process_time() - began):,.0f} |", flush=True)
@@ -42,7 +41,7 @@ def input_pipeline(pairs: Path) -> None:
 def microbatches(support: ModuleType, pairs: Path, count: int) -> str:
     import jax
 
-    from meshrun.graph import costs
+    from meshrun.xla import costs
 
     arguments = [
         *("--gin_file=models/t5.1.0.small.gin", f"--vocabulary={MODEL}", "--device=cpu"),
@@ -56,8 +55,7 @@ def microbatches(support: ModuleType, pairs: Path, count: int) -> str:
         lowered, began = step.lowered, time.perf_counter()
         lowered.compile()
         compiling = time.perf_counter() - began
-        values = run.sources.values(step.variables, seed=0)
-        state = {name: step.mesh.put(value, step.variables[name]) for name, value in values}
+        state = run.first_state()
         batch, times = step.put_batch(next(run.data.batches(4 * count, None)).features), []
         for number in range(4):
             began = time.perf_counter()

@@ -4,13 +4,14 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
-from meshrun.cli import huge_pages, quiet
+from meshrun import quiet
+from meshrun.cli import huge_pages
 
 
 def start() -> ModuleType:
     """Returns tests/support.py, which opens models and steps from command lines."""
     huge_pages.restart_with_them()
-    quiet.load_libraries(verbose=False)
+    quiet.silence(verbose=False)
     sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
     import support
 

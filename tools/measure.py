@@ -16,7 +16,9 @@ class Measured:
         return [seconds for seconds, line in self.lines if text in line]
 
 
-def measure(command: Sequence[object], environment: Mapping[str, str] | None = None) -> Measured:
+def measure(
+    command: Sequence[object], environment: Mapping[str, str] | None = None, exit_code: int = 0
+) -> Measured:
     began = time.perf_counter()
     process = subprocess.Popen(
         list(map(str, command)),
@@ -28,6 +30,6 @@ def measure(command: Sequence[object], environment: Mapping[str, str] | None = N
     )
     lines = [(time.perf_counter() - began, line) for line in process.stdout]
     _, status, usage = os.wait4(process.pid, 0)
-    if status:
+    if os.waitstatus_to_exitcode(status) != exit_code:
         raise SystemExit(f"{command[:4]} failed:\n" + "".join(line for _, line in lines[-30:]))
     return Measured(lines, usage.ru_maxrss * 1024)

@@ -7,11 +7,10 @@ from typing import Any
 
 import cramjam
 import google_crc32c
-from google.protobuf.empty_pb2 import Empty
-from google.protobuf.unknown_fields import UnknownFieldSet
 
 _FOOTER_BYTES, _MAGIC = 48, struct.pack("<Q", 0xDB4775248B80FB57)
 _SNAPPY = 1
+_NESTED, _FOUR_BYTES = 2, 5  # Wire types. The entries' other fields are varints.
 # By their numbers in TensorFlow's types.proto.
 _DTYPES = {
     1: "float32",
@@ -75,10 +74,22 @@ def _entry(message: bytes) -> Entry:
     )
 
 
-def _fields(message: bytes) -> list[tuple[int, Any]]:
+def _fields(message: bytes) -> Iterator[tuple[int, Any]]:
     """By number, since the message's schema is part of TensorFlow."""
-    fields: Any = UnknownFieldSet(Empty.FromString(message))
-    return [(field.field_number, field.data) for field in fields]
+    position = 0
+    while position < len(message):
+        (tag,), position = _varints(message, position, 1)
+        number, wire_type = divmod(tag, 8)
+        if wire_type == _FOUR_BYTES:
+            yield number, struct.unpack_from("<I", message, position)[0]
+            position += 4
+            continue
+        (value,), position = _varints(message, position, 1)
+        if wire_type == _NESTED:
+            yield number, message[position : position + value]
+            position += value
+        else:
+            yield number, value
 
 
 def _block(table: bytes, offset: int, size: int) -> bytes:

@@ -54,6 +54,7 @@ def checkpoints(
     if pretrained or choice.paths:
         found = [locate.open_weights(pretrained)] if pretrained else []
         found = found or list(map(stores.open_checkpoint, choice.paths))
+        found[0].shapes  # noqa: B018  So that unreadable weights are refused before compiling.
         return (Checkpoint(weights.step, weights) for weights in found)
     assert model_dir is not None
     directory = ModelDirectory(model_dir)

@@ -18,6 +18,7 @@ from meshrun.setting_kinds import Kind
 
 if TYPE_CHECKING:
     from meshrun.infer.trained_model import TrainedModel
+    from meshrun.train.train_run import TrainRun
 
 # The flags that change no program. The rest are settled when the job is prepared.
 _AT_ANY_LAUNCH = {
@@ -49,6 +50,7 @@ def train(folder: str, flags: Flags, command: Sequence[str]) -> None:
         _check_vocabulary(job, site)
         run, placed = running.train_run(site, job, LazyBuilder(site))
         job_fit.check_directory(run)
+        _check_weights_are_there(run)
         from meshrun.train import trainer
 
         trainer.train(run, placed, site.began)
@@ -164,6 +166,15 @@ def _relocated(job: Job, flags: Flags) -> Job:
         training=training,
         config_text=saved_config.with_values(job.config_text, bindings),
     )
+
+
+def _check_weights_are_there(run: "TrainRun") -> None:
+    load = run.training.warm_start
+    if load and not run.resumed:
+        try:
+            locate.open_weights(load.source)
+        except UsageError as error:
+            raise UsageError(f"{error} If it has moved, say where to with --pretrained.") from error
 
 
 def _found(flag: str, patterns: Sequence[str]) -> tuple[str, ...]:

@@ -147,7 +147,7 @@ class MachineSettings:
             memory_origin.source == Source.COMMAND,
             target.has_bfloat16 and not is_training,
         )
-        if asked not in (None, activations) and not self._is_routine(origin):
+        if asked not in (None, activations) and not origin.is_inherited:
             console.notice(
                 f"Using float32, not bfloat16 ({origin}): this {target.platform.upper()} "
                 "is not built for it. --precision=bfloat16 insists."

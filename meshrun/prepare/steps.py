@@ -68,11 +68,12 @@ def beginning(
     if resumed and ("first_step" in resumed.record or not initial):
         return Beginning(resumed.record.get("first_step", resumed.step), offset)
     weights, everything = graphs[0].variables, graphs[1].variables | graphs[0].variables
-    loads = warm_start.teacher_loads(model, everything)
-    if not initial:
-        return Beginning(0, 0, loads)
     keeps_slots = warm_start.keeps_optimizer_state(config)
-    load, step = warm_start.warm_start(config, initial, everything if keeps_slots else weights)
+    with warm_start.as_if_in_a_graph(everything):
+        loads = warm_start.teacher_loads(model)
+        if not initial:
+            return Beginning(0, 0, loads)
+        load, step = warm_start.warm_start(config, initial, everything if keeps_slots else weights)
     # Late in its schedule, Adafactor would hardly move statistics that start at zero.
     return Beginning(step, offset if resumed or keeps_slots else step, loads, load)
 

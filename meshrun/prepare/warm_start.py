@@ -3,7 +3,7 @@
 import contextlib
 import re
 import types
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from meshrun import compat, storage
 from meshrun.checkpoints import locate
@@ -32,15 +32,20 @@ def keeps_optimizer_state(config: Config) -> bool:
     return config.settings.keep_optimizer_state or not config.request.pretrained
 
 
-def teacher_loads(model: Model, variables: Collection[str]) -> tuple[Load, ...]:
-    """What the model's own `initialize` loads."""
+@contextlib.contextmanager
+def as_if_in_a_graph(variables: Collection[str]) -> Iterator[None]:
+    """Mesh-TF's loading code finds the variables' names in this collection."""
     with tf.Graph().as_default(), blame_input("Cannot work out which variables to load"):
-        # Mesh-TF's loading code finds the variables' names in this collection.
         for name in [*variables, STEP]:
             stand_in = types.SimpleNamespace(name=f"{name}:0", op=types.SimpleNamespace(name=name))
             tf1.add_to_collection(tf1.GraphKeys.GLOBAL_VARIABLES, stand_in)
-        with compat.recorded_checkpoint_loads() as loads:
-            getattr(model.build(), "initialize", lambda: None)()
+        yield
+
+
+def teacher_loads(model: Model) -> tuple[Load, ...]:
+    """What the model's own `initialize` loads."""
+    with compat.recorded_checkpoint_loads() as loads:
+        getattr(model.build(), "initialize", lambda: None)()
     return tuple(
         Load(path, {getattr(v, "name", v).removesuffix(":0"): k for k, v in targets.items()})
         for path, targets in loads
@@ -51,10 +56,9 @@ def warm_start(config: Config, weights: Weights, variables: Collection[str]) -> 
     """The variables that the filters let through, and the step that the run starts at."""
     values = config.values
     pattern = values.pattern(INIT_FILTER) or ""
-    with blame_input("Cannot work out which variables to load"):
-        should_load = values.function("should_load_variable.filter_fn") or (lambda _: True)
-        stored_name = values.function("init_checkpoint_variable_mapping.mapping_fn") or str
-        names = {name: stored_name(name) for name in [*variables, STEP] if should_load(name)}
+    should_load = values.function("should_load_variable.filter_fn") or (lambda _: True)
+    stored_name = values.function("init_checkpoint_variable_mapping.mapping_fn") or str
+    names = {name: stored_name(name) for name in [*variables, STEP] if should_load(name)}
     names = {name: stored for name, stored in names.items() if re.search(pattern, stored)}
     step = weights.step if names.pop(STEP, None) == STEP else 0
     if not names:
