@@ -12,12 +12,30 @@ os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 # Tiny programs take longer to optimize than to run.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=1"
 
+QUICK = {
+    "test_configuration",
+    "test_files",
+    "test_layout",
+    "test_releases",
+    "test_without_tensorflow",
+}
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="also run the slow further cases")
+    parser.addoption("--quick", action="store_true", help="run a subset, in under three minutes")
+
+
+def pytest_ignore_collect(collection_path, config):
+    is_test = collection_path.name.startswith("test_")
+    return (
+        True
+        if config.getoption("--quick") and is_test and collection_path.stem not in QUICK
+        else None
+    )
 
 
 def pytest_collection_modifyitems(config, items):

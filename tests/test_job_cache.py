@@ -19,6 +19,7 @@ _WATCHED = """
 import atexit, os, sys
 from meshrun import console
 from meshrun.cli import huge_pages, main
+from meshrun.devices import hardware
 
 def tell(when):
     print(when, sorted({"tensorflow", "jax"} & set(sys.modules)), file=sys.stderr)
@@ -26,6 +27,7 @@ def tell(when):
 show = console.show
 console.show = lambda text: [show(text), text.startswith("Placement") and tell("first step")]
 huge_pages.restart_with_them = lambda: None
+hardware.inspect_host = lambda: hardware.Host(gpus=1)  # Only such a host prepares in a child.
 sys.addaudithook(lambda event, call: event == "subprocess.Popen" and "meshrun.launch.child" in call[1]
     and print("child", call[3]["JAX_PLATFORMS"], repr(call[3]["CUDA_VISIBLE_DEVICES"]), file=sys.stderr))
 atexit.register(tell, "end")

@@ -35,7 +35,7 @@ def traced(tmp_path, monkeypatch):
             with pytest.MonkeyPatch.context() as patch:
                 patch.setattr(portable, "_export", lambda *_: (None, None))
                 assert run.step
-        return list(names)
+        return list(dict.fromkeys(names))
 
     return launch
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from support import MICROBATCH, bind, losses, metrics, succeed, tiny, training_step, weights
 
-from meshrun.graph import lookups
+from meshrun.graph import lookups, update
 from meshrun.xla.programs import TrainStep
 
 SGD = ("run.optimizer = @SgdOptimizer", "run.learning_rate_schedule = 1.0")
@@ -119,6 +119,20 @@ def test_gathered_embeddings_equal_the_one_hot_product(tmp_path, monkeypatch):
     has_scatter_too, multiplied = result("b")
     assert (has_scatter, has_scatter_too) == (True, False)
     np.testing.assert_allclose(gathered, multiplied, atol=1e-6)
+
+
+def test_one_update_for_each_shape_gives_the_update_for_each_variable(tmp_path, monkeypatch):
+    def result(*bindings):
+        with training_step(*tiny(tmp_path), "--steps=1", *bind(*bindings)) as run:
+            return one_step(run)[0]
+
+    shared, by_name = result(), result("AdafactorOptimizer.exclude_from_parameter_scale = ['/q']")
+    monkeypatch.setattr(update, "_goes_by_shape_alone", lambda _: False)
+    separate = result()
+    assert shared.keys() == separate.keys()
+    for name, value in separate.items():
+        np.testing.assert_allclose(shared[name], value, rtol=1e-5, atol=1e-7, err_msg=name)
+        assert np.allclose(by_name[name], value, atol=1e-6) != name.endswith("/q"), name
 
 
 def test_an_ensemble_trains_each_member_on_its_own_rows(tmp_path):

@@ -13,6 +13,7 @@ from meshrun.graph.graph import Tensors
 from meshrun.graph.model import feature_specs
 from meshrun.graph.summary import GraphSummary, summarize_graph
 from meshrun.graph.training import LOSS, TrainingGraphs, gradient_specs
+from meshrun.graph.update import Update
 from meshrun.job import ProgramRequest
 from meshrun.layout.plan import refusal
 from meshrun.xla.device_mesh import DeviceMesh
@@ -36,7 +37,7 @@ class StepFunction:
         # The planner has checked every other shape; expert groups are known only now.
         if self._loop_mesh.layout.obstacle(self._gradients.shapes):
             raise UsageError(refusal(layout, self._gradients.shapes))
-        self._update = summarize_graph(training.update(self._gradients))
+        self._update = Update(training, self._gradients)
         self.variables = self._update.variables | self._gradients.variables
         self.flops = self._gradients.flops * microbatches * self.copies
         # A flat batch would lose its sharding when reshaped inside the program.
@@ -72,7 +73,7 @@ class StepFunction:
     def jit(self) -> Any:
         """(state, batch, counters) -> (state, metrics)."""
         gradients = module.lower(self._gradients, self._loop_mesh)
-        update = module.lower(self._update, self.mesh)
+        update = self._update.lower(self.mesh)
         accumulate = (
             self._accumulate_per_replica if self._accumulates_per_replica else self._accumulate
         )
@@ -80,7 +81,7 @@ class StepFunction:
         def train_step(state: Tensors, batch: Tensors, counters: Any) -> tuple[Tensors, Tensors]:
             sums, assigned = accumulate(gradients, state, batch, counters)
             state = state | assigned
-            metrics, updated = update(self.mesh, state, sums, jnp.append(counters, -1))
+            metrics, updated = update(state, sums, jnp.append(counters, -1))
             squares = [jnp.sum(jnp.square(sums[name])) for name in gradient_specs(self._gradients)]
             metrics |= {"loss": sums[LOSS], "gradient_norm": jnp.sqrt(jnp.sum(jnp.stack(squares)))}
             return state | updated, metrics | _counts(batch)

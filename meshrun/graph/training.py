@@ -2,15 +2,15 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from meshrun.compat import mtf, tf, tf1
 from meshrun.errors import UsageError
 from meshrun.graph.graph import Computation, Tensors, shape_of
 from meshrun.graph.model import Model, feature_specs
-from meshrun.graph.summary import GraphSummary, summarize_graph
-from meshrun.layout.tensors import Dims, Footprint, TensorSpec
+from meshrun.graph.summary import GraphSummary
+from meshrun.layout.tensors import Dims, TensorSpec
 
 LOSS = "loss"
 GRADIENT = "gradient of "
@@ -55,8 +55,8 @@ class TrainingGraphs:
         inputs = feature_specs(self.features, self.batch_dims(microbatch_size), self.lengths)
         return Computation("gradients", inputs, build)
 
-    def update(self, gradients: GraphSummary) -> Computation:
-        inputs = gradient_specs(gradients)
+    def update(self, gradients: GraphSummary, names: Iterable[str]) -> Computation:
+        inputs = {GRADIENT + name: gradients.outputs[GRADIENT + name] for name in names}
 
         def build(mesh: Any, summed: Tensors) -> Tensors:
             variables = []
@@ -103,13 +103,3 @@ class TrainingGraphs:
 
 def gradient_specs(gradients: GraphSummary) -> dict[str, TensorSpec]:
     return {name: spec for name, spec in gradients.outputs.items() if name != LOSS}
-
-
-def smallest_graphs(training: TrainingGraphs) -> tuple[Footprint, GraphSummary, GraphSummary]:
-    """What the planner needs, with the gradients and the update of one sequence on one device."""
-    training = dataclasses.replace(training, outer_batch=1)
-    gradients = summarize_graph(training.gradients(microbatch_size=1, microbatches=1))
-    update = summarize_graph(training.update(gradients))
-    state = [TensorSpec(v.dims, v.dtype) for v in (update.variables | gradients.variables).values()]
-    summed = tuple(gradient_specs(gradients).values())
-    return gradients.footprint(tuple(state), summed), gradients, update

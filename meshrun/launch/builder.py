@@ -5,6 +5,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from meshrun import quiet, versions
+from meshrun.devices import hardware
 from meshrun.errors import UsageError
 from meshrun.job import Job, PreparedJob, Program, ProgramRequest
 from meshrun.launch.child import Child
@@ -14,13 +15,15 @@ if TYPE_CHECKING:  # These need gin or TensorFlow.
     from meshrun.config.request import Request
     from meshrun.prepare.preparer import Preparer
 
-_owns_process = False
+_uses_child = False
 
 
 def allow_child_process() -> None:
     """For the command. A caller from Python may have defined what only its own process has."""
-    global _owns_process
-    _owns_process = True
+    global _uses_child
+    host = hardware.inspect_host()
+    # With no accelerator to keep TensorFlow from, a child would only repeat imports.
+    _uses_child = bool(host.gpus or host.tpu_chips)
 
 
 class LazyBuilder:
@@ -41,7 +44,7 @@ class LazyBuilder:
 
     def prepare(self, request: "Request", look: Look, needs_own_process: bool) -> PreparedJob:
         """`needs_own_process` is for data or code that only a live config can supply."""
-        if needs_own_process or not _owns_process:
+        if needs_own_process or not _uses_child:
             return self.preparer.prepare_recorded(request, look)
         self._child = Child()
         importlib.import_module("meshrun.train.trainer")  # While the child imports TensorFlow.
@@ -51,7 +54,7 @@ class LazyBuilder:
     def program(self, job: Job, request: ProgramRequest) -> Program:
         if not versions.can_prepare():
             raise UsageError(_not_in_job(job, request))
-        if self._preparer or not _owns_process:
+        if self._preparer or not _uses_child:
             return self.preparer.program(job, request)
         self._child = self._child or Child()
         program: Program = self._child.call("program", job, request)

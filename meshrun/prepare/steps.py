@@ -9,6 +9,7 @@ from meshrun.data.file_data import FileData
 from meshrun.errors import UsageError
 from meshrun.graph.model import Model
 from meshrun.graph.summary import GraphSummary
+from meshrun.graph.update import Update
 from meshrun.job import Load
 from meshrun.layout.plan import Plan
 from meshrun.prepare import warm_start
@@ -55,7 +56,7 @@ def kept_batch(asked: tuple[str, int], resumed: ResumePoint | None) -> tuple[str
 def beginning(
     config: Config,
     model: Model,
-    graphs: tuple[GraphSummary, GraphSummary],
+    graphs: tuple[GraphSummary, Update],
     initial: Weights | None,
     resumed: ResumePoint | None,
     saved_text: str | None,

@@ -14,7 +14,8 @@ from meshrun.errors import UsageError, blame_input
 from meshrun.graph import initializers
 from meshrun.graph.model import Model
 from meshrun.graph.summary import GraphSummary
-from meshrun.graph.training import TrainingGraphs, gradient_specs, smallest_graphs
+from meshrun.graph.training import TrainingGraphs, gradient_specs
+from meshrun.graph.update import Update, smallest_graphs
 from meshrun.job import InferenceSpec, Initializer, Job, ModelSpec, TrainingSpec, plan_bindings
 from meshrun.layout.plan import Plan, make_plan
 from meshrun.prepare import assumptions, inference_job, same_model, steps, training_data, warm_start
@@ -198,7 +199,7 @@ def _found_in_preparing(
 def _initializers(
     config: Config,
     gradients: GraphSummary,
-    update: GraphSummary,
+    update: Update,
     first: steps.Beginning,
     resumed: ResumePoint | None,
 ) -> dict[str, Initializer]:
@@ -208,13 +209,12 @@ def _initializers(
     fresh = (
         [] if resumed or not config.request.needs_weights else gradients.variables.keys() - loaded
     )
+    variables = update.variables | gradients.variables
+    known = update.initializers | gradients.initializers
     slots = update.variables.keys() - gradients.variables.keys()
     return {
-        name: initializers.describe(
-            name, graph.variables[name], graph.initializers[name], config.settings.seed
-        )
-        for graph, names in ((gradients, fresh), (update, slots))
-        for name in sorted(names)
+        name: initializers.describe(name, variables[name], known[name], config.settings.seed)
+        for name in sorted([*fresh, *slots])
     }
 
 

@@ -1,6 +1,8 @@
 """TensorBoard event files, in tensorboardX's encoding."""
 
+import importlib
 import io
+import threading
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -8,6 +10,11 @@ from typing import Any
 from meshrun import hosts, storage
 
 _IN_MEMORY = "meshrun"
+
+
+def import_in_background() -> None:
+    """tensorboardX takes most of a second to import, which can pass while XLA compiles."""
+    threading.Thread(target=importlib.import_module, args=["tensorboardX"]).start()
 
 
 class _InMemory:

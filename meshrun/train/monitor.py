@@ -9,10 +9,9 @@ import jax
 from meshrun.data.batches import Batch
 from meshrun.devices import specs
 from meshrun.devices.runtime import name_of
-from meshrun.telemetry import metrics, run_record
+from meshrun.telemetry import metrics, run_record, tensorboard
 from meshrun.telemetry.health import Health
 from meshrun.telemetry.progress import Progress
-from meshrun.telemetry.tensorboard import EventFile
 from meshrun.telemetry.throughput import Tally, Throughput
 from meshrun.telemetry.watchdog import Watchdog
 from meshrun.train.train_run import TrainRun
@@ -40,13 +39,14 @@ class Monitor:
         )
         self._training = metrics.MetricsFile(self._folder, run.start)
         self._validation = metrics.MetricsFile(self._folder, run.start, metrics.VALIDATION)
-        self._events = EventFile(self._folder)
-        self._events.restart(self._first)
+        tensorboard.import_in_background()
         self._progress = Progress(run.start, self._last)
         self._compilations = self._compilations_in_step = self._warnings_saved = 0
         jax.monitoring.register_event_duration_secs_listener(self._count_compilation)
 
     def training_begins(self, program_bytes: int) -> None:
+        self._events = tensorboard.EventFile(self._folder)
+        self._events.restart(self._first)
         lap = self._watchdog.lap()
         self._add_seconds({"compile": lap.pop("compile", 0.0), "start_up": sum(lap.values())})
         self._program_bytes = program_bytes
