@@ -59,7 +59,7 @@ FORMS = {
     "title.csv": table(
         [["Export, 2026"], [], ["id", "input", "target"], *([1, *p] for p in PAIRS)]
     ),
-    "zipped é.tsv.gz": gzip.compress(TSV.encode()),
+    "zipped é.tsv.gz": gzip.compress(TSV.encode(), mtime=0),
     "lines.jsonl": "".join(
         json.dumps({"id": 1, "targets": b, "inputs": a}) + "\n\n" for a, b in PAIRS
     ),
@@ -118,7 +118,7 @@ def test_columns_by_name_and_by_number(tmp_path):
             "a.tsv:2: the file mixes encodings",
         ),
         ("a.tsv", "привет\tмир\n".encode("cp1251"), "neither UTF-8 nor Windows-1252"),
-        ("a.tsv.gz", gzip.compress(TSV.encode())[:-12], "Check that the file is whole"),
+        ("a.tsv.gz", gzip.compress(TSV.encode(), mtime=0)[:-12], "Check that the file is whole"),
         ("a.tsv", b"PK\x03\x04", "a spreadsheet"),
         ("a.json", '[{"input": "a", "target": "b"}]', "not JSON Lines"),
         (

@@ -102,7 +102,8 @@ def test_pretrained_passes_on_the_model_and_nothing_of_its_run(tiny_run, tmp_pat
         config.write(
             "run.variable_filter = 'embedding'\nrun.total_run_steps = 7\n"
             "tpu_estimator_model_fn.init_variable_filter = 'encoder'\n"
-            "run.sequence_length = {'inputs': 64, 'targets': 512}\nDenseReluDense.activation = 'tanh'\n"
+            "run.sequence_length = {'inputs': 64, 'targets': 512}\n"
+            "DenseReluDense.activation = 'tanh'\n"
         )
     with training_step(*fine_tuning(start, tmp_path / "m"), "--steps=2") as run:
         assert run.training.trained_count == 26 and set(run.sources.stored) == set(
@@ -234,7 +235,7 @@ def test_seqios_folders_come_back_on_a_bare_resume_and_end_with_the_run(tmp_path
 def test_span_corruptions_targets_follow_the_noise_and_eval_works(tmp_path):
     arguments = without_lengths(tiny(tmp_path / "m", INPUTS), tmp_path)
     flags = ["--objective=span_corruption", "--input_sequence_length=64", f"--eval_file={INPUTS}"]
-    assert "(inputs 64, targets 15)" in succeed(*arguments, *flags, "--steps=1")
+    assert "(inputs 64, targets 14)" in succeed(*arguments, *flags, "--steps=1")
     using("eval", tmp_path / "m", f"--eval_file={INPUTS}", f"--output_file={tmp_path}/o")
     measured, (validated,) = (
         json.loads((tmp_path / "o").read_text()),

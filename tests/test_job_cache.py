@@ -28,8 +28,13 @@ show = console.show
 console.show = lambda text: [show(text), text.startswith("Placement") and tell("first step")]
 huge_pages.restart_with_them = lambda: None
 hardware.inspect_host = lambda: hardware.Host(gpus=1)  # Only such a host prepares in a child.
-sys.addaudithook(lambda event, call: event == "subprocess.Popen" and "meshrun.launch.child" in call[1]
-    and print("child", call[3]["JAX_PLATFORMS"], repr(call[3]["CUDA_VISIBLE_DEVICES"]), file=sys.stderr))
+
+def note_child(event, call):
+    if event == "subprocess.Popen" and "meshrun.launch.child" in call[1]:
+        hidden = call[3]["CUDA_VISIBLE_DEVICES"]
+        print("child", call[3]["JAX_PLATFORMS"], repr(hidden), file=sys.stderr)
+
+sys.addaudithook(note_child)
 atexit.register(tell, "end")
 sys.exit(main.launch())
 """

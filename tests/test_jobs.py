@@ -67,7 +67,8 @@ def test_a_whole_run_on_jax_alone(environment, job, ordinary, tmp_path):
         assert done.returncode == code and "Traceback" not in done.stderr, done.stdout + done.stderr
         return done.stdout + done.stderr
 
-    absent = "import importlib.util as u; print([*map(u.find_spec, ['tensorflow', 'mesh_tensorflow', 't5', 'gin'])])"
+    names = ["tensorflow", "mesh_tensorflow", "t5", "gin"]
+    absent = f"import importlib.util as u; print([*map(u.find_spec, {names})])"
     assert subprocess.check_output([python, "-c", absent], **options) == f"{[None] * 4}\n"
     shutil.copytree(job, tmp_path / "job")
     shutil.copy(PAIRS, tmp_path / "moved.tsv")
@@ -173,7 +174,7 @@ def test_other_devices_are_refused_with_the_command_that_mends_it(tmp_path):
     train = from_job(tmp_path / "job", tmp_path / "model", "--cpu_devices=1")
     message = refuse(*train, code=3)
     assert "prepared for 2 x H100, but this launch has 1 x cpu" in message
-    _, *mend = shlex.split(message.partition("run: ")[2])
+    _, *mend = shlex.split(message.partition(", run: ")[2])
     assert mend[-1] == "--target=cpu" and "2xH100" not in mend
     succeed(*mend)
     assert "Finished at step 1" in succeed(*train)

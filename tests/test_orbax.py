@@ -109,7 +109,8 @@ def test_an_unfinished_save_is_cleared_without_a_word(model):
 
 
 def test_a_state_that_is_not_finite_is_not_saved(tmp_path):
-    result = run(*tiny(tmp_path), "--steps=1", *ORBAX, "--learning_rate=3e38")
+    narrow = bind("get_variable_dtype.master_dtype = 'float16'")
+    result = run(*tiny(tmp_path), "--steps=1", *ORBAX, "--learning_rate=1e7", *narrow)
     assert result.code == 1 and "is not finite" in result.err and not list(tmp_path.glob("model*"))
 
 

@@ -29,12 +29,12 @@ def traced(tmp_path, monkeypatch):
         module, "_trace", lambda summary, _: names.append(summary.computation.name) or b"code"
     )
 
+    monkeypatch.setattr(portable, "_export", lambda *_: (None, None))
+
     def launch(*more):
         names.clear()
         with training_step(*tiny(tmp_path / "model"), "--steps=5", *more) as run:
-            with pytest.MonkeyPatch.context() as patch:
-                patch.setattr(portable, "_export", lambda *_: (None, None))
-                assert run.step
+            assert run.step
         return list(dict.fromkeys(names))
 
     return launch

@@ -63,7 +63,8 @@ def check_same_start(directory: ModelDirectory, resumed: ResumePoint, asked: str
         identity = resumed.record.get("start_identity") or _identity_if_present(began)
         if identity is None:
             console.notice(f"The run began from {began}, which is gone. Taking {asked} for it.")
-        if identity in (None, locate.open_weights(asked).identity):
+        # A job goes on naming weights that have moved since it began.
+        if identity is None or _identity_if_present(asked) in (None, identity):
             return
     raise UsageError(
         f"{directory.path} holds a run that began from {began or 'random weights'}, not from "

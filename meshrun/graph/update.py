@@ -7,7 +7,6 @@ from typing import Any
 
 from meshrun.compat import mtf, tf
 from meshrun.errors import blame_input
-from meshrun.graph import module
 from meshrun.graph.graph import Tensors
 from meshrun.graph.summary import BUILD_FAILED, GraphSummary, summarize_graph
 from meshrun.graph.training import GRADIENT, TrainingGraphs, gradient_specs
@@ -57,6 +56,8 @@ class Update:
 
     def lower(self, mesh: DeviceMesh) -> Callable[[Tensors, Tensors, Any], tuple[Tensors, Tensors]]:
         """(state, summed gradients, counters) -> (metrics, updated variables)."""
+        from meshrun.graph import module  # The estimator engine's old jax cannot import it.
+
         graphs = {use.built_for: use.graph for use in self._uses}
         modules = {name: module.lower(graph, mesh) for name, graph in graphs.items()}
 
