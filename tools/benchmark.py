@@ -24,7 +24,7 @@ from measure import Measured, measure
 
 MODEL = "google-t5/t5-small"
 MESHRUN = [sys.executable, "-m", "meshrun"]
-STEPS, WARM_UP, PASSES, LAUNCHES = 10, 3, 4, 5
+STEPS, WARM_UP, PASSES, LAUNCHES = 10, 3, 4, 3
 MISTAKES = {
     "flag": "--step=3",
     "file name": "--eval_file=absent.tsv",

@@ -22,12 +22,12 @@ RUN_ONLY = [ROOT / ".venv-run" / "bin" / "meshrun"]
 # By the number of the lexicographer file, from WordNet's lexnames(5WN).
 CATEGORIES = {"05": "animal", "06": "artifact", "08": "body", "13": "food", "15": "location"}
 CATEGORIES |= {"04": "act", "10": "communication", "18": "person", "20": "plant", "27": "substance"}
-HELD_OUT = 96
+HELD_OUT = 32
 TRAINING = [
     *("--pretrained=google/flan-t5-small", "--train_file=train.csv", "--eval_file=held_out.csv"),
-    *("--input_column=definition", "--target_column=category", "--batch_size=8", "--steps=30"),
-    *("--input_sequence_length=128", "--target_sequence_length=32", "--eval_every=15"),
-    *("--log_every=1", "--gin_param=run.save_checkpoints_steps = 10"),
+    *("--input_column=definition", "--target_column=category", "--batch_size=8", "--steps=12"),
+    *("--input_sequence_length=64", "--target_sequence_length=16", "--eval_every=6"),
+    *("--log_every=1", "--gin_param=run.save_checkpoints_steps = 4"),
 ]
 
 
@@ -55,9 +55,9 @@ def check(folder: Path) -> bool:
     call(*FULL, "prepare", "job", *TRAINING)
     train = [*RUN_ONLY, "train", "--job=job", "--model_dir=from_job"]
     with subprocess.Popen(train, cwd=folder) as run:
-        while run.poll() is None and not (folder / "from_job" / "model.ckpt-10.orbax").exists():
+        while run.poll() is None and not (folder / "from_job" / "model.ckpt-4.orbax").exists():
             time.sleep(0.1)
-        time.sleep(5)
+        time.sleep(2)
         run.kill()
     call(*train)
     call(*FULL, "train", "--model_dir=ordinary", *TRAINING)

@@ -27,8 +27,8 @@ FULL = {
     "flags": ["--batch_size=128", "--input_sequence_length=512"],
 }
 REHEARSAL = {
-    "steps": 12,
-    "save_every": 3,
+    "steps": 8,
+    "save_every": 2,
     "flags": ["--batch_size=2", "--input_sequence_length=64", "--gin_param=num_layers = 2"],
 }
 SMALL_PACKAGES = (

@@ -42,8 +42,8 @@ def checksum(values: Any, numpy: Any = np) -> Any:
 
 
 def checksums_on_devices(arrays: Mapping[str, Any]) -> dict[str, int]:
-    on_devices = {name: _compiled_checksum()(value) for name, value in arrays.items()}
-    return {name: int(value) for name, value in on_devices.items()}
+    """Waits for each in turn: on split CPU devices, queued collectives can starve each other."""
+    return {name: int(_compiled_checksum()(value)) for name, value in arrays.items()}
 
 
 @functools.cache

@@ -68,7 +68,7 @@ class Saver:
         writer = self._orbax = self._orbax or OrbaxWriter()
         prefix = self._directory.prefix(step)
         arrays = {name: state[name].astype(dtype) for name, dtype in self._dtypes.items()}
-        _require_finite({name: _is_finite(value) for name, value in arrays.items()}, step)
+        _require_finite({name: bool(_is_finite(value)) for name, value in arrays.items()}, step)
         if hosts.is_first():
             with storage.writing(prefix):
                 self._directory.begin_checkpoint(step, record)
