@@ -128,7 +128,9 @@ class Bench:
 
     def launch(self) -> None:
         """The same command again, into a new directory, in turns with Transformers' script."""
-        self.meshrun_train("first", 1)
+        shutil.rmtree(self.folder / "cache", ignore_errors=True)
+        cold = self.meshrun_train("first", 1).times_of("  loss ")[0]
+        row("Cold launch to first step", {"meshrun": (cold, f"{cold:.1f} s")})
         times: dict[str, list[float]] = {"meshrun": [], "Transformers, eager": []}
         for turn in range(LAUNCHES):
             times["meshrun"].append(self.meshrun_train(f"again-{turn}", 1).times_of("  loss ")[0])
