@@ -6,7 +6,6 @@ import os
 import struct
 from collections.abc import Iterator, Mapping
 
-import ml_dtypes  # noqa: F401  Lets numpy read bfloat16.
 import numpy as np
 
 from meshrun import storage
@@ -35,6 +34,8 @@ class Bundle:
 
     def read(self, variable: str) -> np.ndarray:
         entry = self._entries[variable]
+        if entry.dtype == "bfloat16":
+            import ml_dtypes  # noqa: F401  It teaches numpy the type, and is slow to import.
         if entry.is_partitioned:
             raise UsageError(
                 f"{self.name} stores {variable} in slices, which Mesh-TF never does. "

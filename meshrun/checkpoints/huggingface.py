@@ -10,7 +10,6 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import ml_dtypes  # noqa: F401  Lets numpy, and so safetensors, read bfloat16.
 import numpy as np
 import safetensors
 
@@ -124,6 +123,8 @@ class HuggingFaceModel:
                 )
 
     def _open_files(self) -> list[Any]:
+        import ml_dtypes  # noqa: F401  It lets safetensors read bfloat16, and is slow to import.
+
         names = [
             n for n in storage.names_in(self.folder) if re.fullmatch(r"model.*\.safetensors", n)
         ]

@@ -8,9 +8,8 @@ import traceback
 from collections.abc import Callable, Sequence
 
 from meshrun import __version__, hosts, quiet
-from meshrun.cli import actions, flags, huge_pages
+from meshrun.cli import flags, huge_pages
 from meshrun.errors import MeshrunError, StoppedError, UsageError, suggest, summarize
-from meshrun.launch import builder
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,6 +66,8 @@ _ORIGINAL = Command(
 def launch() -> int:
     """The program's entry. Unlike `main`, it takes the process for its own."""
     huge_pages.restart_with_them()
+    from meshrun.launch import builder  # Only now, or the restart would import it twice.
+
     builder.allow_child_process()
     return main()
 
@@ -78,6 +79,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command, parsed = _parse(arguments or ["--help"])
         verbose = bool(parsed.verbose)
         quiet.silence(verbose)
+        from meshrun.cli import actions  # --help and a wrong flag need not wait for it.
+
         actions.act(command.action, parsed, ["meshrun", *arguments])
     except KeyboardInterrupt:
         return _fail("interrupted", 130)
