@@ -1,6 +1,6 @@
 """meshrun's side of the decoding benchmark, as tools/peers/decode.py is the peers'.
 
-python tools/decode_passes.py MODEL TEXTS PASSES BEAMS TEXTS.json
+python tools/decode_passes.py MODEL TEXTS PASSES BEAMS TEXTS.json [JOB]
 """
 
 import json
@@ -12,8 +12,9 @@ from meshrun.cli import huge_pages
 
 if __name__ == "__main__":
     huge_pages.restart_with_them()  # As the command does.
-    name, file, passes, beams, output = sys.argv[1:]
-    model = meshrun.load(name, batch_size=32, max_decode_length=64, device="cpu")
+    name, file, passes, beams, output, *job = sys.argv[1:]
+    flags = {"job": job[0]} if job else {"batch_size": 32, "max_decode_length": 64, "device": "cpu"}
+    model = meshrun.load(name, **flags)
     # The penalty is the peers' default, and brings Transformers' beam search.
     search = {"beam_size": int(beams), "length_penalty": 1.0} if beams != "1" else {}
     for _ in range(int(passes)):

@@ -8,6 +8,7 @@ meshrun/kernels/tilings.py. Without a GPU, it rehearses two sizes in the interpr
 """
 
 import argparse
+import concurrent.futures
 import dataclasses
 import functools
 import itertools
@@ -45,12 +46,15 @@ def both_passes(form: Any, x: Operands, **options: Any) -> Any:
     return out, form.backward(x, out, saved, x.v, False, **options)
 
 
-def seconds(function: Any, *arguments: Any) -> float:
-    compiled = jax.jit(function).lower(*arguments).compile()
+def compiled(function: Any, *arguments: Any) -> Any:
+    return jax.jit(function).lower(*arguments).compile()
+
+
+def seconds(program: Any, *arguments: Any) -> float:
     calls = 20 if jax.default_backend() == "gpu" else 1
 
     def run() -> None:
-        jax.block_until_ready([compiled(*arguments) for _ in range(calls)])
+        jax.block_until_ready([program(*arguments) for _ in range(calls)])
 
     return statistics.median(timeit.repeat(run, number=1, repeat=6)[1:]) / calls
 
@@ -69,12 +73,18 @@ def tune(x: Operands) -> Tilings:
     saved = jax.jit(lambda x: fused_attention.forward(x, False, interpret))(x)
     choices = [Tiling(*each) for each in itertools.product(SIZES, SIZES, WARPS, STAGES)]
     for kernel in ("forward", *RESULTS):
-        times = {}
+        times, programs = {}, {}
         fitting = [tile for tile in choices if kernel != "bias" or tile.own == tile.other]
-        for tile in fitting[:2] if interpret else fitting:
-            options = {"interpret": interpret, "tiles": dataclasses.replace(best, **{kernel: tile})}
+        with concurrent.futures.ThreadPoolExecutor() as pool:  # Compiling is most of the time.
+            for tile in fitting[:2] if interpret else fitting:
+                tiles = dataclasses.replace(best, **{kernel: tile})
+                one = functools.partial(
+                    one_kernel, kernel, {"interpret": interpret, "tiles": tiles}
+                )
+                programs[tile] = pool.submit(compiled, one, x, saved)
+        for tile, program in programs.items():
             try:
-                times[tile] = seconds(functools.partial(one_kernel, kernel, options), x, saved)
+                times[tile] = seconds(program.result(), x, saved)
             except jax.errors.JaxRuntimeError as error:
                 print(f"{kernel:8} {tile}: {str(error).splitlines()[0][:80]}")
             else:
@@ -86,7 +96,7 @@ def tune(x: Operands) -> Tilings:
         "tuned": functools.partial(both_passes, fused_attention, interpret=interpret, tiles=best),
     }
     for name, function in forms.items():
-        print(f"Both passes, {name}: {seconds(function, x) * 1000:.3f} ms")
+        print(f"Both passes, {name}: {seconds(compiled(function, x), x) * 1000:.3f} ms")
     return best
 
 

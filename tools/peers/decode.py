@@ -22,6 +22,8 @@ def with_transformers(name: str, beams: int) -> Decoder:
     import torch
 
     model = transformers.T5ForConditionalGeneration.from_pretrained(name).eval()
+    if torch.cuda.is_available():
+        model.to("cuda", torch.bfloat16)  # As meshrun does on a GPU.
 
     @torch.inference_mode()
     def decode(inputs: list[list[int]]) -> list[list[int]]:
@@ -30,6 +32,7 @@ def with_transformers(name: str, beams: int) -> Decoder:
         for start in range(0, len(order), BATCH):
             batch = order[start : start + BATCH]
             padded = tokenizer.pad({"input_ids": [inputs[i] for i in batch]}, return_tensors="pt")
+            padded = padded.to(model.device)
             ids = model.generate(**padded, max_new_tokens=MAX_TOKENS, num_beams=beams)
             found.update(zip(batch, ids[:, 1:].tolist(), strict=True))
         return [found[index] for index in range(len(inputs))]
