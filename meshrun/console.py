@@ -12,7 +12,9 @@ from tqdm import tqdm
 from meshrun import hosts, streams
 
 _COLOURS = {"red": 31, "green": 32, "yellow": 33}
-WARNING = "warning:"
+WARNING, NOTE = "warning:", "note:"
+_DETAIL = "detail:"
+_shows_details = False
 _stdout_carries_data = False
 _listener: Callable[[str], None] | None = None
 _is_shown: Callable[[str], bool] | None = None
@@ -77,7 +79,25 @@ def say(message: str) -> None:
     (_listener or show)(message)
 
 
+@contextlib.contextmanager
+def details_shown(shown: bool) -> Iterator[None]:
+    global _shows_details
+    before, _shows_details = _shows_details, shown
+    try:
+        yield
+    finally:
+        _shows_details = before
+
+
+def detail(message: str) -> None:
+    """For --verbose. It is marked, not dropped, since a cached job may say it again later."""
+    say(_DETAIL + message)
+
+
 def show(message: str) -> None:
+    if message.startswith(_DETAIL) and not _shows_details:
+        return
+    message = message.removeprefix(_DETAIL)
     if not hosts.is_first() or (_is_shown and not _is_shown(message)):
         return
     if message.startswith(WARNING):
@@ -93,16 +113,19 @@ def coloured(text: str, colour: str) -> str:
 
 
 def notice(message: str) -> None:
-    say(f"note: {message}")
+    """For what the user may want to act on. Plain facts are for `say` or `detail`."""
+    say(f"{NOTE} {message}")
 
 
 def warn(message: str) -> None:
     say(f"{WARNING} {message}")
 
 
-def table(rows: Iterable[Sequence[object]], headers: Sequence[str] = ()) -> None:
+def table(
+    rows: Iterable[Sequence[object]], headers: Sequence[str] = (), tell: Callable[[str], None] = say
+) -> None:
     text = tabulate(rows, headers, "plain", disable_numparse=True)
-    say("\n".join(f"  {line}".rstrip() for line in text.splitlines()))
+    tell("\n".join(f"  {line}".rstrip() for line in text.splitlines()))
 
 
 def size(count: float) -> str:

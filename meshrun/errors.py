@@ -19,6 +19,17 @@ class UsageError(MeshrunError, ValueError):
     exit_code = 2
 
 
+class VocabularyError(UsageError):
+    """The vocabulary is not the checkpoint's. The fix depends on where it came from."""
+
+    def __init__(self, problem: str, fix: str) -> None:
+        super().__init__(problem, fix)
+        self.problem, self.fix = problem, fix
+
+    def __str__(self) -> str:
+        return f"{self.problem} {self.fix}"
+
+
 class PlacementError(MeshrunError):
     """The devices that should do the work are missing or idle."""
 

@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-_LOGGERS = ("tensorflow", "absl", "jax", "jax._src.xla_bridge", "asyncio")
+_LOGGERS = ("tensorflow", "absl", "jax", "jax._src.xla_bridge", "asyncio", "google.auth")
 _LOG_LEVELS = ("TF_CPP_MIN_LOG_LEVEL", "TPU_STDERR_LOG_LEVEL", "GLOG_minloglevel")
 _is_quiet = False
 _owns_process = False  # A caller from Python keeps its own garbage collector and modules.

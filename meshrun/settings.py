@@ -12,7 +12,9 @@ from meshrun.errors import UsageError
 from meshrun.setting_kinds import Kind
 
 PREFIX = "meshrun/"
+TAB_SPELLINGS = ("tab", r"\t")
 _AUTO = ("auto", "yes", "no")
+MOST_BEAMS, MOST_ROWS, MOST_TOKENS = 1024, 2**20, 2**20  # In a search, a batch and a row.
 _SEVERAL = tuple  # The type of a setting that takes one text, or a list of them.
 _SHARE = {"least": 0, "most": 0.999999}
 
@@ -149,8 +151,8 @@ class Settings:
     )
 
     log_probs: bool = _launch(False, bool, "predictions", "add each prediction's log-probability")
-    n_best: int = _launch(1, int, "predictions", "keep this many beams", least=1)
-    num_samples: int = _launch(1, int, "predictions", "samples for each input", least=1)
+    n_best: int = _launch(1, int, "predictions", "keep this many beams", least=1, most=MOST_BEAMS)
+    num_samples: int = _launch(1, int, "predictions", "samples for each input", least=1, most=2**16)
 
     # This is saved as the absolute run.train_steps, which the original reads too.
     steps: int | None = _launch(
@@ -257,7 +259,7 @@ class Settings:
     target_column: str | None = _data(None, str, "files", "a name, or a number from 1")
     header: str = _data("auto", str, "files", "whether a row names the columns", choices=_AUTO)
     quoting: str = _data("auto", str, "files", "whether cells are quoted as in CSV", choices=_AUTO)
-    encoding: str | None = _data(None, str, "files", "if not UTF-8, UTF-16 or Windows-1252")
+    encoding: str | None = _data(None, str, "files", "such as cp1251 (default: detected)")
     skip_bad_rows: bool = _data(False, bool, "files", "skip and count rows that cannot be read")
     input_template: str | None = _model(
         None, str, "files", "makes the input of columns, as in 'question: {question}'"
@@ -284,6 +286,7 @@ class Settings:
     add_tokens: tuple[str, ...] = _launch(
         (), _SEVERAL, "training", "a token to add to the vocabulary; may be repeated"
     )
+    delimiter: str | None = _data(None, str, "files", "between columns: one character, or 'tab'")
 
     @property
     def memory_bytes(self) -> int | None:
@@ -358,6 +361,8 @@ def checked(name: str, value: Any, where: object) -> Any:
         expected = f"at most {rules['most']}"
     elif name == "encoding" and not _is_encoding(value):
         expected = "an encoding that Python knows, such as cp1251"
+    elif name == "delimiter" and not (value in TAB_SPELLINGS or re.fullmatch('[^"\r\n]?', value)):
+        expected = "one character, or 'tab'"
     elif name == "memory_limit" and not _bytes(value):
         expected = "a size such as 12GiB, 500MB or a number of bytes"
     elif name == "profile_steps" and not _range(value):

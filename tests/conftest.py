@@ -16,6 +16,7 @@ QUICK = {
     "test_configuration",
     "test_files",
     "test_layout",
+    "test_ordinary_files",
     "test_releases",
     "test_without_tensorflow",
 }

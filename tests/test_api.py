@@ -166,7 +166,7 @@ def test_pairs_from_python(data, options):
         (["ab", "cd"], {}, "Row 0 of data is 'ab'"),
         ({"a": "b"}, {}, "must be a list of pairs"),
         (pd.DataFrame({"text": ["a", "b"], "label": ["x", None]}), {}, "target in row 1 of data"),
-        (pd.DataFrame({"x": ["a"], "y": ["b"]}), {}, "cannot tell which of its 2 columns"),
+        (pd.DataFrame(dict.fromkeys("xyz", ("a",))), {}, "cannot tell which of its 3 columns"),
         ([("a", "b")], {"validation_data": [("a",)]}, "Row 0 of validation_data"),
         ([("a", "b")], {"train_file": "x.tsv"}, "Give one of the two"),
         ([("a", "b")], {"objective": "lm"}, "needs a text file"),
@@ -190,6 +190,7 @@ def test_a_dataframe_trains_as_its_file_does(tiny_run, tmp_path, capfd):
     assert metrics["loss"] == support.losses(tiny_run)[-1] and metrics["step"] == trained.step == 4
     out, err = capfd.readouterr()
     assert not out and [line.split()[0] for line in err.splitlines()] == [
+        *["Reading"] * 2,
         *["step"] * 4,
         "validation",
     ]

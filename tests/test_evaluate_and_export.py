@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+import sacrebleu
 import support
 from support import CASES, REFERENCE, TOY, bind, copy_of, lines, refuse, succeed
 
@@ -67,13 +68,15 @@ def test_score_eval_hands_scores_to_the_metrics(model):
 def test_perplexity_agrees_with_the_loss_on_a_file(model):
     succeed(*as_the_original(model, "perplexity_eval.gin"))
     values = json.loads((model / "eval_toy_validation_1600" / "toy_1200_metrics.json").read_text())
-    succeed(
-        *subcommand("eval", model), f"--eval_file={VALIDATION}", f"--output_file={model}/m.json"
-    )
+    outputs = [f"--output_file={model}/m.json", f"--save_predictions={model}/p.txt"]
+    succeed(*subcommand("eval", model), f"--eval_file={VALIDATION}", *outputs)
     on_file = json.loads((model / "m.json").read_text())
     assert -values["neg_log_perplexity"] == pytest.approx(on_file["loss"], abs=1e-5)
     assert 100 * values["sequence_accuracy"] == pytest.approx(on_file["exact_match"])
-    assert on_file["rouge1"] > 90 and 0 <= on_file["bleu"] <= 100.01 and on_file["step"] == 1200
+    targets = [line.split("\t")[1] for line in lines(VALIDATION)]
+    expected = sacrebleu.corpus_bleu(lines(model / "p.txt"), [targets]).score
+    assert on_file["bleu"] == pytest.approx(expected) and expected > 50
+    assert on_file["rouge1"] > 90 and on_file["step"] == 1200
 
 
 def test_an_inherited_mixture_is_never_evaluated_unasked(model):

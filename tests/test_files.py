@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import refuse, succeed, tiny
 
-from meshrun.data import file_data, packing, text_lines
+from meshrun.data import file_data, packing
 from meshrun.data.pairs import ExampleReader, ReadOptions
 from meshrun.data.token_store import Examples, TokenStore
 from meshrun.data.vocabulary import Bytes
@@ -107,20 +107,20 @@ def test_columns_by_name_and_by_number(tmp_path):
         ("a.tsv", TSV + "lonely\n", "a.tsv:4: expected 2 columns, found 1"),
         ("a.tsv", TSV + "a\tb\tc\n", "a.tsv:4: expected 2 columns, found 3"),
         ("a.tsv", "A title\n" + TSV, "a.tsv:1: expected 2 columns"),
-        ("a.tsv", "A title\t\nfr\ten\n" + TSV, "a.tsv:1 is either a title or an example"),
+        ("a.tsv", "A title\t\n" + TSV, "a.tsv:1 is either a title or an example"),
         ("a.tsv", "Exported\ttoday\ninput\ttarget\n" + TSV, "a.tsv:2 looks like a header"),
         ("a.tsv", "1\ta\tb\n2\tc\td\n", "cannot tell which of its 3 columns"),
-        ("a.tsv", "a,b\nc,d\n", "name it .csv"),
+        ("a.tsv", "a, b\nc, d\n", "give it as --delimiter"),
         ("a.csv", 'a,b\n"c,d\ne,f\n', "a.csv:2: a quotation mark is unclosed"),
         (
             "a.tsv",
             "é\ta\n".encode() + "é\tb\n".encode("cp1252"),
-            "a.tsv:2: the file mixes encodings",
+            "a.tsv mixes encodings",
         ),
-        ("a.tsv", "привет\tмир\n".encode("cp1251"), "neither UTF-8 nor Windows-1252"),
+        ("a.tsv", (TSV * 2).encode() + b"\xe9\tb\n", "a.tsv:7: the line is not in the encoding"),
         ("a.tsv.gz", gzip.compress(TSV.encode(), mtime=0)[:-12], "Check that the file is whole"),
-        ("a.tsv", b"PK\x03\x04", "a spreadsheet"),
-        ("a.json", '{\n"input": ["a"], "target": ["b"]\n}', "not JSON Lines"),
+        ("a.xls", b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1" + bytes(99), "is not text"),
+        ("a.json", '{\n"input": ["a"], "target": ["b", "c"]\n}', "not one table"),
         (
             "a.jsonl",
             '{"input": "a", "target": "b"}\n{"input": "a", "target": null}\n',
@@ -132,11 +132,6 @@ def test_what_is_wrong_or_ambiguous_is_named(name, content, message, tmp_path):
     with pytest.raises(UsageError) as error:
         read(tmp_path, name, content)
     assert message in str(error.value)
-
-
-def test_the_line_limit(tmp_path):
-    with pytest.raises(UsageError, match="longer than 16,777,216"):
-        read(tmp_path, "a.tsv", "a" * (text_lines.MAX_LINE_CHARACTERS + 1))
 
 
 CELL = st.text(
@@ -238,9 +233,9 @@ def test_bad_rows_are_found_before_compiling_or_skipped_and_counted(tmp_path):
     path.write_text("spell: 1\tone\noops\n" + "red " * 40 + "\t中\n")
     assert f"{path}:2: expected 2 columns" in refuse(*tiny(tmp_path / "m", path), "--steps=1")
     out = succeed(
-        *tiny(tmp_path / "m", path), "--epochs=9", "--skip_bad_rows"
+        *tiny(tmp_path / "m", path), "--epochs=9", "--skip_bad_rows", "--verbose"
     )  # Smaller than a batch.
-    assert "Skipped 1 bad row" in out and "Data: 2 examples, 2.0% unknown tokens" in out
+    assert "Skipped 1 bad row" in out and "Data: 2 examples" in out and "2.0% unknown" in out
     assert "longest 41; 1 (50.0%) truncated to 32" in out and "Finished at step 3" in out
 
 

@@ -86,10 +86,9 @@ def test_a_file_that_is_cut_short_is_refused(name, tmp_path):
         ("a.arrow", b"input\ttarget\n", "is what its name says"),
         ("a.tsv", (HUB / "train.parquet").read_bytes(), "name ends in .parquet"),
         ("a.json", b'[{"input": "a", "target": "b"}, 3]', "a.json, item 2: not a JSON object"),
-        ("a.json", b'[{"input": "a", "target": "b"}]\n[]', "not a valid JSON array after item 1"),
-        ("a.json", '[{"input": "é", "target": "b"}]'.encode("cp1252"), "name its --encoding"),
+        ("a.json", b'[{"input": "a", "target": "b"}, {]', "not valid JSON after 1 value"),
     ],
-    ids=range(7),
+    ids=range(6),
 )
 def test_what_is_not_its_format_is_named(name, content, message, tmp_path):
     (tmp_path / name).write_bytes(content)
@@ -324,7 +323,7 @@ def test_a_hub_data_set_trains_as_its_tsv_does(hub, tiny_run, tmp_path):
         WRITERS["a.parquet"](hub.root / f"{name}.parquet", part)
     name, folder = "hf://datasets/me/reviews", tmp_path / "model"
     command = [*tiny(folder, name), f"--eval_file={name}", "--steps=4", "--eval_every=4"]
-    assert "cannot tell which of its 2 columns ('q', 'a')" in refuse(*command)
+    assert "has no column 'question'" in refuse(*command, "--input_column=question")
     out = succeed(*command, "--input_column=q")
     assert "the split 'train'" in out and "the split 'validation'" in out
     assert_same_weights(folder / "model.ckpt-4", tiny_run / "model.ckpt-4")

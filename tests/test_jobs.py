@@ -76,7 +76,8 @@ def test_a_whole_run_on_jax_alone(environment, job, ordinary, tmp_path):
     with subprocess.Popen(
         [python, "-m", "meshrun", *train], stdout=subprocess.PIPE, **options
     ) as run:
-        while run.poll() is None and not (model / "model.ckpt-40.orbax").exists():
+        deadline, saved = time.monotonic() + 300, model / "model.ckpt-40.orbax"
+        while run.poll() is None and not saved.exists() and time.monotonic() < deadline:
             time.sleep(0.002)
         run.kill()
         assert "Saving with Orbax, since TensorFlow is not installed" in run.communicate()[0]

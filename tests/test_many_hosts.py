@@ -67,8 +67,10 @@ def finish(processes, code=0):
 
 
 def wait_for_steps(folder, processes):
+    deadline = time.monotonic() + 300
     while not (folder / "metrics.jsonl").exists() or len(lines(folder / "metrics.jsonl")) < 3:
         assert all(process.poll() is None for process in processes), processes[0].communicate()
+        assert time.monotonic() < deadline, "no third step"
         time.sleep(0.05)
 
 
@@ -84,8 +86,7 @@ def test_the_losses_of_one_process_and_a_checkpoint_that_it_resumes(launch, tmp_
     )
 
 
-@pytest.mark.parametrize("then_one_dies", [False, support.thorough(True)])
-def test_a_signal_stops_both_and_a_death_ends_the_other(then_one_dies, launch, tmp_path):
+def test_a_signal_stops_both_and_a_death_ends_the_other(launch, tmp_path):
     """The model axis spans the hosts here, so they also exchange their rows."""
     arguments = [
         *tiny(tmp_path),
@@ -99,8 +100,6 @@ def test_a_signal_stops_both_and_a_death_ends_the_other(then_one_dies, launch, t
     finish(processes, code=143)
     (record,) = tmp_path.glob("model.ckpt-*.meshrun.json")
     assert len(json.loads(record.read_text())["data"]) == 2
-    if not then_one_dies:
-        return
     (tmp_path / "metrics.jsonl").unlink()
     survivor, victim = processes = launch(*arguments)
     wait_for_steps(tmp_path, processes)
@@ -142,7 +141,6 @@ def test_predicting_with_unequal_inputs(launch, tmp_path):
     assert lines(tmp_path / "out") == lines(model / "greedy.txt")
 
 
-@pytest.mark.thorough
 def test_validation_eval_and_score_give_one_hosts_results(launch, tmp_path):
     pairs, model = REFERENCE / "validation.tsv", tmp_path / "model"
     flags = ["--steps=4", "--eval_every=1", "--keep_best", "--profile_steps=2:2"]

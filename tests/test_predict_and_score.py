@@ -1,6 +1,5 @@
 """Predictions and scores: against the original's, and beyond them."""
 
-import collections
 import json
 import shutil
 import threading
@@ -176,7 +175,9 @@ def test_scores_from_a_task(model, tmp_path):
     np.testing.assert_allclose(
         np.loadtxt(tmp_path / "s.scores"), np.loadtxt(tmp_path / "file"), atol=1e-4
     )
-    assert collections.Counter(lines(tmp_path / "s.lengths")).keys() <= {"2", "3", "4", "5"}
+    # Each word of this vocabulary is a token, and EOS is one more.
+    expected = [str(len(line.split("\t")[1].split()) + 1) for line in lines(pairs)]
+    assert lines(tmp_path / "s.lengths") == expected
 
 
 @pytest.mark.parametrize("case", ["lm", "delimited_lm", "aligned", "student_teacher"])
@@ -188,7 +189,19 @@ def test_other_model_types_predict_and_score(case, tmp_path):
     pairs.write_text("spell: 1\tone\nspell: 1\tone two three\n")
     succeed("score", *start, f"--input_file={pairs}", f"--output_file={tmp_path}/scores")
     short, long = np.loadtxt(tmp_path / "scores")
-    assert len(lines(tmp_path / "out")) == 2 and long < short < 0
+    assert long < short < 0
+    with support.text_model(*start) as model:
+        inputs = model.encode("inputs", lines(texts))
+        found = support.decoded(model, lines(texts))
+        assert lines(tmp_path / "out") == list(map(model.vocabularies.targets.decode, found))
+        # Scoring is another graph, and must find no likelier first token.
+        tokens = range(1, model.vocabularies.targets.size)
+        for ids, predicted in zip(inputs, found, strict=True):
+            examples = [{"inputs": ids, "targets": [token]} for token in tokens]
+            if case == "lm":
+                examples = [{"targets": [*(-i for i in ids), token]} for token in tokens]
+            scores = model.score(examples)
+            assert tokens[np.argmax(scores)] == predicted[0] and np.ptp(scores) > 0.1
 
 
 def test_a_language_model_continues_a_tasks_examples(tmp_path):

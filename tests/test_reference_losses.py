@@ -11,6 +11,7 @@ from support import (
     losses,
     mesh,
     placement,
+    run_process,
     succeed,
     thorough,
     toy,
@@ -29,6 +30,18 @@ LAYOUTS = [
     thorough("t5_1_1", "batch:2,model:2", 2),
 ]
 RECORDED = sorted(path.name for path in (DATA / "recorded").iterdir() if path.is_dir())
+
+
+def test_at_the_optimization_level_that_users_run(tmp_path):
+    """The other tests compile at XLA's lowest, which is faster for tiny programs."""
+    layout = [*mesh("batch:2,model:2", 4), *bind(f"{MICROBATCH} = 128")]
+    trained = run_process(*toy("t5_1_1", tmp_path), *layout, XLA_FLAGS="")
+    assert trained.code == 0 and "in 2 microbatches" in trained.out, trained.err
+    expected = np.loadtxt(REFERENCE / "t5_1_1" / "losses.txt")
+    np.testing.assert_allclose(losses(tmp_path), expected, rtol=1e-4)
+    model = [*TOY, f"--pretrained={REFERENCE / 't5_1_0'}", f"--input_file={REFERENCE}/inputs.txt"]
+    predicted = run_process("predict", *model, XLA_FLAGS="")
+    assert predicted.out == (REFERENCE / "t5_1_0" / "greedy.txt").read_text(), predicted.err
 
 
 @pytest.mark.parametrize(("case", "shape", "count"), LAYOUTS)

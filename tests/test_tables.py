@@ -60,6 +60,7 @@ def csv_rows(path):
         ("new.csv", 'q,n,m\n"a, b",1,2\nc,3,4\n', {"input_column": "q", "target_column": "gone"}),
         ("one.csv", 'text\n"a, b"\nc\n', {}),
         ("one.csv", 'q\n"a, b"\nc\n', {"header": "yes"}),
+        ("one.csv", "text\na, b\nc\n", {}),
         ("one.tsv", "a, b\nc\n", {}),
         ("one.tsv", "input\t\na, b\t\nc\t\n", {}),
         ("one.jsonl", '{"q": "a, b"}\n{"q": "c"}\n', {"input_column": "q"}),
@@ -84,10 +85,10 @@ def test_text_is_not_taken_for_a_header_or_a_separator(name, content, inputs, tm
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.csv", "id,q,n\n1,a,2\n", "is the input. Give --input_column"),
+        ("a.csv", "m,q,n\n1,a,2\n2,b,3\n5,c,4\n", "is the input. Give --input_column"),
         ("a.jsonl", '{"text": "a"}\n{"other": "b"}\n', "a.jsonl:2: 'text' is missing"),
-        ("a.tsv", "a,X\nb,Y\n", "name it .csv. If each line is one input, name it .txt"),
-        ("a.csv", "a\nb\nc, d\n", "a.csv:1: expected 2 columns, found 1"),
+        ("a.tsv", "a,X\nb,Y\n", "give it as --delimiter. If each line is one input, name it .txt"),
+        ("a.csv", "a\nb\nc,d\n", "a.csv:1: expected 2 columns, found 1"),
     ],
 )
 def test_an_unclear_table_is_refused(name, content, message, tmp_path):
@@ -102,9 +103,9 @@ def test_what_may_surprise_is_said(tmp_path):
         return "\n".join(messages)
 
     assert said("a.txt", "a\nb\tX\nc\tY\n").count("has a tab") == 1
-    assert said("a.txt", "a\n\nb\n") == ""
+    assert said("a.txt", "a\n\nb\n").endswith("a.txt as one input on each line.")
     assert "blank rows" in said("a.tsv", "a\n\nb\n") and "blank" not in said("a.tsv", "a\nb\n\n")
-    assert "The first input" in said("a.tsv", "sentence\tgold\na\tX\n")
+    assert "first: 'a'" in said("a.tsv", "sentence\tgold\na\tX\n")
     with pytest.raises(UsageError, match="cannot be standard input"):
         InputFiles("-", ReadOptions(input_column="1"), needs_target=False)
 

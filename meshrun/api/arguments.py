@@ -1,5 +1,6 @@
 """Checks Python's lists and tables, and turns them into the text that a model reads."""
 
+import dataclasses
 import itertools
 import math
 import numbers
@@ -124,7 +125,7 @@ def _made(
         if make is None:
             make = reader.maker_for(name, list(row), classes)
             for note in reader.notes:
-                console.notice(note)
+                console.say(note)
         row = {column: cells.from_python(row.get(column)) for column in make.columns}
         try:
             make(row)
@@ -195,7 +196,11 @@ def _keys(name: str, names: Iterable[Any], options: ReadOptions) -> list[Any]:
     keys = list(names)
     if keys == [0, 1] and not (options.input_column or options.target_column):
         return keys  # A DataFrame that was made from pairs.
-    return [keys[i] for i in ExampleReader(options).choose_among(name, list(map(str, keys)))]
+    reader = ExampleReader(dataclasses.replace(options, input_template=None, target_template=None))
+    chosen = reader.choose_among(name, list(map(str, keys)))
+    for note in reader.notes:
+        console.say(note)
+    return [keys[index] for index in chosen]
 
 
 def _target_cell(value: Any) -> Cell:

@@ -7,7 +7,10 @@ from collections.abc import Iterator
 
 from meshrun import console, quiet
 
-_SHOWN = re.compile(r"note: |step \d|validation at step |Stopping early|Nothing to do")
+_SHOWN = re.compile(
+    r"note: |Reading |(Inputs|Targets) |.* class names: |step \d|validation at step "
+    r"|Stopping early|Nothing to do"
+)
 
 
 @contextlib.contextmanager
@@ -23,5 +26,10 @@ def for_python(verbose: bool) -> Iterator[None]:
         return False
 
     libraries = contextlib.nullcontext() if verbose else quiet.silenced()
-    with libraries, console.stdout_reserved(), console.filtered(is_shown):
+    with (
+        libraries,
+        console.stdout_reserved(),
+        console.details_shown(verbose),
+        console.filtered(is_shown),
+    ):
         yield

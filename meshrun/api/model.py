@@ -161,7 +161,7 @@ def load(name: str | os.PathLike[str], **flags: Any) -> Model:
         step, weights = next(trained.checkpoints)
         trained.model.runner.use(weights)
         for note in ReadOptions.of(trained.settings).notes(with_target=False):
-            console.notice(note)
+            console.say(note)
     return Model(name, step, trained.model, bool(parsed.verbose))
 
 

@@ -216,7 +216,7 @@ class HuggingFaceModel:
         shares_unscaled = self.config.get("tie_word_embeddings") and not _is_tied(self.config)
         if shares_unscaled and EMBEDDING in entries and LOGITS not in entries:
             # Transformers 5 ties a T5 1.1 that it makes from a config. Mesh-TF has no such form.
-            console.notice(
+            console.say(
                 f"{self.name} has one table for its embedding and its lm_head. "
                 "Here each starts as a copy of it, and they train apart."
             )

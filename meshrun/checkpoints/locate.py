@@ -86,9 +86,11 @@ def _open_stored(name: str, with_weights: bool) -> Weights:
             return stores.open_checkpoint(stores.prefix_of(path, steps[-1]))
         if {huggingface.CONFIG, peft.CONFIG} & set(storage.names_in(path)):
             return _in_huggingface_format(path, name)
+        stores.refuse_if_index_is_missing(path)
         raise UsageError(f"{name} holds no model.ckpt-* files and no config.json. Check the path.")
     if is_hub_name(name):
         return _in_huggingface_format(download(name, with_weights), name)
+    stores.refuse_if_index_is_missing(os.path.dirname(path) or ".", prefix)
     steps = stores.steps_in(os.path.dirname(path) or ".")
     present = f" That folder has steps {console.listed(steps, 20)}." if steps else ""
     raise UsageError(f"There is no checkpoint at {name}.{present} Check the path.")

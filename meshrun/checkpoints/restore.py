@@ -12,7 +12,7 @@ from meshrun import console
 from meshrun.checkpoints.initializers import initial_value
 from meshrun.checkpoints.orbax_store import OrbaxCheckpoint
 from meshrun.checkpoints.weights import STEP, Weights, is_slot
-from meshrun.errors import UsageError
+from meshrun.errors import UsageError, VocabularyError
 from meshrun.job import Initializer, Variable
 from meshrun.xla.device_mesh import DeviceMesh
 
@@ -74,10 +74,14 @@ class VariableSources:
                 f"{n} is {list(self._shape(n))} there, {list(variables[n].shape)} here"
                 for n in wrong
             )
-            if all(self._differs_only_in_vocabulary(name, variables[name]) for name in wrong):
-                fix = "The vocabulary is of another size: check --vocabulary and --extra_ids."
             source = self.stored[wrong[0]].weights.name
-            raise UsageError(f"{source} does not fit the model: {console.listed(found, 3)}. {fix}")
+            misfit = f"{source} does not fit the model: {console.listed(found, 3)}."
+            if all(self._differs_only_in_vocabulary(name, variables[name]) for name in wrong):
+                raise VocabularyError(
+                    f"{misfit} The vocabulary is of another size.",
+                    "Check --vocabulary and --extra_ids.",
+                )
+            raise UsageError(f"{misfit} {fix}")
         for slot in misshapen:  # Adafactor's, factored another way.
             del self.stored[slot]
 
@@ -98,12 +102,12 @@ class VariableSources:
         console.say(f"Weights: {'; '.join(parts)}")
         asked_for = (self.wanted.keys() & set(variables)) - set(weights)
         if absent := asked_for - self.stored.keys():
-            console.notice(f"{len(absent)} optimizer slots were not stored, and start fresh.")
+            console.say(f"{len(absent)} optimizer slots were not stored, and start fresh.")
         if self.grown:
             tables = console.listed(sorted(self.grown), 3)
-            console.notice(f"Grown for the added tokens, with the mean of their rows: {tables}.")
+            console.detail(f"Grown for the added tokens, with the mean of their rows: {tables}.")
         if self.renamed:
-            console.notice("Layer norms were matched between their 2019 names and today's.")
+            console.detail("Layer norms were matched between their 2019 names and today's.")
 
     def unused(self, weights: Weights) -> list[str]:
         """Stored weights that no variable takes."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from meshrun import console, hosts
+from meshrun.checkpoints import stores
 from meshrun.checkpoints.directory import ModelDirectory
 from meshrun.errors import UsageError
 
@@ -27,6 +28,7 @@ def select(
         return _follow(directory, skip_until, stop_after)
     present = hosts.from_first(directory.steps())
     if not present:
+        stores.refuse_if_index_is_missing(directory.path)
         raise UsageError(
             f"{directory.path} has no checkpoint. Check --model_dir; for a Hugging Face model, "
             "use --pretrained."

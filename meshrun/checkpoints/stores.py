@@ -7,6 +7,7 @@ from meshrun import storage
 from meshrun.checkpoints import orbax_store
 from meshrun.checkpoints.bundle import Bundle
 from meshrun.checkpoints.weights import Weights
+from meshrun.errors import UsageError
 
 RECORD_SUFFIX = ".meshrun.json"  # Beside each checkpoint that meshrun wrote, and only those.
 _CHECKPOINT = re.compile(r"model\.ckpt-(\d+)\.(index|orbax)")
@@ -22,6 +23,17 @@ def steps_in(folder: str) -> list[int]:
     return sorted(
         {int(m[1]) for m in found if m[2] == "index" or is_orbax(prefix_of(folder, int(m[1])))}
     )
+
+
+def refuse_if_index_is_missing(folder: str, prefix: str = "") -> None:
+    """For a folder, or a prefix in it, in which no checkpoint was found."""
+    names = (re.fullmatch(r"(.+)\.data-\d+-of-\d+", name) for name in storage.names_in(folder))
+    stems = sorted({m[1] for m in names if m and m[1] == (os.path.basename(prefix) or m[1])})
+    if stems:
+        raise UsageError(
+            f"{os.path.join(folder, stems[-1])}.index is missing, and the data files beside it "
+            "cannot be read without it. Copy it from where they came from."
+        )
 
 
 def is_orbax(prefix: str) -> bool:

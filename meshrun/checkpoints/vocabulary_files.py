@@ -10,7 +10,7 @@ from meshrun.checkpoints import huggingface_tokenizer, locate
 from meshrun.checkpoints.huggingface import HuggingFaceModel
 from meshrun.checkpoints.weights import Weights
 from meshrun.data.vocabulary import Bytes, Vocabularies, Vocabulary, from_spec
-from meshrun.errors import UsageError, blame_input
+from meshrun.errors import UsageError, VocabularyError, blame_input
 from meshrun.job import AddedToken, Blob, VocabularySpec
 
 BYTES = "bytes"
@@ -123,7 +123,7 @@ def _table_rows(weights: Weights | None) -> int | None:
 
 
 def another_vocabulary(checkpoint: str) -> UsageError:
-    return UsageError(
-        f"{checkpoint} was trained with another vocabulary, the one saved beside it. "
-        "Use that one, or a new --model_dir."
+    return VocabularyError(
+        f"{checkpoint} was trained with another vocabulary, the one saved beside it.",
+        "Use that one, or a new --model_dir.",
     )

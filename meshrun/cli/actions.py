@@ -35,7 +35,8 @@ if TYPE_CHECKING:
 
 Flags = argparse.Namespace
 Command = Sequence[str]
-_WITHOUT_TENSORFLOW = ("report", "doctor", "predict", "score", "evaluate")
+_WITHOUT_A_MODEL = ("data", "report", "doctor")
+_WITHOUT_TENSORFLOW = (*_WITHOUT_A_MODEL, "predict", "score", "evaluate")
 _DECODING_FLAGS = (*SEARCH_FIELDS, "n_best", "num_samples")
 
 
@@ -47,7 +48,7 @@ def act(action: str, flags: Flags, command: Command) -> None:
             "pip install .), or run `meshrun prepare` elsewhere and `meshrun train --job` here."
         )
     wants_estimator = versions.has_estimator() or getattr(flags, "engine", None) == "estimator"
-    if wants_estimator and action not in ("report", "doctor"):
+    if wants_estimator and action not in _WITHOUT_A_MODEL:
         _with_estimator(action, flags, command)  # That environment's jax cannot run the rest.
     else:
         globals()[action](flags, command)
@@ -164,6 +165,12 @@ def export(flags: Flags, command: Command) -> None:
     request = shorthand.inference_request(flags, command, "export")
     early_checks.check(request)
     _with_tensorflow("meshrun.launch.export").export(request, flags.export_dir, flags.format)
+
+
+def data(flags: Flags, command: Command) -> None:
+    from meshrun.cli import data_command
+
+    data_command.show(flags)
 
 
 def report(flags: Flags, command: Command) -> None:

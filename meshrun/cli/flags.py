@@ -68,6 +68,18 @@ def count(text: str) -> int:
     return int(text)
 
 
+def count_up_to(most: int) -> Callable[[str], int]:
+    def checked(text: str) -> int:
+        if count(text) > most:
+            raise argparse.ArgumentTypeError(f"must be at most {most:,}, not {text}")
+        return int(text)
+
+    return checked
+
+
+_TOKENS: dict[str, Any] = {"type": count_up_to(settings.MOST_TOKENS), "metavar": "N"}
+
+
 def amount(text: str) -> float:
     try:
         if 0 <= float(text) < math.inf:
@@ -118,9 +130,16 @@ def add_settings(parser: Parser, *groups: str) -> None:
             if rules["type"] is bool:
                 add_switch(add, f"--{name}", text)
             elif rules["type"] is tuple:
-                add(f"--{name}", action="append", help=text)
+                add(f"--{name}", action="append", metavar=_placeholder(name, rules), help=text)
             else:
-                add(f"--{name}", type=rules["type"], choices=rules.get("choices"), help=text)
+                kind = {"type": rules["type"], "choices": rules.get("choices")}
+                add(f"--{name}", **kind, metavar=_placeholder(name, rules), help=text)
+
+
+def _placeholder(name: str, rules: Mapping[str, Any]) -> str | None:
+    if "choices" in rules:
+        return None
+    return {int: "N", float: "X"}.get(rules["type"], name.rpartition("_")[2].upper())
 
 
 def settings_of(flags: argparse.Namespace) -> settings.Settings:
@@ -140,7 +159,7 @@ def add_common(parser: Parser) -> None:
         "default": [],
         "metavar": "A,B",
     }
-    add("--model_dir", help="where checkpoints, config and metrics go")
+    add("--model_dir", metavar="DIR", help="where checkpoints, config and metrics go")
     add("--gin_file", **many, help="a gin file; t5's and meshrun's are found by name")
     add("--gin_param", **many, help="a gin binding, applied after every file")
     add("--gin_location_prefix", **lists, help="more folders to search for gin files")
@@ -149,25 +168,34 @@ def add_common(parser: Parser) -> None:
     add("--additional_task_cache_dirs", **lists, help="more folders of cached tasks")
     add("--additional_deprecated_gin_references", **lists, help="gin names to drop")
     add_switch(add, "--skip_all_gin_unknowns", "skip gin names that do not exist")
-    add("--batch_size", type=count, help="sequences in a batch, over all devices")
-    add("--input_sequence_length", type=count, metavar="N", help="tokens in a row of inputs")
-    add("--target_sequence_length", type=count, metavar="N", help="tokens in a row of targets")
+    rows = count_up_to(settings.MOST_ROWS)
+    add("--batch_size", type=rows, metavar="N", help="sequences in a batch, over all devices")
+    _add_lengths(add)
     add_settings(parser, "run", "devices")
     parser.add_argument("--precision", choices=DTYPES, help="of activations")
     add_verbose(parser)
 
 
+def _add_lengths(add: Callable[..., Any]) -> None:
+    add("--input_sequence_length", **_TOKENS, help="tokens in a row of inputs")
+    add("--target_sequence_length", **_TOKENS, help="tokens in a row of targets")
+
+
 def add_pretrained(parser: Parser) -> None:
     parser.add_argument(
-        "--pretrained", help="a hub name, a Hugging Face folder, or a Mesh-TF checkpoint or folder"
+        "--pretrained",
+        metavar="MODEL",
+        help="a hub name, a Hugging Face folder, or a Mesh-TF checkpoint or folder",
     )
 
 
 def add_training(parser: Parser) -> None:
     add_pretrained(parser)
-    parser.add_argument("--train_file", action="append", help="a file of pairs, or a glob pattern")
+    parser.add_argument(
+        "--train_file", action="append", metavar="FILE", help="a table of examples, or a pattern"
+    )
     text = "the rate, or its peak with --schedule (default with --pretrained: 0.001)"
-    parser.add_argument("--learning_rate", type=amount, help=text)
+    parser.add_argument("--learning_rate", type=amount, metavar="X", help=text)
     add_settings(parser, "training", "optimizer", "adapters", "objective", "validation")
     add_settings(parser, "profiling", "files", "mixing")
 
@@ -181,10 +209,11 @@ def add_checkpoint(parser: Parser) -> None:
 
 def add_search(parser: Parser) -> None:
     add = parser.add_argument_group("decoding").add_argument
-    add("--beam_size", type=count, help="beams to search with (default: 1)")
+    beams = count_up_to(settings.MOST_BEAMS)
+    add("--beam_size", type=beams, help="beams to search with (default: 1)")
     add("--temperature", type=amount, help="above 0, sample (default: 0)")
     add("--keep_top_k", type=int, metavar="K", help="sample from the K likeliest tokens")
-    add("--max_decode_length", type=count, metavar="N", help="the most tokens in a prediction")
+    add("--max_decode_length", **_TOKENS, help="the most tokens in a prediction")
     add_settings(parser, "controls")
 
 
@@ -282,7 +311,7 @@ def add_plan(parser: Parser) -> None:
 
 
 def add_verbose(parser: Parser) -> None:
-    add_switch(parser.add_argument, "--verbose", "show library logs and tracebacks")
+    add_switch(parser.add_argument, "--verbose", "show every detail, library logs and tracebacks")
 
 
 def add_report(parser: Parser) -> None:
@@ -292,6 +321,25 @@ def add_report(parser: Parser) -> None:
     parser.add_argument(
         "--output_file", help="default: report.html, in the model directory if there is only one"
     )
+    add_verbose(parser)
+
+
+def add_data(parser: Parser) -> None:
+    parser.usage = "%(prog)s FILE [FILE ...] [flags]"
+    add = parser.add_argument
+    add("files", nargs="+", metavar="FILE", help="or a pattern, or a data set's folder")
+    add("--eval_file", action="append", metavar="FILE", help="a validation file, to compare")
+    model = parser.add_mutually_exclusive_group().add_argument
+    model("--pretrained", metavar="MODEL", help="also measure all of the data in its tokens")
+    model("--model_dir", metavar="DIR", help="the same, against the lengths that it trained with")
+    add("--vocabulary", help=settings.FIELDS["vocabulary"].metadata["help"])
+    _add_lengths(add)
+    add("--examples", type=count, default=3, metavar="N", help="how many to show (default: 3)")
+    add_switch(add, "--inputs_only", "read the files as predict does")
+    objective = settings.FIELDS["objective"].metadata
+    add("--objective", choices=objective["choices"], help=objective["help"])
+    add_switch(add, "--json", "print the findings as JSON")
+    add_settings(parser, "files")
     add_verbose(parser)
 
 

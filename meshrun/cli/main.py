@@ -7,8 +7,8 @@ import sys
 import traceback
 from collections.abc import Callable, Sequence
 
-from meshrun import __version__, hosts, quiet, streams
-from meshrun.cli import flags, huge_pages
+from meshrun import __version__, console, hosts, quiet, streams
+from meshrun.cli import flags, help_text, huge_pages
 from meshrun.errors import MeshrunError, StoppedError, UsageError, suggest, summarize
 
 
@@ -22,6 +22,7 @@ class Command:
 _DECODING = [flags.add_checkpoint, flags.add_search, flags.add_common]
 COMMANDS = {
     "demo": Command("train a tiny model on bundled data", [flags.add_common], "demo"),
+    "data": Command("show how files are read, before training on them", [flags.add_data], "data"),
     "train": Command(
         "train or fine-tune a model", [flags.add_job, flags.add_training, flags.add_common], "train"
     ),
@@ -84,7 +85,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         quiet.silence(verbose)
         from meshrun.cli import actions  # --help and a wrong flag need not wait for it.
 
-        actions.act(command.action, parsed, ["meshrun", *arguments])
+        with console.details_shown(verbose):
+            actions.act(command.action, parsed, ["meshrun", *arguments])
     except KeyboardInterrupt:
         return _fail("interrupted", 130)
     except MeshrunError as error:
@@ -128,12 +130,14 @@ def parser_for(name: str | None) -> flags.Parser:
         parser = flags.Parser(
             "meshrun",
             f"Runs T5 from gin on CPUs, GPUs and TPUs.\n\ncommands:\n{listing}\n\n"
-            "With no command, meshrun takes the flags of t5_mesh_transformer.",
+            "See `meshrun COMMAND --help`. With no command, meshrun takes the flags below, which\n"
+            "are t5_mesh_transformer's.",
         )
         parser.add_argument("--version", action="version", version=f"meshrun {__version__}")
     parser.usage = "%(prog)s [flags]" if name else "%(prog)s [command] [flags]"
     for add in COMMANDS.get(name or "", _ORIGINAL).add_flags:
         add(parser)
+    help_text.put_first(parser, help_text.STARTS[name or ""])
     return parser
 
 

@@ -6,6 +6,7 @@ import dataclasses
 import difflib
 import importlib
 import inspect
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -182,9 +183,10 @@ class Bindings:
         names = sorted({str(key) for key in read if key.selector != "gin.constant"})
         for key, binding in self._table.items():
             if binding.origin.is_users and binding.origin.must_be_read and not self._was_read(key):
+                near = _nearest(str(key), names)
                 console.warn(
-                    f"{key} ({binding.origin}) has no effect: nothing in this run reads it. "
-                    f"The nearest name that is read is {_nearest(str(key), names)}."
+                    f"{key} ({binding.origin}) has no effect: nothing in this run reads it."
+                    + (f" The nearest name that is read is {near}." if near else "")
                 )
 
     def _was_read(self, key: Key) -> bool:
@@ -283,11 +285,14 @@ def callers_bindings() -> list[Assignment]:
     ]
 
 
-def _nearest(name: str, names: list[str]) -> str:
-    if name == "tokens_per_batch" and "run.batch_size" in names:  # Only T5 1.0's configs read it.
+def _nearest(name: str, names: list[str]) -> str | None:
+    # These are units of the batch size, and only T5 1.0's configs read one as a macro.
+    if re.fullmatch(r"(tokens|sequences)_per_(batch|replica)", name) and "run.batch_size" in names:
         return "run.batch_size"
-    same_parameter = [other for other in names if other.split(".")[-1] == name.split(".")[-1]]
-    return difflib.get_close_matches(name, same_parameter or names, n=1, cutoff=0)[0]
+    parameter = name.split(".")[-1]
+    parameters = difflib.get_close_matches(parameter, [n.split(".")[-1] for n in names], 1, 0.8)
+    alike = [other for other in names if other.split(".")[-1] in parameters]
+    return next(iter(difflib.get_close_matches(name, alike, n=1, cutoff=0)), None)
 
 
 def _as_reference(leaf: Any) -> Any:

@@ -1,6 +1,6 @@
 """Words for class numbers: from --labels, and from the features that `datasets` records."""
 
-import re
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -33,8 +33,8 @@ class Words:
         self._known = {word: word for word in self._words.values()} | self._words
 
     def __call__(self, label: str) -> str:
-        # pandas writes 1.0 in a column that has a gap, and spreadsheets write TRUE.
-        for spelling in (label, re.sub(r"^(-?\d+)\.0+$", r"\1", label), label.lower()):
+        # pandas writes 1.0 in a column that has a gap, and spreadsheets write TRUE or 1E+00.
+        for spelling in (label, _as_whole_number(label), label.lower()):
             if spelling in self._known:
                 return self._known[spelling]
         start = f"{str(self._field)!r} is {console.quoted(label, 40)}"
@@ -52,6 +52,13 @@ class Words:
 
     def __str__(self) -> str:
         return console.listed((f"{label}={word}" for label, word in self._words.items()), 8)
+
+
+def _as_whole_number(label: str) -> str:
+    with contextlib.suppress(ValueError):
+        if (number := float(label)).is_integer() and len(label) < 16:
+            return str(int(number))
+    return label
 
 
 def _class_labels(feature: Any, path: tuple[str, ...]) -> Iterator[tuple[Any, list[str]]]:

@@ -1,6 +1,7 @@
 """Streams the rows of Parquet and Arrow files."""
 
 import contextlib
+import itertools
 import json
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -9,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from meshrun import storage
-from meshrun.data import cells, class_names
+from meshrun.data import cells, class_names, limits
 from meshrun.data.class_names import ClassNames
+from meshrun.data.table import Rows, Table
 from meshrun.errors import UsageError, summarize
 
 _PARQUET_ENDINGS = (".parquet", ".pq", ".parquet.gzip")
@@ -45,6 +47,9 @@ class ColumnarFile:
                 file, buffer_size=_BUFFER_BYTES, pre_buffer=False
             )
             self._schema = self._parquet.schema_arrow
+            groups = map(self._parquet.metadata.row_group, range(self._parquet.num_row_groups))
+            expanded = sum(group.total_byte_size for group in groups)
+            limits.check_expansion(path, storage.size_of(path), expanded)
         elif start == b"ARROW1":
             whole = pyarrow.ipc.open_file(file)
             self._schema = whole.schema
@@ -53,8 +58,26 @@ class ColumnarFile:
             stream = pyarrow.ipc.open_stream(file)
             self._schema, self._batches = stream.schema, iter(stream)
         self.names: list[str] = self._schema.names
+        limits.check_columns(path, len(self.names))
         if repeated := [name for name in self.names if self.names.count(name) > 1]:
             raise UsageError(f"{path} has two columns named {repeated[0]!r}. Rename one.")
+
+    def table(self, whole_rows: bool) -> Table:
+        from pyarrow import types
+
+        def numbered(needed: Sequence[str]) -> Rows:
+            places = (f"row {number}" for number in itertools.count(1))
+            return zip(places, self.rows(self.names if whole_rows else needed), strict=False)
+
+        def stand_in(kind: Any) -> Any:
+            """The schema tells what a sample of rows would, without reading unused columns."""
+            if types.is_struct(kind):
+                return {field.name: None for field in kind}
+            return "text" if "string" in str(kind) and not types.is_nested(kind) else None
+
+        form = "Arrow" if self._parquet is None else "Parquet"
+        sample = {field.name: stand_in(field.type) for field in self._schema}
+        return Table(form, self.names, [sample], numbered, self.class_names())
 
     def class_names(self) -> ClassNames:
         recorded = (self._schema.metadata or {}).get(b"huggingface")

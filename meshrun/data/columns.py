@@ -4,13 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from meshrun import console
+from meshrun.data.column_names import is_bookkeeping, usual_column
 from meshrun.data.read_options import SIDES, ReadOptions
 from meshrun.data.templates import Template
 from meshrun.errors import UsageError, suggest
-
-INPUT_NAMES = ("input", "source", "src", "prompt", "question", "text", "document", "article")
-TARGET_NAMES = ("target", "tgt", "output", "completion", "response", "answer", "label", "summary")
-_USUAL_NAMES = {"input": INPUT_NAMES, "target": TARGET_NAMES}
 
 
 class ColumnError(UsageError):
@@ -52,12 +49,7 @@ class Side(NamedTuple):
         return cls(Template.of_field(name), {name: Field(name)})
 
 
-def find(names: Sequence[str], asked: str | None, usual: Sequence[str] = ()) -> int | None:
-    if asked is None:
-        plain = [name.lower().removesuffix("_text").removesuffix("s") for name in names]
-        matches = [index for index, name in enumerate(plain) if name in usual]
-        exact = [index for index in matches if plain[index] == usual[0]]
-        return next((found[0] for found in (exact, matches) if len(found) == 1), None)
+def find(names: Sequence[str], asked: str) -> int | None:
     if asked.isdecimal() and asked not in names:
         return int(asked) - 1 if 0 < int(asked) <= len(names) else None
     for spelling in (str, str.lower):
@@ -110,7 +102,7 @@ def templated_sides(
         found = find_field(names, name)
         if found is None and name in SIDES:
             index = plain[SIDES.index(name)]
-            index = find(names, None, _USUAL_NAMES[name]) if index is None else index
+            index = usual_column(names, name) if index is None else index
             found = None if index is None else Field(names[index])
         if found is None:
             raise missing_field(source, names, side, name)
@@ -135,6 +127,20 @@ def missing_field(source: str, names: Sequence[str], side: str, name: str) -> Co
     )
 
 
+def missing_column(source: str, names: Sequence[str], side: str, name: str) -> ColumnError:
+    return ColumnError(
+        f"{source} has no column {name!r}.{suggest(name, names)} Its columns are {listed(names)}. "
+        f"Give --{side}_column one of those, or a number from 1 to {len(names)}."
+    )
+
+
+def are_row_numbers(rows: Sequence[Sequence[str]]) -> bool:
+    """Whether the first column counts the rows, from 0 or from 1."""
+    firsts = [row[0] for row in rows if row]
+    counts = ([str(start + index) for index in range(len(firsts))] for start in (0, 1))
+    return bool(firsts) and firsts in counts
+
+
 def listed(names: Sequence[str]) -> str:
     return console.listed((repr(name[:30]) for name in names), limit=8)
 
@@ -144,15 +150,19 @@ def _other_column(
 ) -> str:
     """For the side that has no template. Unless it is named, it is none of the template's."""
     asked = options.column(side)
-    among = names if asked else [name for name in names if name not in used]
-    index = find(among, asked, _USUAL_NAMES[side])
-    if index is not None:
+    if asked:
+        if (index := find(names, asked)) is None:
+            raise missing_column(source, names, side, asked)
+        return names[index]
+    among = [name for name in names if name not in used]
+    if (index := usual_column(among, side)) is not None:
         return among[index]
-    if len(names) == 2 and len(among) == 1:
-        return among[0]
+    usable = among if len(names) == 2 else [name for name in among if not is_bookkeeping(name)]
+    if len(usable) == 1:
+        return usable[0]
     raise ColumnError(
         f"{source}: cannot tell which of its {len(names)} columns ({listed(names)}) is the {side}."
-        f"{suggest(asked, names) if asked else ''} Give --{side}_column or --{side}_template."
+        f" Give --{side}_column or --{side}_template."
     )
 
 

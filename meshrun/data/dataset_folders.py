@@ -11,7 +11,7 @@ from meshrun.errors import UsageError
 
 TRAIN, VALIDATION = "train", "validation"
 _SPELLINGS = {TRAIN: (TRAIN,), VALIDATION: (VALIDATION, "valid", "val", "dev")}
-_ENDING = r"\.(?:parquet|arrow|jsonl|ndjson|json|csv|tsv)(?:\.gz)?"
+_ENDING = r"\.(?:parquet|arrow|jsonl|ndjson|json|csv|tsv)(?:\.(?:gz|bz2|xz|zst))?"
 _SHARD = re.compile(rf"(\w+)-\d+-of-(\d+)(?:-\w+)?{_ENDING}")
 _WHOLE = re.compile(rf"(train|validation|valid|val|dev|test){_ENDING}")
 _OWN = re.compile(rf"{_SHARD.pattern}|{_WHOLE.pattern}|(state|dataset_dict|dataset_info)\.json")
@@ -63,7 +63,7 @@ def narrowed(pattern: str, wanted: str | None) -> str:
         return pattern
     split = split_of(pattern, wanted)
     if split.name:
-        console.notice(f"Reading the split {split.name!r} of {pattern}: {split.pattern}")
+        console.say(f"Reading the split {split.name!r} of {pattern}: {split.pattern}")
     return split.pattern
 
 

@@ -92,6 +92,10 @@ class ExampleMaker:
 def _text(field: Field, value: Any) -> str:
     if is_text(value):
         return str(value.strip())
+    if isinstance(value, str):
+        half = next(ord(one) for one in value if 0xD800 <= ord(one) <= 0xDFFF)
+        what = "a byte that is not UTF-8" if 0xDC80 <= half <= 0xDCFF else "half of a character"
+        raise BadRowError(f"{str(field)!r} has {what}, \\u{half:x}, as text that was cut does")
     if isinstance(value, bool):
         return "true" if value else "false"
     if isinstance(value, list):

@@ -4,8 +4,9 @@ import itertools
 from collections.abc import Sequence
 
 from meshrun.data import text_lines
+from meshrun.data.formats import is_delimited
 from meshrun.data.input_files import InputFiles
-from meshrun.data.pairs import ReadOptions, is_delimited
+from meshrun.data.read_options import ReadOptions
 from meshrun.errors import UsageError
 from meshrun.settings import Settings
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from meshrun import console
-from meshrun.data import dataset_folders, pairs, read_options, text_lines
+from meshrun.data import dataset_folders, json_files, pairs, plausibility, read_options, text_lines
 from meshrun.data.pairs import ExampleReader, ReadOptions, Record
 from meshrun.data.text_lines import STANDARD_INPUT
 from meshrun.errors import UsageError
@@ -20,8 +20,8 @@ class InputFiles:
         # No split is the natural one to predict from.
         self._split = dataset_folders.VALIDATION if needs_target else None
         self.paths = paths_of(pattern, self._split)
-        if pattern == STANDARD_INPUT and self.is_table(pattern):
-            raise UsageError("A table is read twice, so it cannot be standard input. Name a file.")
+        if self.is_table(pattern):
+            refuse_piped_table(pattern)
         self._template = options.template("input")
         self._line_field = "input"
         if plain := [path for path in self.paths if not self.is_table(path)]:
@@ -34,27 +34,40 @@ class InputFiles:
         """Any file is one if the flags describe a table."""
         return self._needs_target or self._options.describes_a_table or pairs.has_table_name(path)
 
-    def reader(self, most_lines: int | None = None) -> ExampleReader:
-        return ExampleReader(self._options, most_lines, self._needs_target)
+    def reader(self, most_rows: int | None = None) -> ExampleReader:
+        return ExampleReader(self._options, most_rows, self._needs_target)
 
     def __iter__(self) -> Iterator[Record]:
-        reader = self.reader()
-        count = 0
+        return self.records(self.reader())
+
+    def to_measure_on(self) -> Iterator[Record]:
+        """Metrics need examples that can be meant. Scores may be of one input's many targets."""
+        return self.records(self.reader(), is_judged=True)
+
+    def records(self, reader: ExampleReader, is_judged: bool = False) -> Iterator[Record]:
+        """Says how the files are read as soon as that is known, and the rest at their end."""
         dataset_folders.narrowed(self.pattern, self._split)
-        for note in self._options.notes(self._needs_target):
-            console.notice(note)
-        for path in self.paths:
-            for record in reader.records(path) if self.is_table(path) else self._lines(path):
-                if not (count or self._needs_target) and (self._template or self.is_table(path)):
-                    # A wrong column, or a header that was not recognized, shows here.
-                    first = console.quoted(record.input)
-                    console.notice(f"The first input of {_place(path)} is {first}.")
-                count += 1
-                yield record
+        records = self.unannounced(reader)
+        if is_judged:
+            records = plausibility.checked(records, self.pattern, self._options, reader)
+        first = next(records, None)
+        said = reader.notes if not reader.skipped else reader.remarks.lines
+        for note in said:
+            console.say(note)
+        if first is not None:
+            if not self._needs_target and (self._template or self.is_table(self.paths[0])):
+                console.say(f"  first: {console.quoted(first.input)}")
+            yield first
+            yield from records
         for note in reader.notes:
-            console.notice(note)
-        if self._needs_target and not count:
+            if note not in said:
+                console.say(note)
+        if self._needs_target and first is None:
             raise UsageError(f"No examples in {self.pattern}. Check the file.")
+
+    def unannounced(self, reader: ExampleReader) -> Iterator[Record]:
+        for path in self.paths:
+            yield from reader.records(path) if self.is_table(path) else self._lines(path, reader)
 
     def column_names(self) -> list[str]:
         """Those of all rows, since JSON objects, and the files of a pattern, may differ."""
@@ -65,14 +78,20 @@ class InputFiles:
                 names.update(dict.fromkeys(record.columns))
         return list(names)
 
-    def _lines(self, path: str) -> Iterator[Record]:
-        has_warned = False
-        for number, text in text_lines.read_lines(path, self._options.encoding, console.notice):
-            if not has_warned and "\t" in text.strip():
+    def _lines(self, path: str, reader: ExampleReader) -> Iterator[Record]:
+        remarks, has_warned = reader.remarks, False
+        remarks.path = place = _place(path)
+        remarks.say(f"Reading {place} as one input on each line.")
+        for note in self._options.notes(with_target=False):
+            remarks.say(note)
+        for number, text in reader.lines(path):
+            is_json = number == 1 and json_files.looks_like_json_lines(text)
+            if not has_warned and (is_json or "\t" in text.strip()):
                 has_warned = True
-                console.warn(
-                    f"Line {number:,} of {_place(path)} has a tab, and each whole line is one "
-                    "input. To read one column, name a .tsv file, or a file and its --input_column."
+                what, ending = ("looks like JSON", "jsonl") if is_json else ("has a tab", "tsv")
+                remarks.warn(
+                    f"Line {number:,} of {place} {what}, and each whole line is one input. To read "
+                    f"one column, name a .{ending} file, or a file and its --input_column."
                 )
             yield self._line(text)
 
@@ -81,6 +100,11 @@ class InputFiles:
             return line_record(text)
         name = self._line_field
         return Record(self._template.fill({name: text.strip()}), "", {name: text})
+
+
+def refuse_piped_table(pattern: str) -> None:
+    if pattern == STANDARD_INPUT:
+        raise UsageError("A table is read twice, so it cannot be standard input. Name a file.")
 
 
 def line_record(text: str) -> Record:
@@ -95,7 +119,7 @@ def lines_of(pattern: str, encoding: str | None) -> Iterator[str]:
 
 def pairs_of(pattern: str, settings: Settings) -> Iterator[tuple[str, str]]:
     records = InputFiles(pattern, ReadOptions.of(settings), needs_target=True)
-    return ((record.input, record.target) for record in records)
+    return ((record.input, record.target) for record in records.to_measure_on())
 
 
 def paths_of(pattern: str, split: str | None = None) -> list[str]:

@@ -5,7 +5,7 @@ import dataclasses
 from meshrun import console
 from meshrun.data.templates import Template, parse_labels
 from meshrun.errors import UsageError
-from meshrun.settings import Settings
+from meshrun.settings import TAB_SPELLINGS, Settings
 
 SIDES = ("input", "target")
 SAVED_WITH_MODEL = ("input_template", "target_template", "labels")
@@ -22,6 +22,7 @@ class ReadOptions:
     input_template: str | None = None
     target_template: str | None = None
     labels: str | None = None
+    delimiter: str | None = None
 
     def __post_init__(self) -> None:
         for side in SIDES:
@@ -38,6 +39,10 @@ class ReadOptions:
         values = {field.name: getattr(settings, field.name) for field in dataclasses.fields(cls)}
         # An empty text switches a saved one off.
         return cls(**{name: value for name, value in values.items() if value != ""})
+
+    @property
+    def delimiter_character(self) -> str | None:
+        return "\t" if self.delimiter in TAB_SPELLINGS else self.delimiter
 
     def column(self, side: str) -> str | None:
         return self.input_column if side == "input" else self.target_column

@@ -68,19 +68,27 @@ class Losses:
 
 def report(summary: Mapping[str, Any]) -> dict[str, Any]:
     """Warns of the losses in a token store's summary, and returns them for the record."""
-    lost = sorted(summary["lost"].items(), key=lambda item: (-item[1], item[0]))
+    lost = _commonest_first(summary["lost"])
     if lost:
-        named = (f"{_NAMES.get(part, repr(part))} in {count:,}" for part, count in lost)
         at_least = "At least " if summary["uncounted"] else ""
         whose = "the first host's " if hosts.share().count > 1 else ""
         rest = f" ({summary['uncounted']:,} more were not checked)" if at_least else ""
         console.warn(
             f"{at_least}{summary['lossy']:,} of {whose}"
             f"{console.counted(summary['examples'], 'target')} will not survive encoding and "
-            f"decoding{rest}. The model can never write: {console.listed(named, 12)}. "
+            f"decoding{rest}. The model can never write: {named(summary['lost'])}. "
             "Add what the vocabulary lacks with --add_tokens, once for each."
         )
     return {"count": summary["lossy"], "unchecked": summary["uncounted"], "lost": dict(lost[:100])}
+
+
+def named(lost: Mapping[str, int]) -> str:
+    parts = (f"{_NAMES.get(part, repr(part))} in {n:,}" for part, n in _commonest_first(lost))
+    return console.listed(parts, 12)
+
+
+def _commonest_first(lost: Mapping[str, int]) -> list[tuple[str, int]]:
+    return sorted(lost.items(), key=lambda item: (-item[1], item[0]))
 
 
 def _parts(text: str) -> set[str]:

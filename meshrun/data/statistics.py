@@ -1,5 +1,7 @@
 """What a tokenized file holds, and what the sequence lengths will do to it."""
 
+import math
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,7 +12,8 @@ from meshrun.data import round_trip
 from meshrun.data.packing import Features
 
 _PERCENTILES = (50, 90, 99, 100)
-_MANY_UNKNOWN = 0.02
+_MANY_UNKNOWN, _MANY_TRUNCATED = 0.02, 0.05
+_LENGTH_MULTIPLE = 32
 
 
 def token_count(summary: Mapping[str, Any]) -> int:
@@ -21,6 +24,40 @@ def percentile(histogram: Sequence[Sequence[int]], percent: float) -> int:
     """Of the lengths with their EOS."""
     lengths, counts = np.array(histogram).T
     return int(lengths[np.searchsorted(np.cumsum(counts), counts.sum() * percent / 100)]) + 1
+
+
+def length_for(histogram: Sequence[Sequence[int]], percent: float) -> int:
+    """A round sequence length that holds this share of the examples."""
+    return math.ceil(percentile(histogram, percent) / _LENGTH_MULTIPLE) * _LENGTH_MULTIPLE
+
+
+def of_lengths(histogram: Sequence[Sequence[int]], limit: int) -> dict[str, Any]:
+    cut = sum(count for length, count in histogram if length + 1 > limit)
+    return {
+        "length": limit,
+        "percentiles": {f"p{percent}": percentile(histogram, percent) for percent in _PERCENTILES},
+        "truncated": cut,
+        "truncated_share": cut / sum(count for _, count in histogram),
+        "histogram": [[length + 1, count] for length, count in histogram],
+    }
+
+
+def lengths_in_words(name: str, feature: Mapping[str, Any]) -> str:
+    median, most, nearly_all, longest = feature["percentiles"].values()
+    return (
+        f"  {name}: median {median} tokens, 90% {most}, 99% {nearly_all}, longest {longest}; "
+        f"{feature['truncated']:,} ({feature['truncated_share']:.1%}) truncated to "
+        f"{feature['length']}"
+    )
+
+
+def warn_of_truncation(name: str, feature: Mapping[str, Any]) -> None:
+    if feature["truncated_share"] > _MANY_TRUNCATED:
+        fitting = length_for([(length - 1, count) for length, count in feature["histogram"]], 99)
+        console.warn(
+            f"{feature['truncated_share']:.1%} of the {name} are cut to {feature['length']} "
+            f"tokens. --{name[:-1]}_sequence_length {fitting} would hold 99% of them whole."
+        )
 
 
 def warn_of_unknown(share: float) -> None:
@@ -39,30 +76,23 @@ def describe(
         "features": {},
     }
     for note in summary["notes"]:
-        console.notice(note)
-    full = ", ".join(f"{name} {share:.0%}" for name, share in facts["packing_efficiency"].items())
+        console.say(note.replace(f" {os.getcwd()}{os.sep}", " "))  # Its paths are absolute.
     share = f" (the first host's share of {hosts.share().count})" if hosts.share().count > 1 else ""
-    console.say(
-        f"Data{share}: {console.counted(summary['examples'], 'line' if is_text else 'example')}, "
-        f"{facts['unknown_token_share']:.1%} unknown tokens, packing efficiency {full}"
+    count = console.counted(summary["examples"], "line" if is_text else "example")
+    first = " -> ".join(console.quoted(text, 60) for text in summary["first_example"])
+    console.say(f"Data{share}: {count}, the first being {first}")
+    full = ", ".join(f"{name} {share:.0%}" for name, share in facts["packing_efficiency"].items())
+    console.detail(
+        f"  {facts['unknown_token_share']:.1%} unknown tokens, packing efficiency {full}"
     )
-    console.say("  first: " + " -> ".join(map(console.quoted, summary["first_example"])))
     warn_of_unknown(facts["unknown_token_share"])
     if is_text:  # Text is cut into pieces, and nothing is lost.
         return facts
     for (name, limit), histogram in zip(lengths.items(), summary["histograms"], strict=True):
-        cut = sum(count for length, count in histogram if length + 1 > limit)
-        spread = {f"p{percent}": percentile(histogram, percent) for percent in _PERCENTILES}
-        facts["features"][name] = {
-            "length": limit,
-            "percentiles": spread,
-            "truncated_share": cut / summary["examples"],
-            "histogram": [[length + 1, count] for length, count in histogram],
-        }
-        console.say(
-            f"  {name}: median {spread['p50']} tokens, 90% {spread['p90']}, 99% {spread['p99']}, "
-            f"longest {spread['p100']}; {cut:,} "
-            f"({cut / summary['examples']:.1%}) truncated to {limit}"
+        feature = facts["features"][name] = of_lengths(histogram, limit)
+        (console.say if feature["truncated_share"] else console.detail)(
+            lengths_in_words(name, feature)
         )
+        warn_of_truncation(name, feature)
     facts["lossy_targets"] = round_trip.report(summary)
     return facts

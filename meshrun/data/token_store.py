@@ -23,7 +23,7 @@ import numpy as np
 from tqdm import tqdm
 
 from meshrun import cache, console, hosts, storage
-from meshrun.data import pairs, round_trip, text_lines
+from meshrun.data import pairs, plausibility, round_trip, text_lines
 from meshrun.data.hold_out import Split
 from meshrun.data.vocabulary import Vocabulary
 from meshrun.errors import MeshrunError, UsageError
@@ -172,7 +172,10 @@ def _tokenize(
         tqdm(desc="tokenizing", unit=" examples", delay=2, disable=None, leave=False) as progress,
     ):
         writer = _Writer(file, vocabularies)
-        examples = writer.for_training(itertools.chain.from_iterable(map(read, paths)), split)
+        every: Iterable[tuple[str, ...]] = itertools.chain.from_iterable(map(read, paths))
+        if len(vocabularies) == 2:
+            every = plausibility.checked(every, console.listed(paths), options, reader)
+        examples = writer.for_training(every, split)
         for chunk in _chunks(
             itertools.islice(examples, hosts.share().index, None, hosts.share().count)
         ):
@@ -194,7 +197,7 @@ def _require_examples(writer: "_Writer", reader: pairs.ExampleReader, name: str)
             "Use more examples with different inputs, or --eval_file."
         )
     if not writer.on_all_hosts:
-        skipped = f" {reader.notes[-1]}" if reader.skipped else ""
+        skipped = reader.notes[-1].removeprefix(console.NOTE) if reader.skipped else ""
         raise UsageError(f"No examples in {name}.{skipped} Check the file.")
     if writer.on_all_hosts < hosts.share().count:
         raise UsageError(

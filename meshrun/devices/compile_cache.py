@@ -27,4 +27,4 @@ def avoid_if_hosts_compile_together(platform: str) -> None:
     if hosts.share().count > 1 and platform in _COMPILE_TOGETHER and jax.config.values[_IS_ENABLED]:
         jax.config.update(_IS_ENABLED, False)
         compilation_cache.reset_cache()  # jax reads the setting only once.
-        console.notice("GPU hosts compile together, so no compiled program is kept or reused.")
+        console.detail("GPU hosts compile together, so no compiled program is kept or reused.")

@@ -37,7 +37,7 @@ class TraceHook(tf1.train.SessionRunHook):
 class MetricsHook(tf1.train.SessionRunHook):
     def __init__(self, model_dir: str, start: int, last: int, log_every: int, stride: int) -> None:
         """`stride` is the steps in one session run: `iterations_per_loop` on a TPU, else 1."""
-        self.progress = Progress(start, last)
+        self.progress = Progress(start, last, "padded loss")  # Its graph counts no tokens.
         self.file = MetricsFile(model_dir, start)
         self._step = start
         self._ends = (start + 1, last)

@@ -54,9 +54,7 @@ class FunctionData:
     def describe(self) -> dict[str, Any]:
         console.say(f"Data: {self._name}")
         if hosts.share().count > 1 and not self._is_sharded:
-            console.notice(
-                f"Every host reads all of {self._name}, and keeps its part of each batch."
-            )
+            console.say(f"Every host reads all of {self._name}, and keeps its part of each batch.")
         if self._unused:
             console.notice(f"The model does not read the features {console.listed(self._unused)}.")
         return {"source": self._name}

@@ -69,7 +69,7 @@ def evaluate_files(
 def _evaluate_pairs(
     trained: TrainedModel, files: InputFiles, selection: Selection, predictions_file: str | None
 ) -> tuple[int, Measured]:
-    rows = list(files) if hosts.is_first() else []
+    rows = list(files.to_measure_on()) if hosts.is_first() else []
     pairs = hosts.from_first([(row.input, row.target) for row in rows])
     if selection.names == (text_metrics.LOSS,) and not predictions_file:  # Nothing is decoded.
         loss = loss_per_token(trained.model, trained.model.scored_examples(pairs))

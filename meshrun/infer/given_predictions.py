@@ -19,7 +19,7 @@ def evaluate_predictions(
     predictions_file: str, eval_file: str, settings: Settings, selection: Selection
 ) -> dict[str, Any]:
     """`meshrun eval --predictions_file`. The flags for files describe the `eval_file`."""
-    gold = list(InputFiles(eval_file, ReadOptions.of(settings), needs_target=True))
+    gold = list(InputFiles(eval_file, ReadOptions.of(settings), needs_target=True).to_measure_on())
     given = _read(predictions_file)
     if len(given) != len(gold):
         raise UsageError(

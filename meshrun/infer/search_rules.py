@@ -1,6 +1,6 @@
 """Which settings for decoding go together, and with which loop."""
 
-from meshrun import console
+from meshrun import console, settings
 from meshrun.errors import UsageError
 from meshrun.job import InferenceSpec, ModelSpec
 
@@ -10,6 +10,14 @@ def check(spec: InferenceSpec, model: ModelSpec) -> None:
     assert search is not None
     if search.top_k < 1 and search.top_k != -1:
         raise UsageError(f"keep_top_k must be -1 or a count, not {search.top_k}.")
+    limits = {
+        "keep_top_k": (search.top_k, model.output_vocab_size, "the vocabulary's size"),
+        "beam_size": (search.beam_size, settings.MOST_BEAMS, "the limit"),
+        "max_decode_length": (search.max_length, settings.MOST_TOKENS, "the limit"),
+    }
+    for name, (value, most, what) in limits.items():
+        if value > most:
+            raise UsageError(f"--{name} is {value:,}, and {what} is {most:,}. Lower it.")
     filters = {"Top-k": search.top_k > 0, "Top-p": search.top_p < 1}
     if search.beam_size > 1 and (search.temperature or any(filters.values())):
         raise UsageError(

@@ -43,7 +43,8 @@ def open_model(placed: PlacedJob, pretrained: str | None, only_one: bool) -> Tra
     base = job.settings.lora_base
     selected = checkpoints(job.checkpoints, placed.model_dir, pretrained, only_one, base)
     lengths = plan_table.in_words(job.inference.lengths)
-    plan_table.show(job, {"batch": f"up to {job.plan.microbatch_size} sequences ({lengths})"})
+    rows = {"batch": f"up to {job.plan.microbatch_size} sequences ({lengths})"}
+    plan_table.show(job, rows, is_brief=True)
     model = TextModel(Runner(placed), placed.vocabularies, job.inference)
     return TrainedModel(job.settings, model, selected)
 

@@ -1,15 +1,12 @@
 """Runs a job that `meshrun prepare` wrote. Nothing here needs TensorFlow or gin."""
 
-import ast
 import contextlib
 import dataclasses
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from meshrun import console, job_files, saved_config, settings, storage, versions
-from meshrun.checkpoints import locate, stores, vocabulary_files
-from meshrun.checkpoints.directory import OPERATIVE_CONFIG
+from meshrun.checkpoints import locate, saved_values, stores, vocabulary_files
 from meshrun.data import dataset_folders, first_look, text_lines
 from meshrun.data.read_options import SAVED_WITH_MODEL, SIDES
 from meshrun.data.vocabulary import Vocabularies, from_spec
@@ -97,13 +94,9 @@ def trained_model(
 def _with_models_templates(job: Job, folder: Any, flags: Flags) -> Job:
     """A job can run any model of its shape, and each of those has its own templates and labels."""
     values = {name: getattr(job.settings, name) for name in SAVED_WITH_MODEL}
-    path = os.path.join(folder, OPERATIVE_CONFIG)
-    if storage.is_file(path):
-        text = storage.read_bytes(path).decode(errors="replace")
-        saved = {binding.name: binding.value for binding in saved_config.bindings(text)}
-        for name in values.keys() - flags.keys():
-            with contextlib.suppress(ValueError, SyntaxError):  # A macro, which only gin can fill.
-                values[name] = ast.literal_eval(saved.get(settings.PREFIX + name, "None"))
+    saved = saved_values.read(folder, saved_values.OF_READING)
+    for name in values.keys() - flags.keys():
+        values[name] = saved.get(settings.PREFIX + name, values[name])
     for side in SIDES:  # Of a column and a template, the one that is given now counts.
         column, template = f"{side}_column", f"{side}_template"
         if flags.get(template) and column not in flags:

@@ -4,6 +4,7 @@ from meshrun.errors import UsageError
 from meshrun.layout.mesh import divisors
 
 BatchSpec = tuple[str, int]
+_MOST_TOKENS = 2**27  # T5 took 2**20. A host holds several batches at once.
 
 
 def global_batch(spec: BatchSpec, longest: int, replicas: int, exact: bool = True) -> int:
@@ -17,7 +18,13 @@ def global_batch(spec: BatchSpec, longest: int, replicas: int, exact: bool = Tru
                 f"Use {nearest} tokens, or ('sequences_per_batch', N)."
             )
         amount = max(1, amount // longest)
-    return amount * replicas if method.endswith("replica") else amount
+    rows = amount * replicas if method.endswith("replica") else amount
+    if rows * longest > _MOST_TOKENS:
+        raise UsageError(
+            f"A batch of {rows:,} sequences of {longest:,} tokens is over the limit of "
+            f"{_MOST_TOKENS:,} tokens. Lower --batch_size, or run.batch_size."
+        )
+    return rows
 
 
 def microbatch_count(batch_per_replica: int, longest: int, tokens_per_microbatch: int) -> int:

@@ -107,7 +107,8 @@ def _apply(bindings: Bindings, statements: Sequence[Assignment | Import], reques
         ("Skipped as unknown", bindings.skipped),
     ):
         if names:
-            console.notice(f"{what}: {console.listed(dict.fromkeys(names), 8)}.")
+            tell = console.detail if names is translation.translated else console.notice
+            tell(f"{what}: {console.listed(dict.fromkeys(names), 8)}.")
     if bindings.get("pack_dataset.use_custom_ops"):
         console.notice("use_custom_ops needs tensor2tensor; using plain packing instead.")
         bindings.bind("pack_dataset.use_custom_ops", False, CHOSEN)

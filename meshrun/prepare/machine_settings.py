@@ -166,7 +166,7 @@ class MachineSettings:
                 "is not built for it. --precision=bfloat16 insists."
             )
         elif in_memory not in (None, weights):
-            console.notice(f"Keeping weights in float32, not bfloat16 ({memory_origin}).")
+            console.say(f"Keeping weights in float32, not bfloat16 ({memory_origin}).")
         if is_training and self._config.settings.lora_rank and activations == "bfloat16":
             weights = activations  # They are frozen, and the layers would cast them anyway.
         return Precision(activations, weights, self._dtype("master")[0] or "float32")

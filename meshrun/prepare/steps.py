@@ -5,6 +5,7 @@ import dataclasses
 from meshrun import __version__, console, saved_config
 from meshrun.checkpoints.resume import ResumePoint
 from meshrun.checkpoints.weights import Weights
+from meshrun.config.origin import Source
 from meshrun.data.file_data import FileData
 from meshrun.errors import UsageError
 from meshrun.graph.model import Model
@@ -111,7 +112,8 @@ def last_step(
 def warn_of_inherited_traps(config: Config, plan: Plan, lengths: dict[str, int]) -> None:
     bindings = config.bindings
     tokens = plan.batch_size * max(lengths.values())
-    if tokens >= _POD_TOKENS and plan.mesh.size <= _ONE_MACHINE:
+    is_inherited = bindings.origin("run.batch_size").source < Source.COMMAND
+    if is_inherited and tokens >= _POD_TOKENS and plan.mesh.size <= _ONE_MACHINE:
         console.warn(
             f"A batch of {tokens:,} tokens ({bindings.origin('run.batch_size')}) was sized for a "
             "TPU pod, and each step will be slow here. Lower "

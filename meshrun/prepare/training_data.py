@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -25,7 +24,6 @@ LENGTHS = "run.sequence_length"
 FITTED = settings.PREFIX + "fitted_lengths"
 DEFAULT_LENGTH = 512
 _TASK_NAME = "mesh_train_dataset_fn.mixture_or_task_name"
-_LENGTH_MULTIPLE = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -137,7 +135,7 @@ def function_data(
     if task and bindings.get("mesh_train_dataset_fn.seed") is None:
         arguments["seed"] = seed
     if task and arguments["dataset_split"] != "train":
-        console.notice(f"Training on the split {arguments['dataset_split']!r}, as bound.")
+        console.say(f"Training on the split {arguments['dataset_split']!r}, as bound.")
     name = f"the task {task.name}" if task else getattr(function, "__name__", "train_dataset_fn")
 
     def make() -> Any:
@@ -249,7 +247,7 @@ def _files(
     elif objective == "pairs" and _lengths_are_unchosen(config):
         fitted = _fitted(config, histograms, lengths)
         if fitted != lengths:
-            console.notice(f"No sequence lengths were chosen; using {fitted}, which fit the data.")
+            console.detail(f"No sequence lengths were chosen; using {fitted}, which fit the data.")
             resolved[FITTED] = True
             bound = lengths = fitted
     data = file_data.open_for_training(files, lengths, vocabularies, config.settings)
@@ -279,8 +277,7 @@ def _fitted(config: Config, histograms: list[Any], unchosen: dict[str, int]) -> 
     """Rows need be no longer than the longest example."""
     lengths = {}
     for name, histogram, flag in zip(unchosen, histograms, config.request.lengths, strict=True):
-        longest = max(hosts.gather(statistics.percentile(histogram, 100)))
-        rounded = math.ceil(longest / _LENGTH_MULTIPLE) * _LENGTH_MULTIPLE
+        rounded = max(hosts.gather(statistics.length_for(histogram, 100)))
         lengths[name] = flag or min(rounded, max(unchosen[name], DEFAULT_LENGTH))
     return lengths
 

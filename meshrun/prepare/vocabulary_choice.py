@@ -1,6 +1,7 @@
 """Picks the run's vocabulary from the flags, the task and the checkpoint."""
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from meshrun import compat, console, observations
@@ -10,7 +11,7 @@ from meshrun.checkpoints.weights import Weights
 from meshrun.compat import mesh_transformer, t5
 from meshrun.data import added_tokens
 from meshrun.data.vocabulary import Bytes, Vocabularies
-from meshrun.errors import UsageError
+from meshrun.errors import UsageError, VocabularyError
 from meshrun.graph import seqio_vocabulary, tasks
 from meshrun.prepare.configure import Config
 
@@ -31,6 +32,7 @@ def choose_vocabularies(config: Config, task: Any, weights: Weights | None) -> V
     if named and stored and is_own and all(map(added_tokens.extends, stored, named)):
         named = stored  # The run was given this vocabulary, and added tokens to it.
     if task:
+        config.scope.enter_context(_blaming_task(task.name))
         chosen = of_task(config, task, named or stored, weights)
         if named and not chosen.tokenize_like(named):
             raise UsageError(
@@ -42,12 +44,25 @@ def choose_vocabularies(config: Config, task: Any, weights: Weights | None) -> V
     if stored and weights and chosen.specs and not chosen.tokenize_like(stored):
         if is_own:
             raise vocabulary_files.another_vocabulary(weights.name)
-        console.warn(f"The vocabulary is not the one that {weights.name} was trained with.")
+        whose = f" of the task {task.name}" if task else ""
+        console.warn(f"The vocabulary{whose} is not the one that {weights.name} was trained with.")
     if config.request.trains and config.settings.add_tokens:
         chosen = _with_added_tokens(config, chosen, task, resumes=is_own)
     if table := table_bindings(config, chosen):
         config.scope.enter_context(config.bindings.overridden(table))
     return chosen
+
+
+@contextlib.contextmanager
+def _blaming_task(name: str) -> Iterator[None]:
+    """A misfit shows only when weights are loaded, where nothing knows of tasks."""
+    try:
+        yield
+    except VocabularyError as error:
+        raise UsageError(
+            f"{error.problem} The task {name} brings its own: give its output_features the "
+            "checkpoint's vocabulary, or use a checkpoint that has the task's."
+        ) from error
 
 
 def table_bindings(config: Config, vocabularies: Vocabularies) -> dict[str, int]:
@@ -82,7 +97,7 @@ def _with_added_tokens(
     if not resumes and (known := [token for token in tokens if token not in lacked]):
         console.notice(f"The vocabulary already has {_listed(known)}.")
     if new:
-        console.notice(f"Adding {_listed(new)} to the vocabulary.")
+        console.say(f"Adding {_listed(new)} to the vocabulary.")
     targets = added_tokens.extended(chosen.targets, tokens)
     if chosen.is_shared:
         return Vocabularies.shared(targets)

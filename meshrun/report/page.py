@@ -6,13 +6,18 @@ from typing import Any
 
 import jinja2
 
-from meshrun import __version__, console, storage
+from meshrun import __version__, console, setting_kinds, storage
 from meshrun.data import line_output
 from meshrun.errors import UsageError, blame_input
 from meshrun.report import canvas, charts, mesh_picture, run_view
 from meshrun.report.run_view import RunView
 from meshrun.telemetry import costly_ops, placement
 
+# meshrun sets these for itself, or the summary shows them already.
+_BOOKKEEPING = (
+    r"get_variable_dtype\.(master|slice)_dtype|run\.(mode|model_dir|mesh_devices|autostack)"
+    r"|meshrun/fitted_lengths|adafactor_decay_rate_pow\.offset|serialize_num_microbatches\.\w+"
+)
 _FILE = "report.html"
 
 
@@ -84,8 +89,8 @@ def _summary(runs: Sequence[RunView]) -> list[list[str]]:
     memory = [max((run.latest("memory_bytes") or {}).values(), default=0) for run in runs]
     rows = {
         "status": [run.status for run in runs],
-        "last loss": latest("loss", ".4g"),
-        "per real token": latest("loss_per_token", ".4g"),
+        "last loss per token": latest("loss_per_token", ".4g"),
+        "over padding too": latest("loss", ".4g"),
         "best validation": [best(run) for run in runs],
         "epochs": latest("epoch", ".2f"),
         "real tokens a second": latest("tokens_per_second_overall", ",.0f"),
@@ -100,6 +105,6 @@ def _summary(runs: Sequence[RunView]) -> list[list[str]]:
 
 def _differences(runs: Sequence[RunView]) -> list[list[str]]:
     values = [{setting["name"]: setting["value"] for setting in run.settings} for run in runs]
-    names = sorted(set().union(*values))
+    names = sorted(n for n in set().union(*values) if not setting_kinds.matches(_BOOKKEEPING, n))
     rows = [[name, *(each.get(name, "unbound") for each in values)] for name in names]
     return [row for row in rows if len(set(row[1:])) > 1]

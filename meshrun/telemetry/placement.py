@@ -112,7 +112,8 @@ def table(report: Mapping[str, Any]) -> list[list[str]]:
 
 def show(report: Mapping[str, Any], limit: int = 16) -> None:
     rows = table(report)
-    console.table(rows[:limit], HEADERS)
+    tell = console.detail if len(rows) == 1 and report["ok"] else console.say
+    console.table(rows[:limit], HEADERS, tell)
     if len(rows) > limit:
         console.say(f"  and {len(rows) - limit} more in {FILE}")
     label = console.coloured(f"Placement {status(report)}:", _COLOURS[status(report)])

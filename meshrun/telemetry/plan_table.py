@@ -9,7 +9,8 @@ from meshrun.layout.tensors import Footprint
 from meshrun.settings import Settings
 
 
-def show(job: Job, rows: Mapping[str, str]) -> dict[str, str]:
+def show(job: Job, rows: Mapping[str, str], is_brief: bool = False) -> dict[str, str]:
+    """With `is_brief`, what is the same in nearly every run is left to --verbose."""
     plan, precision = job.plan, job.model.precision
     mesh = f"{plan.mesh} on {plan.mesh.size} x {job.target.kind}"
     if hosts.share().count > 1:
@@ -24,8 +25,14 @@ def show(job: Job, rows: Mapping[str, str]) -> dict[str, str]:
         **rows,
         "precision": f"{precision.activations} activations, {precision.weights} weights",
     }
+    is_plain = plan.mesh.size == 1 and plan.microbatches == 1 and not plan.recompute
+    usual = {"validation", "precision", *(["why"] if is_plain else [])} if is_brief else set()
+    if is_brief:
+        mesh += f", in {precision.activations}"
+    width = max(map(len, table))
     console.say("Plan:")
-    console.table(table.items())
+    for name, text in (table | {"mesh": mesh}).items():
+        (console.detail if name in usual else console.say)(f"  {name:{width}}  {text}")
     return table
 
 

@@ -1,5 +1,6 @@
 """A progress bar on a terminal, and ordinary log lines anywhere else."""
 
+import math
 import time
 
 from tqdm import tqdm
@@ -7,11 +8,12 @@ from tqdm import tqdm
 from meshrun import console, hosts
 
 _LINE_SECONDS = 30
-_LINES_PER_RUN = 10
+_LINES_PER_RUN, _SHORT_RUN = 4, 10  # A short run shows every step.
 
 
 class Progress:
-    def __init__(self, first_step: int, last_step: int) -> None:
+    def __init__(self, first_step: int, last_step: int, measure: str = "loss") -> None:
+        self._measure = measure
         self._first, self._last = first_step, last_step
         self._bar: tqdm | None = None
         self._start = self._said = 0.0
@@ -23,10 +25,11 @@ class Progress:
             if console.stream().isatty() and hosts.is_first():
                 self._bar = tqdm(total=self._last, initial=step, unit="step", file=console.stream())
         if self._bar is not None:
-            self._bar.set_postfix_str(f"loss {loss:.4g}", refresh=False)
+            self._bar.set_postfix_str(f"{self._measure} {loss:.4g}", refresh=False)
             self._bar.update(step - self._bar.n)
             return
-        stride = max(1, (self._last - self._first) // _LINES_PER_RUN)
+        steps = self._last - self._first
+        stride = 1 if steps <= _SHORT_RUN else math.ceil(steps / _LINES_PER_RUN)
         if (
             done == 1
             or done % stride == 0
@@ -34,7 +37,7 @@ class Progress:
             or now - self._said > _LINE_SECONDS
         ):
             self._said = now
-            line = f"step {step}/{self._last}  loss {loss:.4g}"
+            line = f"step {step}/{self._last}  {self._measure} {loss:.4g}"
             if done > 1:
                 pace = (now - self._start) / (done - 1)
                 line += (

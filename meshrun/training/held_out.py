@@ -67,7 +67,7 @@ def spread(examples: list[Any], limit: int, source: str) -> list[Any]:
 def _spread(examples: Iterable[Any], count: int, limit: int, source: str) -> list[Any]:
     if count <= limit:
         return list(examples)
-    console.notice(
+    console.say(
         f"Validating on {limit:,} of the {count:,} examples of {source}, evenly spaced. "
         "--eval_examples allows more."
     )

@@ -81,7 +81,7 @@ class Monitor:
             self._warnings_saved = len(self._health.warnings)
             run_record.update(self._folder, warnings=list(self._health.warnings.values()))
         self._progress.pause(paused)
-        self._progress.update(number, results["loss"])
+        self._progress.update(number, self._per_token(results))
 
     def validated(self, record: Mapping[str, Any]) -> None:
         self._validation.append({**record, "time": time.time()})
@@ -110,10 +110,9 @@ class Monitor:
         run_record.update(self._folder, seconds=self._seconds, ended_at=number)
 
     def _log(self, number: int, results: Mapping[str, float], tally: Tally, batch: Batch) -> None:
-        per_token = results["loss"] * self._loss_denominator / max(1, results["target_tokens"])
         values = {
             "loss": results["loss"],
-            "loss_per_token": results["loss"] if self._loss_is_per_token else per_token,
+            "loss_per_token": self._per_token(results),
             **{n: results[n] for n in ("learning_rate", "gradient_norm") if n in results},
             **({} if batch.epoch is None else {"epoch": batch.epoch}),
             "examples": tally.examples,
@@ -128,6 +127,12 @@ class Monitor:
         others = {"memory_bytes": memory, "seconds": seconds, "time": time.time()}
         self._training.append({"step": number, **values, **others})
         self._events.scalars(number, values | {f"memory_bytes/{d}": b for d, b in memory.items()})
+
+    def _per_token(self, results: Mapping[str, float]) -> float:
+        """Mesh-TF divides by the padding too, and validation does not."""
+        if self._loss_is_per_token:
+            return results["loss"]
+        return results["loss"] * self._loss_denominator / max(1, results["target_tokens"])
 
     def _memory(self) -> dict[str, int]:
         """A CPU reports no peak, and a TPU's leaves out the program's scratch space."""

@@ -82,7 +82,7 @@ class TrainRun:
             f"{self.start:,} to {self.training.last_step:,}{', resuming' if self.resumed else ''}"
         )
         rows = plan_table.training_rows(self.job) | more_rows | {"steps": steps}
-        return plan_table.show(self.job, rows)
+        return plan_table.show(self.job, rows, is_brief=True)
 
     @functools.cached_property
     def _initial_weights(self) -> Weights | None:
@@ -180,7 +180,7 @@ class TrainRun:
         if self.resumed and stores.is_orbax(self.directory.prefix(self.resumed.step)):
             return True
         if reason := hosts.from_first(self._why_no_bundle()):
-            console.notice(
+            console.say(
                 f"Saving with Orbax, since {reason}. `meshrun export --format=bundle` gives the "
                 "original's format."
             )

@@ -74,7 +74,7 @@ class Validation:
     def measure(self, step: int, state: Tensors) -> dict[str, Any]:
         """A line of validation.jsonl."""
         if not self._has_run:
-            console.say("Validating. The first time, this compiles...")
+            console.detail("Validating. The first time, this compiles...")
         self._model.runner.use(state)
         values, triples = self._held_out.measure()
         self._model.runner.use({})  # On a CPU it holds transposed copies.
@@ -88,7 +88,9 @@ class Validation:
         samples = triples[:: max(1, len(triples) // _SAMPLES_KEPT)][:_SAMPLES_KEPT]
         keys = ("input", "target", "prediction")
         if samples:
-            console.table(zip(keys, map(console.quoted, samples[0]), strict=True))
+            tell = console.say if step == self._training.last_step else console.detail
+            text, target, prediction = (console.quoted(one, 50) for one in samples[0])
+            tell(f"  {text} -> {prediction}; the target is {target}")
         if not self._has_run:
             self._model.report_counts()
         self._has_run = True

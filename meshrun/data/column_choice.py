@@ -1,0 +1,147 @@
+"""Chooses a table's input and target, and says what else it holds."""
+
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from meshrun import console
+from meshrun.data import column_names, columns
+from meshrun.data.cells import JsonNumber
+from meshrun.data.column_names import suggests, usual_column
+from meshrun.data.columns import ColumnError
+from meshrun.data.read_options import SIDES, ReadOptions
+
+
+class Chosen(NamedTuple):
+    input: int
+    target: int | None
+    doubt: str = ""
+
+
+def by_name(source: str, names: Sequence[str], options: ReadOptions, needs_target: bool) -> Chosen:
+    usable = [index for index, name in enumerate(names) if not column_names.is_bookkeeping(name)]
+    usable = usable or list(range(len(names)))
+    found = _asked(source, names, options, needs_target)
+    if found == [None, None] and len(usable) == 2:
+        return _of_two(source, names, *usable)
+    for number, side in enumerate(SIDES):
+        if found[number] is None:
+            free = ["" if index in found else name for index, name in enumerate(names)]
+            found[number] = usual_column(free, side)
+    if len(usable) == 1 and found[0] is None and not needs_target:
+        return Chosen(usable[0], None)
+    return _completed(source, names, found, usable, needs_target)
+
+
+def by_position(
+    source: str,
+    sample: Sequence[Sequence[str]],
+    width: int,
+    options: ReadOptions,
+    needs_target: bool,
+) -> Chosen:
+    """For a table with no header."""
+    fullest = max(sample[:10], key=lambda cells: sum(map(bool, cells)))
+    shown = [*fullest, *[""] * width][:width]
+    found = _asked(source, shown, options, needs_target, is_named=False)
+    used = [index for index in range(width) if any(any(row[index : index + 1]) for row in sample)]
+    if len(used) == 3 and len(sample) > 2 and columns.are_row_numbers(sample):
+        used = used[1:]
+    return _completed(source, shown, found, [0, 1] if width == 2 else used, needs_target)
+
+
+def _asked(
+    source: str,
+    names: Sequence[str],
+    options: ReadOptions,
+    needs_target: bool,
+    is_named: bool = True,
+) -> list[int | None]:
+    found = []
+    for side in SIDES:
+        asked = options.column(side)
+        index = columns.find(names if is_named else [""] * len(names), asked) if asked else None
+        if asked and index is None and (needs_target or side == "input"):
+            raise columns.missing_column(source, names, side, asked)
+        found.append(index)
+    if needs_target and found[0] is not None and found[0] == found[1]:
+        raise ColumnError(
+            f"--input_column and --target_column name the same column of {source}. Change one."
+        )
+    return found
+
+
+def _of_two(source: str, names: Sequence[str], first: int, second: int) -> Chosen:
+    """They are input and target in their order, unless their names say the opposite."""
+    left, right = names[first], names[second]
+    is_backwards = (suggests(left, "target"), suggests(right, "input"))
+    is_label = column_names.plain(left) in column_names.LABELS
+    if all(is_backwards) or (is_label and not suggests(right, "target")):
+        return Chosen(second, first)
+    if any(is_backwards) and not (suggests(left, "input") or suggests(right, "target")):
+        doubt = (
+            f"{source}: {left!r} is taken for the input because it comes first. If it is the "
+            f"target, give --input_column {shlex.quote(right)}."
+        )
+        return Chosen(first, second, doubt)
+    return Chosen(first, second)
+
+
+def _completed(
+    source: str,
+    names: Sequence[str],
+    found: list[int | None],
+    usable: Sequence[int],
+    needs_target: bool,
+) -> Chosen:
+    """The sides that are still open take the columns that are left, if there are just as many."""
+    rest = [index for index in usable if index not in found]
+    if len(rest) == found.count(None) or (len(rest) == 1 and found[0] is None):
+        found = [rest.pop(0) if index is None and rest else index for index in found]
+    if found[0] is not None and (found[1] is not None or not needs_target):
+        return Chosen(found[0], found[1])
+    sides = [
+        side for side, index in zip(SIDES[: 1 + needs_target], found, strict=False) if index is None
+    ]
+    wanted = "are the input and the target" if len(sides) == 2 else f"is the {sides[0]}"
+    flags = " and ".join(f"--{side}_column" for side in sides)
+    raise ColumnError(
+        f"{source}: cannot tell which of its {console.counted(len(names), 'column')} "
+        f"({columns.listed(names)}) {wanted}. Give {flags}, by name or by number, or "
+        "--input_template to join several."
+    )
+
+
+def nested_hint(row: Mapping[str, Any]) -> str:
+    inner = (f"{name}.{key}" for name, value in row.items() if type(value) is dict for key in value)
+    listed = columns.listed(list(inner))
+    return f" Fields inside a column have names like {listed}." if listed else ""
+
+
+def unused_text(
+    names: Sequence[str], sample: Sequence[Mapping[str, Any]], used: Sequence[str]
+) -> list[str]:
+    """The columns that hold words, which the model might have been meant to read."""
+
+    def has_words(value: Any) -> bool:
+        is_text = isinstance(value, str) and not isinstance(value, JsonNumber)
+        return is_text and bool(re.search(r"[^\W\d_]{2}", value))
+
+    return [
+        name
+        for name in names
+        if name not in used
+        and not column_names.is_bookkeeping(name)
+        and any(has_words(row.get(name)) for row in sample)
+    ]
+
+
+def template_with(names: Sequence[str], wanted: Sequence[str]) -> str:
+    """As it is typed in a shell. A name that a template cannot spell goes by its number."""
+    slots = [
+        f"{name}: {{{name}}}" if re.fullmatch(r"\w[\w -]*", name) else f"{{{number}}}"
+        for number, name in enumerate(names, 1)
+        if name in wanted
+    ]
+    return shlex.quote(" ".join(slots))

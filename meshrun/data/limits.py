@@ -1,0 +1,55 @@
+"""The most that a file may hold, so that a wrong or hostile one cannot exhaust the machine."""
+
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from meshrun.errors import UsageError
+
+ROW_CHARACTERS = 2**24
+ROW_LINES = 2**20
+COLUMNS = 10_000
+NESTING = 100
+EXPANSION = 500  # Times the compressed size. Real text expands 3 to 20 times.
+FREE_EXPANSION_BYTES = 2**25  # So that a small, repetitive file is never refused.
+_SAMPLE_ROWS, _SAMPLE_CHARACTERS = 200, 2**22
+Item = TypeVar("Item")
+
+
+def too_long(place: str, what: str) -> UsageError:
+    return UsageError(
+        f"{place}: {what} is longer than {ROW_CHARACTERS:,} characters, the limit. "
+        "Put one example in each row."
+    )
+
+
+def too_deep(place: str) -> UsageError:
+    return UsageError(
+        f"{place}: lists and objects are nested more than {NESTING} deep, the limit. Flatten them."
+    )
+
+
+def check_columns(place: str, count: int) -> None:
+    if count > COLUMNS:
+        raise UsageError(
+            f"{place} has more than {COLUMNS:,} columns, the limit. Put one example in each row, "
+            "and keep only the columns that are needed."
+        )
+
+
+def check_expansion(path: str, compressed: int, expanded: int) -> None:
+    if expanded > FREE_EXPANSION_BYTES + EXPANSION * compressed:
+        raise UsageError(
+            f"{path} expands to more than {EXPANSION} times its size, the limit. If that is "
+            "right, give it uncompressed."
+        )
+
+
+def sample_of(items: Iterator[Item], characters: Callable[[Item], int]) -> list[Item]:
+    """Takes the first rows, from which a file's layout is worked out."""
+    sample, total = [], 0
+    for item in items:
+        sample.append(item)
+        total += characters(item)
+        if len(sample) == _SAMPLE_ROWS or (total > _SAMPLE_CHARACTERS and len(sample) > 1):
+            break
+    return sample
