@@ -57,7 +57,9 @@ def users_folder(tiny_run, tmp_path, monkeypatch):
 def test_every_shell_block_runs(users_folder):
     for words in (words for page in PAGES for words in commands(page, "sh")):
         if words[0] == "meshrun":
-            devices = [] if re.search("report|plan|'data'|--cpu_dev", str(words)) else ["--cpu_devices=1"]
+            devices = (
+                [] if re.search("report|plan|'data'|--cpu_dev", str(words)) else ["--cpu_devices=1"]
+            )
             assert "no effect" not in succeed(*words[1:], *devices), words
         elif words[0] != "source":  # tools/demo has a test of its own, and tools/test is this.
             assert os.access(ROOT / words[0], os.X_OK), words

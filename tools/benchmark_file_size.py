@@ -1,57 +1,147 @@
-"""Peak memory of training from, and of predicting from, a file and one ten times as large.
+"""Memory and time for a file and for one ten times as large, and for files beyond each limit.
 
-python tools/benchmark_file_size.py
+python tools/benchmark_file_size.py [formats] [predict] [limits]
 """
 
+import bz2
+import concurrent.futures
+import gzip
+import lzma
 import os
 import sys
 import tempfile
+import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import workload
 from measure import measure
+from tabulate import tabulate
 
 ROOT = Path(__file__).resolve().parent.parent
 MESHRUN = [sys.executable, "-m", "meshrun"]
-TRAINING_ROWS, PREDICTED_ROWS = 100_000, 10_000
+TINY_MODEL = [
+    f"--gin_file={ROOT}/tests/data/tiny.gin",
+    f"--vocabulary={ROOT}/tests/data/reference/spiece.model",
+    "--steps=2",
+]
+READ_ALL = """
+import sys
+from meshrun.data.pairs import ExampleReader, ReadOptions
+print(sum(1 for _ in ExampleReader(ReadOptions()).pairs(sys.argv[1])), "examples")"""
+ROWS, PREDICTED_ROWS = 100_000, 10_000
+CAP = ["timeout", "10", "prlimit", f"--data={2**30}"]
+WRITERS: dict[str, Callable[[Any, Path], None]] = {
+    "pairs.tsv": lambda table, path: table.to_csv(path, sep="\t", index=False),
+    "pairs.csv": lambda table, path: table.to_csv(path, index=False),
+    "utf16.csv": lambda table, path: table.to_csv(path, index=False, encoding="utf-16"),
+    "pairs.jsonl": lambda table, path: table.to_json(path, orient="records", lines=True),
+    "pairs.jsonl.gz": lambda table, path: table.to_json(path, orient="records", lines=True),
+    "records.json": lambda table, path: table.to_json(path, orient="records"),
+    "columns.json": lambda table, path: table.to_json(path),
+    "pairs.parquet": lambda table, path: table.to_parquet(path, row_group_size=50_000),
+}
+BEYOND_LIMITS: dict[str, Callable[[], bytes]] = {
+    "long_line.tsv": lambda: b"a\t" + b"b" * 2**30,
+    "long_string.json": lambda: b'[{"input": "' + b"b" * 2**30,
+    "long_list.json": lambda: b'[{"input": [' + b"1," * 2**28,
+    "open_quote.csv": lambda: b'input,target\na,"b\n' + b"c,d\n" * 2**26,
+    "columns.csv": lambda: (b"a," * 2**22 + b"b\n") * 8,
+    "columns.jsonl": lambda: b"[" + b"1," * 2**22 + b"1]\n",
+    "nested.jsonl": lambda: b'{"input": ' + b"[" * 2**23 + b"\n",
+    "nested.json": lambda: b"[" * 2**28,
+    "expanding.tsv.gz": lambda: gzip.compress(b"a\tb\n" * 2**24) * 100,
+    "expanding.tsv.bz2": lambda: bz2.compress(b"a\tb\n" * 2**22) * 400,
+    "expanding.tsv.xz": lambda: lzma.compress(b"a\tb\n" * 2**24) * 100,
+}
 
 
-def main(folder: Path) -> None:
-    environment = {**os.environ, "MESHRUN_CACHE_DIR": str(folder / "cache")}
-    data = ROOT / "tests" / "data"
-    model = [
-        f"--gin_file={data}/tiny.gin",
-        f"--vocabulary={data}/reference/spiece.model",
-        "--steps=200",
+def apart(function: Callable[..., None], *arguments: object) -> None:
+    """A child's peak memory starts at its parent's, so this process has to stay small."""
+    with concurrent.futures.ProcessPoolExecutor(1) as pool:
+        pool.submit(function, *arguments).result()
+
+
+def write_formats(folder: Path, rows: int) -> None:
+    import pandas
+
+    folder.mkdir()
+    plain = workload.write_pairs(folder / "plain", rows)
+    table = pandas.read_csv(plain, sep="\t", names=["input", "target"])
+    for name, write in WRITERS.items():
+        write(table, folder / name)
+
+
+def write_beyond_limit(path: Path) -> None:
+    path.write_bytes(BEYOND_LIMITS[path.name]())
+
+
+def cost(command: Sequence[object], says: str, exit_code: int = 0) -> tuple[float, float]:
+    """MiB and seconds."""
+    began = time.perf_counter()
+    found = measure(command, exit_code=exit_code)
+    if not found.times_of(says):
+        raise SystemExit(f"{command} did not say {says!r}, but {found.lines[-3:]}")
+    return found.peak_bytes / 2**20, time.perf_counter() - began
+
+
+def growth(small: tuple[float, float], large: tuple[float, float]) -> list[str]:
+    return [
+        f"{large[0]:,.0f} MiB, {large[0] / small[0]:.2f}x",
+        f"{large[1]:.1f} s, {large[1] / small[1]:.1f}x",
     ]
 
-    def train(name: str, rows: int) -> list[object]:
-        pairs = workload.write_pairs(folder / f"{name}.tsv", rows)
-        return [*MESHRUN, "train", *model, f"--train_file={pairs}", f"--model_dir={folder / name}"]
 
-    def predict(name: str, rows: int) -> list[object]:
-        texts = workload.write_pairs(folder / f"{name}.txt", rows)
-        files = [f"--input_file={texts}", f"--output_file={folder / 'out'}"]
-        return [
-            *MESHRUN,
-            "predict",
-            f"--model_dir={folder / 'warm'}",
-            "--max_decode_length=2",
-            *files,
-        ]
+def train(file: Path) -> list[object]:
+    return [*MESHRUN, "train", *TINY_MODEL, f"--train_file={file}", f"--model_dir={file}.model"]
 
-    for command, rows in ((train, TRAINING_ROWS), (predict, PREDICTED_ROWS)):
-        measure(command("warm", 100), environment)  # Compiling would hide the difference.
-        small, large = (
-            measure(command(f"x{n}", n * rows), environment).peak_bytes for n in (1, 10)
-        )
-        print(
-            f"{command.__name__}: {rows:,} rows {small / 2**20:.0f} MiB, "
-            f"{10 * rows:,} rows {large / 2**20:.0f} MiB, ratio {large / small:.2f}",
-            flush=True,
-        )
+
+def warm_model(folder: Path) -> str:
+    """Compiling would hide the difference."""
+    measure(train(workload.write_pairs(folder / "warm.tsv", 100)))
+    return f"--model_dir={folder / 'warm.tsv.model'}"
+
+
+def formats(folder: Path) -> None:
+    warm_model(folder)
+    sizes, rows = (ROWS, 10 * ROWS), []
+    for size in sizes:
+        apart(write_formats, folder / str(size), size)
+    for name in WRITERS:
+        files = {size: folder / str(size) / name for size in sizes}
+        reading = (cost([sys.executable, "-c", READ_ALL, files[n]], f"{n} examples") for n in sizes)
+        training = (cost(train(files[n]), f"{n:,} examples") for n in sizes)
+        rows.append([name, *growth(*reading), *growth(*training)])
+    print(f"{sizes[1]:,} rows, and the ratio to {sizes[0]:,}:")
+    print(tabulate(rows, ["File", "Reading", "", "Training", ""], "github"), flush=True)
+
+
+def predict(folder: Path) -> None:
+    command = [*MESHRUN, "predict", warm_model(folder), "--max_decode_length=2"]
+
+    def of(rows: int) -> tuple[float, float]:
+        texts = workload.write_pairs(folder / f"{rows}.tsv", rows)
+        return cost([*command, f"--input_file={texts}", f"--output_file={texts}.out"], "Wrote ")
+
+    of(100)
+    found = growth(of(PREDICTED_ROWS), of(10 * PREDICTED_ROWS))
+    print(f"Predicting {10 * PREDICTED_ROWS:,} rows, and the ratio to a tenth:", *found, flush=True)
+
+
+def limits(folder: Path) -> None:
+    rows = []
+    for name in BEYOND_LIMITS:
+        apart(write_beyond_limit, folder / name)
+        says = "a row may have" if name == "open_quote.csv" else "the limit"
+        rows.append([name, *cost([*CAP, *MESHRUN, "data", folder / name], says, exit_code=2)])
+        (folder / name).unlink()
+    print(tabulate(rows, ["Refused", "MiB", "s"], "github", floatfmt=("", ".0f", ".1f")))
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch))
+    parts = {part.__name__: part for part in (formats, predict, limits)}
+    for chosen in sys.argv[1:] or parts:
+        with tempfile.TemporaryDirectory() as scratch:
+            os.environ["MESHRUN_CACHE_DIR"] = f"{scratch}/cache"
+            parts[chosen](Path(scratch))

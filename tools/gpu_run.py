@@ -20,6 +20,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -113,20 +114,18 @@ def beside_plain(folder: Path, first: Path, model: Path) -> dict:
     }
 
 
-def beside_transformers(is_rehearsal: bool) -> dict:
+def beside_transformers(is_rehearsal: bool) -> Iterator[dict]:
     """Its figures as it prints them, or the end of its error."""
     script = [sys.executable, ROOT / "tools" / "replay_transformers.py"]
     small = ["--num_layers=2", "--batch=2", "--inputs=64", "--steps=1"] if is_rehearsal else []
-    found = {}
     for name, mode in {"transformers_eager": [], "transformers_compiled": ["--compile"]}.items():
         done = subprocess.run([*script, *small, *mode], capture_output=True, text=True)
-        found[name] = done.stderr.splitlines()[-1:] if done.returncode else done.stdout.splitlines()
-    return found
+        yield {name: done.stderr.splitlines()[-1:] if done.returncode else done.stdout.splitlines()}
 
 
 def run(folder: Path, model: Path) -> dict:
     command, environment = train_command(folder, model), environment_of(folder)
-    subprocess.run([*MESHRUN, "doctor"], env=environment)
+    subprocess.run([*MESHRUN, "doctor", "--run"], env=environment)
 
     def is_past_a_checkpoint() -> bool:
         saved = [int(path.name.split("-")[1].split(".")[0]) for path in model.glob("*.orbax")]
@@ -165,6 +164,13 @@ def run(folder: Path, model: Path) -> dict:
     }
 
 
+def measurements(folder: Path, scratch: Path) -> Iterator[dict]:
+    fused = run(folder, scratch / "model")
+    yield fused
+    yield beside_plain(folder, scratch / "model", scratch / "plain")
+    yield from beside_transformers(is_rehearsal=fused["devices"][0] == "cpu")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -182,10 +188,9 @@ if __name__ == "__main__":
         if flags.tune:
             tuner = [sys.executable, ROOT / "tools" / "tune_attention.py"]
             subprocess.run(tuner, env=environment_of(flags.folder), check=True)
+        found = {}
         with tempfile.TemporaryDirectory() as scratch:
-            found = run(flags.folder, Path(scratch, "model"))
-            found |= beside_plain(flags.folder, Path(scratch, "model"), Path(scratch, "plain"))
-        found |= beside_transformers(is_rehearsal=found["devices"][0] == "cpu")
-        figures = json.dumps(found, indent=2)
-        (flags.folder / "figures.json").write_text(figures + "\n")
-        print(figures)
+            for figures in measurements(flags.folder, Path(scratch)):
+                found |= figures  # Saved at once, since a rented host may go at any time.
+                (flags.folder / "figures.json").write_text(json.dumps(found, indent=2) + "\n")
+        print(json.dumps(found, indent=2))

@@ -52,7 +52,8 @@ def _model(flags: argparse.Namespace) -> "tuple[str | None, Vocabularies | None]
     weights = locate.open_weights(name, with_weights=False) if name else None
     owner = locate.owner_of_config(weights)
     if flags.vocabulary:
-        return weights and weights.folder, vocabulary_files.named(flags.vocabulary, None, owner)
+        folder = weights.folder if weights else None
+        return folder, vocabulary_files.named(flags.vocabulary, None, owner)
     assert weights is not None and owner is not None
     if found := vocabulary_files.in_folder(owner.folder, None, owner):
         return weights.folder, found

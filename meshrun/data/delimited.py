@@ -14,7 +14,12 @@ from meshrun.data.table import Rows, Table, distinct_names
 
 
 def open_table(
-    path: str, lines: Lines, options: ReadOptions, needs_target: bool, remarks: Remarks, most_rows: int | None
+    path: str,
+    lines: Lines,
+    options: ReadOptions,
+    needs_target: bool,
+    remarks: Remarks,
+    most_rows: int | None,
 ) -> Table | None:
     """None if it has no rows."""
     form, every_row = dialects.read_rows(path, lines, options, remarks, not needs_target, most_rows)

@@ -44,6 +44,7 @@ def find(
     top = [_names_in(row, sample[at + 1 :], width) for at, row in enumerate(sample[:_WITHIN_ROWS])]
     # A header may lack the name above row numbers, and a title is emptier still.
     full = next((at for at, names in enumerate(top) if _is_full(names, sample[at:], width)), None)
+    named: int | None
     if needed:
         lacks = [sum(not columns.find_field(names, name) for name in needed) for names in top]
         named = min(range(len(top)), key=lambda at: (lacks[at], at != (full or 0)))

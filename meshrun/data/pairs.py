@@ -119,7 +119,9 @@ class ExampleReader:
         if not formats.is_json(path):
             first = next((line.text for line in lines() if line.text.strip()), "")
             if options.delimiter or not json_files.looks_like_json_lines(first):
-                return delimited.open_table(path, lines, options, needs_target, remarks, self._most_rows)
+                return delimited.open_table(
+                    path, lines, options, needs_target, remarks, self._most_rows
+                )
         return json_files.open_table(path, lines, options.encoding, remarks)
 
     def lines(self, path: str) -> Iterator[Line]:

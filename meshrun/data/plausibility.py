@@ -9,7 +9,7 @@ from meshrun.data.read_options import ReadOptions
 from meshrun.errors import UsageError
 
 _FEW_INPUTS, _MANY_TARGETS = 10, 100
-Example = TypeVar("Example", bound=tuple)  # type: ignore[type-arg]
+Example = TypeVar("Example", bound=tuple)
 
 
 def checked(
