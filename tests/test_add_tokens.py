@@ -103,7 +103,7 @@ def trained(tmp_path_factory):
     file = folder / "code.jsonl"
     file.write_text(json.dumps({"input": "red", "target": "one^two\nsix[63]"}) + "\n")
     tokens = ["--add_tokens=^", r"--add_tokens=\n", "--add_tokens=<", *MANY]
-    out = succeed(*train(folder / "model", file, *tokens, "--steps=80"))
+    out = succeed(*train(folder / "model", file, *tokens, "--steps=80", "--verbose"))
     assert "already has '<'" in out and "Grown for the added tokens" in out
     assert "no effect" not in out
     return folder / "model", file, tokens

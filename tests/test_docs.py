@@ -1,5 +1,6 @@
 """Runs the commands that the README and the manual show, as they are typed there."""
 
+import io
 import os
 import re
 import shlex
@@ -26,6 +27,7 @@ FOREIGN_FLAGS = {
     "--thorough",
     "--quick",
     "--no",
+    "--strip",
     "--wheels",
     "--tune",
     "--compile_for",
@@ -49,19 +51,23 @@ def users_folder(tiny_run, tmp_path, monkeypatch):
     for name in ("google-t5/t5-small", "google/flan-t5-small"):
         shutil.copytree("tiny", name)
     shutil.copy(PAIRS, "pairs.tsv")
+    shutil.copy(PAIRS, "AFINN-en-165.txt")
     for name in ("valid.tsv", "in.txt"):
         (tmp_path / name).write_text("\n".join(support.lines(REFERENCE / "validation.tsv")[:8]))
     return tmp_path
 
 
-def test_every_shell_block_runs(users_folder):
+def test_every_shell_block_runs(users_folder, monkeypatch):
     for words in (words for page in PAGES for words in commands(page, "sh")):
+        if words[0] == "echo":
+            monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(words[1].encode())))
+            words = words[3:]
         if words[0] == "meshrun":
             devices = (
                 [] if re.search("report|plan|'data'|--cpu_dev", str(words)) else ["--cpu_devices=1"]
             )
             assert "no effect" not in succeed(*words[1:], *devices), words
-        elif words[0] != "source":  # tools/demo has a test of its own, and tools/test is this.
+        elif words[0] not in ("source", "pip", "tar"):  # The demo has a test of its own.
             assert os.access(ROOT / words[0], os.X_OK), words
     assert len(support.lines("out.txt")) == 8 and (users_folder / "out" / "report.html").exists()
 

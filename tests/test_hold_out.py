@@ -70,7 +70,7 @@ def test_hosts_share_the_training_side_and_the_first_has_all_of_the_other(tmp_pa
     ("rows", "settings", "message"),
     [
         (ROWS[:5], {"hold_out": 0.001}, "takes none of the 5 examples"),
-        ([("q1", "a"), ("q1", "b")], {"hold_out": 0.5}, "leaves nothing to train on"),
+        ([("q1", "a"), ("q1", "a")], {"hold_out": 0.5}, "leaves nothing to train on"),
         (ROWS, {"hold_out": 0.1, "eval_file": ("valid.tsv",)}, "Give one of the two"),
     ],
 )
@@ -109,7 +109,7 @@ def test_on_other_files_only_another_split_gets_a_warning(tmp_path, capsys):
 
 def test_a_run_validates_on_its_share_and_resumes_from_its_saved_config(tmp_path):
     whole, parts = tmp_path / "whole", tmp_path / "parts"
-    out = succeed(*tiny(whole), *RUN, "--steps=4")
+    out = succeed(*tiny(whole), *RUN, "--steps=4", "--verbose")
     held = set(
         sides(tmp_path, [line.split("\t") for line in support.lines(PAIRS)], hold_out=0.1)[1]
     )

@@ -256,7 +256,7 @@ def test_each_eval_file_is_validated_under_its_own_name(tmp_path):
     values = support.validations(tmp_path / "m")[0]["metrics"]
     assert values["loss"] == pytest.approx((values["short/loss"] + values["long/loss"]) / 2)
     assert "The best long/loss" in out and "3 examples of" in using(
-        "train", tmp_path / "m", "--steps=2"
+        "train", tmp_path / "m", "--steps=2", "--verbose"
     )
     using("eval", tmp_path / "m", *files, "--checkpoint_step=1", f"--output_file={tmp_path}/o")
     measured = [json.loads(line)["loss"] for line in lines(tmp_path / "o")]

@@ -67,7 +67,7 @@ def test_tensorflow_stays_out_of_the_process_until_a_bundle_is_saved(tmp_path):
         ("--gin_file=absent.gin", "was not found"),
         ("--vocabulary=absent.model", "does not exist"),
         ("--pretrained=./absent", "no checkpoint at ./absent"),
-        ("--input_column=nope", "cannot tell which"),
+        ("--input_column=nope", "has no column 'nope'"),
     ],
 )
 def test_a_mistake_is_reported_before_any_slow_import(mistake, message, tmp_path):

@@ -54,6 +54,14 @@ def from_job(job, model_dir, *more):
     return ["train", f"--job={job}", f"--model_dir={model_dir}", *more]
 
 
+def test_flags_for_decoding_have_an_effect_on_a_job(tmp_path):
+    flags = ["--beam_size=2", "--length_penalty=1", "--max_decode_length=8", *bind("unread = 1")]
+    said = prepare(tmp_path / "job", "--steps=1", *flags)
+    assert [line.split()[1] for line in said.splitlines() if "no effect" in line] == ["unread"]
+    search = job_files.load(str(tmp_path / "job")).inference.search
+    assert (search.beam_size, search.max_length) == (2, 8)
+
+
 @pytest.mark.parametrize("environment", [".venv-run", ".venv-run-newest"])
 def test_a_whole_run_on_jax_alone(environment, job, ordinary, tmp_path):
     python = ROOT / environment / "bin" / "python"

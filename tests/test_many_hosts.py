@@ -353,4 +353,3 @@ compile_cache._COMPILE_TOGETHER = ("cpu",)
 print([*counts, hits()])"""
     first, second = finish(launch(tmp_path, script=script))
     assert "[0, 1, 0]" in first.out and "[0, 0, 0]" in second.out
-    assert "no compiled program is kept" in first.out

@@ -195,13 +195,14 @@ def test_other_model_types_predict_and_score(case, tmp_path):
         found = support.decoded(model, lines(texts))
         assert lines(tmp_path / "out") == list(map(model.vocabularies.targets.decode, found))
         # Scoring is another graph, and must find no likelier first token.
-        tokens = range(1, model.vocabularies.targets.size)
+        tokens = range(1, model.model.output_vocab_size)
         for ids, predicted in zip(inputs, found, strict=True):
             examples = [{"inputs": ids, "targets": [token]} for token in tokens]
             if case == "lm":
                 examples = [{"targets": [*(-i for i in ids), token]} for token in tokens]
-            scores = model.score(examples)
-            assert tokens[np.argmax(scores)] == predicted[0] and np.ptp(scores) > 0.1
+            chances = np.exp(model.score(examples))
+            chances = [1 - chances.sum(), *chances]  # Id 0 is padding, which has no score.
+            assert np.argmax(chances) == predicted[0] and np.ptp(chances) > 0.01
 
 
 def test_a_language_model_continues_a_tasks_examples(tmp_path):

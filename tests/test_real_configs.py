@@ -377,6 +377,6 @@ def test_export_with_an_old_vocabulary_binding(model, tmp_path):
     own = bind(f"SentencePieceVocabulary.sentencepiece_model_file = '{VOCABULARY}'")
     arguments = [f"--model_dir={model}", "--use_model_api", f"--export_dir={tmp_path}/x", *own]
     assert "invalid choice: 'export'" in refuse(*arguments, "--mode=export")
-    out = succeed(*arguments, "--mode=export_predict")
+    out = succeed(*arguments, "--mode=export_predict", "--verbose")
     assert "SentencePieceVocabulary.sentencepiece_model_file to meshrun/vocabulary" in out
     assert len(list(tmp_path.glob("x/*/saved_model.pb"))) == 1

@@ -66,10 +66,10 @@ def test_a_changed_setting_breaks_the_match(tmp_path):
     assert np.abs(losses(tmp_path) / expected - 1).max() > 1e-4
 
 
-def recorded(case, model_dir, *more):
+def recorded(case, model_dir, *more, flags=()):
     start = f"run.init_checkpoint = '{DATA / 'recorded' / case / 'model.ckpt-0'}'"
     arguments = [f"--gin_file={case}.gin", *bind("run.train_steps = 10", start, *more)]
-    out = succeed(*TOY, f"--model_dir={model_dir}", "--log_every=1", *arguments)
+    out = succeed(*TOY, f"--model_dir={model_dir}", "--log_every=1", *arguments, *flags)
     expected = np.loadtxt(DATA / "recorded" / case / "losses.txt")
     np.testing.assert_allclose(losses(model_dir), expected, rtol=1e-4)
     return out
@@ -89,4 +89,4 @@ def test_the_teacher_loads_its_own_checkpoint(tmp_path, monkeypatch):
 
 def test_a_checkpoint_with_2019_names_loads_into_todays_model(tmp_path):
     today = ("LayerStack.dropout_rate = None", "LayerStack.norm_epsilon = None")
-    assert "2019 names" in recorded("names_2019", tmp_path, *today)
+    assert "2019 names" in recorded("names_2019", tmp_path, *today, flags=["--verbose"])

@@ -39,11 +39,22 @@ def test_every_part_is_there_and_users_text_is_escaped(hostile_run):
             "every device",
             "waiting for input",
         ),
-        *("Loss per real token", "Validation: exact_match", "Real tokens a second"),
+        *("Loss per real token", "Real tokens a second"),
         *("inputs: 12.5% truncated at 32", "costliest ops", "<td>--seed</td>", "tiny.gin:3"),
     ):
         assert part in page
     assert HOSTILE in html.unescape(page) and not re.search("<(script|img|i>|b>pairs)", page)
+
+
+def test_a_metric_that_never_leaves_zero_is_named_and_not_drawn(hostile_run, tmp_path):
+    run = shutil.copytree(hostile_run, tmp_path / "run")
+    records = [json.loads(line) for line in support.lines(run / "validation.jsonl")]
+    for record, matches in zip(records, (0, 50), strict=True):
+        record["metrics"] = {"loss": 1, "exact_match": matches, "bleu": 0}
+    (run / "validation.jsonl").write_text("".join(json.dumps(one) + "\n" for one in records))
+    page = report(tmp_path, run)
+    assert "Validation: exact_match" in page and "Validation: bleu" not in page
+    assert "0 at every validation: bleu." in page
 
 
 def test_runs_are_compared_with_a_live_one_and_with_older_kinds(hostile_run, tiny_run, tmp_path):

@@ -128,4 +128,6 @@ def test_the_notebook_on_a_cpu(tmp_path, monkeypatch):
     )
     assert done.returncode == 0, done.stderr
     # In a process of its own, the libraries' start-up chatter would show too.
-    assert all(line.startswith("step ") for line in done.stderr.splitlines()), done.stderr
+    assert all(line.startswith(("Reading ", "step ")) for line in done.stderr.splitlines()), (
+        done.stderr
+    )

@@ -66,7 +66,9 @@ def test_a_task_is_validated_on_its_split_with_its_own_metrics(tmp_path):
     arguments = [*tiny(tmp_path, file=None), *task, "--steps=2", "--eval_every=2"]
     assert "has no split 'dev'" in refuse(*arguments, "--validation_split=dev")
     assert "Did you mean sequence_accuracy?" in refuse(*arguments, "--eval_metric=accuracy")
-    assert "of the split 'validation' of toy" in succeed(*arguments, "--eval_examples=8")
+    assert "of the split 'validation' of toy" in succeed(
+        *arguments, "--eval_examples=8", "--verbose"
+    )
     (record,) = validations(tmp_path)
     assert list(record["metrics"]) == ["loss", "sequence_accuracy"]
     assert record["samples"][0]["input"] == support.lines(EVAL_FILE)[0].split("\t")[0]

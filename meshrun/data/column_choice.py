@@ -131,7 +131,7 @@ def unused_text(
     return [
         name
         for name in names
-        if name not in used
+        if name not in (*used, "prediction")  # A model's output, which would give the target away.
         and not column_names.is_bookkeeping(name)
         and any(has_words(row.get(name)) for row in sample)
     ]

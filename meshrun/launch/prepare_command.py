@@ -25,7 +25,7 @@ def prepare(request: Request, folder: str, target_name: str | None) -> None:
     early_checks.check(request)
     with Site(request.model_dir, request.command, plans_training=True) as site:
         builder = LazyBuilder(site)
-        job = builder.preparer.prepare(request, look_ahead(site, target))
+        job = builder.preparer.prepare(request, look_ahead(site, target), decodes_later=True)
         job = _complete(job, builder, request, target)
     job_files.save(job, folder)
     size = sum(len(program.module.content) for program in job.programs)

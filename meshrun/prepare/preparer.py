@@ -33,7 +33,7 @@ class Preparer:
         self._config = configure(request, self._scope)
         return self._config
 
-    def prepare(self, request: Request, look: Look) -> Job:
+    def prepare(self, request: Request, look: Look, decodes_later: bool = False) -> Job:
         """For training, and for the commands that read files."""
         config = self.configure(request)
         job = (
@@ -41,6 +41,9 @@ class Preparer:
             if request.trains
             else inference_job.prepare_for_files(config, look)
         )
+        if decodes_later:
+            with console.muted():
+                self.later_use(job)  # It reads the settings for decoding, so they have an effect.
         if request.needs_weights and not self._validates_on_tasks(job):
             config.bindings.report_unread()
         return job

@@ -34,14 +34,28 @@ def learning(runs: Sequence[RunView]) -> list[Markup]:
     title = "Loss per real token" if key == "loss_per_token" else "Training loss"
     held_out = [run.validation_curve("loss") for run in runs]
     figures = [_curves(title, runs, [run.curve(key) for run in runs], held_out * (key != "loss"))]
-    names = dict.fromkeys(n for run in runs for record in run.validation for n in record["metrics"])
-    for name in names:
-        if name != "loss" or key == "loss":
+    undrawn = always_zero(runs)
+    for name in _metric_names(runs):
+        if name not in undrawn and (name != "loss" or key == "loss"):
             points = [run.validation_curve(name) for run in runs]
             figures.append(_curves(f"Validation: {name}", runs, [], points))
     for name, label in (("learning_rate", "Learning rate"), ("gradient_norm", "Gradient norm")):
         figures.append(_curves(label, runs, [run.curve(name) for run in runs]))
     return [figure for figure in figures if figure]
+
+
+def always_zero(runs: Sequence[RunView]) -> list[str]:
+    """Metrics with no curve to show, as BLEU has none on targets of under four words."""
+    return [
+        name
+        for name in _metric_names(runs)
+        if all(value == 0 for run in runs for _, value in run.validation_curve(name))
+    ]
+
+
+def _metric_names(runs: Sequence[RunView]) -> list[str]:
+    records = (record for run in runs for record in run.validation)
+    return list(dict.fromkeys(name for record in records for name in record["metrics"]))
 
 
 def throughput(runs: Sequence[RunView]) -> list[Markup]:

@@ -48,6 +48,7 @@ def render(runs: Sequence[RunView]) -> str:
         summary=_summary(runs),
         differences=_differences(runs),
         learning=charts.learning(runs),
+        always_zero=charts.always_zero(runs),
         throughput=charts.throughput(runs),
         time_spent=charts.time_spent(runs),
         device_headers=placement.HEADERS,
