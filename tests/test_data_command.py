@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 
-from support import DATA, PAIRS, VOCABULARY, refuse, run, succeed
+from support import DATA, PAIRS, VOCABULARY, environment, refuse, run, succeed
 
 from meshrun.data import inspection
 
@@ -76,3 +76,10 @@ def test_inputs_and_plain_text(tmp_path):
     assert "no tab" in refuse("data", path)
     assert findings(path, "--inputs_only")[0]["first_examples"] == [["one"], [""], ["two"]]
     assert findings(path, "--objective=lm")[0]["first_examples"] == [["one"], ["two"]]
+
+
+def test_text_that_the_terminal_cannot_show_is_escaped(tmp_path):
+    (tmp_path / "a.csv").write_text("text,label\n日本,a\n")
+    command = [sys.executable, "-m", "meshrun", "data", tmp_path / "a.csv"]
+    out = subprocess.check_output(command, env=environment(PYTHONIOENCODING="ascii"), text=True)
+    assert r"'\u65e5\u672c' -> 'a'" in out

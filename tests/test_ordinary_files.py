@@ -166,6 +166,9 @@ def test_data_that_cannot_be_meant_stops_a_run(tmp_path):
     empty = saved(tmp_path, "a.csv", "input,target\na,\nb,\n")
     assert "Every target in" in refuse(*tiny(tmp_path / "m", empty), "--steps=1")
     assert "Every target in" in refusal(FILES / "sql_nohdr.csv", delimiter=";")
+    assert "is empty. Name the input" in refusal(saved(tmp_path, "a.csv", "text,label\n,a\n,b\n"))
+    assert "has only one column ('label')" in refusal(saved(tmp_path, "a.jsonl", '{"label": "a"}'))
+    assert "No examples" in refusal(saved(tmp_path, "a.csv", "text,category\n"))
     assert "The targets are equal too" in read(saved(tmp_path, "a.tsv", "a\tb\n" * 3))[1]
     spam = "".join(f"{'ham' if n % 3 else 'spam'}\tMessage {n}.\n" for n in range(100))
     assert "If those are labels" in read(saved(tmp_path, "a.tsv", spam))[1]
@@ -303,6 +306,8 @@ BEYOND_THE_LIMITS = {
     "line.tsv": (lambda: LONG, "the line is longer than 16,777,216"),
     "item.json": (lambda: f'[{{"input": "{LONG}"}}]', "a row is longer than 16,777,216"),
     "quote.csv": (lambda: 'a,b\nc,d\ne,"' + "\n" * 2**21, "a row may have 1,048,576 lines"),
+    "list.json": (lambda: f'[{{"a": {[0] * 2**20}}}]', "more than 1,048,576 values"),
+    "list.jsonl": (lambda: f'{{"a": {[0] * 2**21}}}', "more than 1,048,576 values"),
     "deep.jsonl": (lambda: '{"a": ' + "[" * 100 + "]" * 100 + "}", "more than 100 deep"),
     "deep.json": (lambda: "[" * 200 + "]" * 200, "more than 100 deep"),
     "deeper.json": (lambda: "[" * 10**6, "more than 100 deep"),
@@ -323,6 +328,8 @@ def test_what_is_at_the_limits_is_read(tmp_path):
     deep = '{"input": "a", "target": "b", "x": ' + "[" * 99 + "]" * 99 + "}"
     assert read(saved(tmp_path, "a.jsonl", deep))[0] == [("a", "b")]
     assert read(saved(tmp_path, "a.json", f"[{deep}]"))[0] == [("a", "b")]
+    long = json.dumps({"input": "a," * 750_000, "target": "b"})
+    assert len(read(saved(tmp_path, "a.jsonl", f"{long}\n{deep}"))[0]) == 2
     wide = "input,target" + ",x" * (limits.COLUMNS - 2) + "\na,b\n"
     assert read(saved(tmp_path, "a.csv", wide))[0] == [("a", "b")]
 
@@ -400,6 +407,7 @@ def write_at_random(rng, folder, pairs, encoding):
     return path
 
 
+@pytest.mark.filterwarnings("ignore:.*byte order mark")
 def test_random_tables_are_read_back_equal_or_questioned(tmp_path, request):
     count = 6000 if request.config.getoption("--thorough") else 600
     equal, silent = 0, []

@@ -195,7 +195,7 @@ def test_other_model_types_predict_and_score(case, tmp_path):
         found = support.decoded(model, lines(texts))
         assert lines(tmp_path / "out") == list(map(model.vocabularies.targets.decode, found))
         # Scoring is another graph, and must find no likelier first token.
-        tokens = range(1, model.model.output_vocab_size)
+        tokens = range(1, 128)  # Mesh-TF pads the vocabulary, and an untrained model uses it all.
         for ids, predicted in zip(inputs, found, strict=True):
             examples = [{"inputs": ids, "targets": [token]} for token in tokens]
             if case == "lm":

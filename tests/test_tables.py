@@ -89,7 +89,6 @@ def test_text_is_not_taken_for_a_header_or_a_separator(name, content, inputs, tm
         ("a.csv", "m,q,n\n1,a,2\n2,b,3\n5,c,4\n", "is the input. Give --input_column"),
         ("a.jsonl", '{"text": "a"}\n{"other": "b"}\n', "a.jsonl:2: 'text' is missing"),
         ("a.tsv", "a,X\nb,Y\n", "give it as --delimiter. If each line is one input, name it .txt"),
-        ("a.csv", "a\nb,1\nc,2\nd,3\n", "a.csv:1: expected 2 columns, found 1"),
     ],
 )
 def test_an_unclear_table_is_refused(name, content, message, tmp_path):

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import io
 import os
 import sys
 import traceback
@@ -72,6 +73,8 @@ def launch() -> int:
     from meshrun.launch import builder  # Only now, or the restart would import it twice.
 
     builder.allow_child_process()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Messages quote data, which a locale may lack.
+        sys.stdout.reconfigure(errors="backslashreplace")
     streams.outlive_readers()
     return main()
 

@@ -101,6 +101,11 @@ def _completed(
         found = [rest.pop(0) if index is None and rest else index for index in found]
     if found[0] is not None and (found[1] is not None or not needs_target):
         return Chosen(found[0], found[1])
+    if len(names) == 1:
+        raise ColumnError(
+            f"{source} has only one column ({columns.listed(names)}), and needs an input and a "
+            "target. Check the file, and --delimiter."
+        )
     sides = [
         side for side, index in zip(SIDES[: 1 + needs_target], found, strict=False) if index is None
     ]

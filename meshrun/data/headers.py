@@ -126,7 +126,9 @@ def _is_header(names: list[str], below: Sequence[Row], has_title: bool) -> bool 
         for index, name in enumerate(names)
         if name
     }
-    if not below or len(named) < sum(map(bool, names)):
+    if not below:
+        return len(names) > 1 and all(len(n) > 2 and column_names.is_known(n) for n in names)
+    if len(named) < sum(map(bool, names)):
         return False
     if list(named) == list(map(str, range(len(named)))):  # What pandas calls unnamed columns.
         return not all(_are_numbers(values) for values in named.values())

@@ -52,7 +52,7 @@ class _Parser:
         import ijson
 
         self._path = path
-        self.values = self.characters = self._value_began = 0
+        self.values = self.characters = self._value_began = self._parts = 0
         self.events = ijson.basic_parse(ijson.from_iter(self._utf8(chunks)), multiple_values=True)
 
     def members(self) -> Iterator[tuple[str | None, tuple[str, Any]]]:
@@ -63,11 +63,15 @@ class _Parser:
             yield (scalar, next(self.events)) if kind == "map_key" else (None, (kind, scalar))
 
     def value(self, kind: str, scalar: Any) -> Any:
+        self._parts = 0
         value = self._built(kind, scalar, 1)
         self.values, self._value_began = self.values + 1, self.characters
         return value
 
     def _built(self, kind: str, scalar: Any, depth: int) -> Any:
+        self._parts += 1
+        if self._parts > limits.ROW_VALUES:
+            raise limits.too_many_values(self._path)
         if kind not in _OPENING:
             return cells.from_python(scalar)
         if depth > limits.NESTING:

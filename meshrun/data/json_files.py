@@ -72,7 +72,7 @@ def _is_document(path: str, head: str, first: Any, rest: str) -> bool:
     top, *below = head.rstrip().replace("\r", "\n").split("\n", 1)
     if first is None:
         is_long = not below and formats.ending(path) == "json"
-        is_open = top.rstrip().endswith(("{", "[", ","))
+        is_open = bool(below) and top.rstrip().endswith(("{", "[", ","))
         return head.startswith("[") or (head.startswith("{") and (is_long or is_open))
     is_named_json = formats.ending(path) == "json"
     if isinstance(first, list) and not all(isinstance(item, str) for item in first[:1] or [0]):
@@ -86,6 +86,8 @@ def _values_of_lines(path: str, lines: Iterator[Line]) -> Iterator[tuple[int, An
     for number, text in lines:
         if not text.strip():
             continue
+        if text.count(",") > limits.ROW_VALUES:  # Parsing them is what takes the memory.
+            raise limits.too_many_values(f"{path}:{number}")
         try:
             value = _DECODER.decode(text)
         except RecursionError:

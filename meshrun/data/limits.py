@@ -7,6 +7,7 @@ from meshrun.errors import UsageError
 
 ROW_CHARACTERS = 2**24
 ROW_LINES = 2**20
+ROW_VALUES = 2**20  # In JSON, where each takes a hundred bytes of memory.
 COLUMNS = 10_000
 NESTING = 100
 EXPANSION = 500  # Times the compressed size. Real text expands 3 to 20 times.
@@ -18,6 +19,13 @@ Item = TypeVar("Item")
 def too_long(place: str, what: str) -> UsageError:
     return UsageError(
         f"{place}: {what} is longer than {ROW_CHARACTERS:,} characters, the limit. "
+        "Put one example in each row."
+    )
+
+
+def too_many_values(place: str) -> UsageError:
+    return UsageError(
+        f"{place}: a row has more than {ROW_VALUES:,} values, the limit. "
         "Put one example in each row."
     )
 

@@ -36,7 +36,8 @@ def checked(
     if options.input_column or options.input_template:
         return
     if len(inputs) == 1 < count:
-        same = f"Every input in {source} is {console.quoted(last_input, 40)}."
+        only = console.quoted(last_input, 40) if last_input else "empty"
+        same = f"Every input in {source} is {only}."
         if len(targets) > 1:
             raise UsageError(f"{same} Name the input with --input_column, even if it is that.")
         reader.remarks.warn(f"{same} The targets are equal too. Check the file.")
