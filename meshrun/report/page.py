@@ -83,7 +83,10 @@ def _summary(runs: Sequence[RunView]) -> list[list[str]]:
         return ["" if run.latest(key) is None else format(run.latest(key), form) for run in runs]
 
     def best(run: RunView) -> str:
-        values = list(run.best["metrics"].items())[:3] if run.best else []
+        flat = charts.always_zero([run])
+        values = (
+            [v for v in run.best["metrics"].items() if v[0] not in flat][:3] if run.best else []
+        )
         shown = ", ".join(f"{name} {value:.4g}" for name, value in values)
         return f"step {run.best['step']:,}: {shown}" if run.best else ""
 

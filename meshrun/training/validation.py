@@ -32,7 +32,7 @@ class Validation:
         self._model = TextModel(runner, placed.vocabularies, training.validation)
         self._held_out = self._examples(run)
         self._metric = self._checked_metric()
-        gap = max(1, (training.last_step - training.first_step) // _TIMES_IN_A_RUN)
+        gap = max(1, math.ceil((training.last_step - training.first_step) / _TIMES_IN_A_RUN))
         self._every = self._settings.eval_every or min(gap, _LONGEST_GAP)
         self._data_id = hashlib.sha256(repr(self._held_out.content).encode()).hexdigest()[:16]
         self._scores = self._earlier_scores(run.start)
