@@ -83,12 +83,11 @@ def _summary(runs: Sequence[RunView]) -> list[list[str]]:
         return ["" if run.latest(key) is None else format(run.latest(key), form) for run in runs]
 
     def best(run: RunView) -> str:
+        if not run.best:
+            return ""
         flat = charts.always_zero([run])
-        values = (
-            [v for v in run.best["metrics"].items() if v[0] not in flat][:3] if run.best else []
-        )
-        shown = ", ".join(f"{name} {value:.4g}" for name, value in values)
-        return f"step {run.best['step']:,}: {shown}" if run.best else ""
+        shown = [f"{n} {value:.4g}" for n, value in run.best["metrics"].items() if n not in flat]
+        return f"step {run.best['step']:,}: {', '.join(shown[:3])}"
 
     memory = [max((run.latest("memory_bytes") or {}).values(), default=0) for run in runs]
     rows = {
