@@ -1,6 +1,8 @@
 """Memory and time for a file and for one ten times as large, and for files beyond each limit.
 
-python tools/benchmark_file_size.py [formats] [predict] [limits]
+python tools/benchmark_file_size.py [formats] [commands] [limits]
+
+A row gives the larger file's rows, its memory and its time, each with its ratio to the smaller's.
 """
 
 import bz2
@@ -30,7 +32,7 @@ READ_ALL = """
 import sys
 from meshrun.data.pairs import ExampleReader, ReadOptions
 print(sum(1 for _ in ExampleReader(ReadOptions()).pairs(sys.argv[1])), "examples")"""
-ROWS, PREDICTED_ROWS = 100_000, 10_000
+ROWS, PREDICTED_ROWS = 50_000, 3_000
 CAP = ["timeout", "10", "prlimit", f"--data={2**30}"]
 WRITERS: dict[str, Callable[[Any, Path], None]] = {
     "pairs.tsv": lambda table, path: table.to_csv(path, sep="\t", index=False),
@@ -87,47 +89,39 @@ def cost(command: Sequence[object], says: str, exit_code: int = 0) -> tuple[floa
     return found.peak_bytes / 2**20, time.perf_counter() - began
 
 
-def growth(small: tuple[float, float], large: tuple[float, float]) -> list[str]:
-    return [
-        f"{large[0]:,.0f} MiB, {large[0] / small[0]:.2f}x",
-        f"{large[1]:.1f} s, {large[1] / small[1]:.1f}x",
-    ]
-
-
-def train(file: Path) -> list[object]:
-    return [*MESHRUN, "train", *TINY_MODEL, f"--train_file={file}", f"--model_dir={file}.model"]
-
-
-def warm_model(folder: Path) -> str:
-    """Compiling would hide the difference."""
-    measure(train(workload.write_pairs(folder / "warm.tsv", 100)))
-    return f"--model_dir={folder / 'warm.tsv.model'}"
+def show(work: str, rows: int, small: tuple[float, float], large: tuple[float, float]) -> None:
+    memory = f"{large[0]:,.0f} MiB | {large[0] / small[0]:.2f}"
+    print(
+        f"| {work} | {rows:,} | {memory} | {large[1]:.1f} s | {large[1] / small[1]:.1f} |",
+        flush=True,
+    )
 
 
 def formats(folder: Path) -> None:
-    warm_model(folder)
-    sizes, rows = (ROWS, 10 * ROWS), []
+    """The reader alone, since a model's memory and start-up would hide its growth."""
+    sizes = (ROWS, 10 * ROWS)
     for size in sizes:
         apart(write_formats, folder / str(size), size)
     for name in WRITERS:
-        files = {size: folder / str(size) / name for size in sizes}
-        reading = (cost([sys.executable, "-c", READ_ALL, files[n]], f"{n} examples") for n in sizes)
-        training = (cost(train(files[n]), f"{n:,} examples") for n in sizes)
-        rows.append([name, *growth(*reading), *growth(*training)])
-    print(f"{sizes[1]:,} rows, and the ratio to {sizes[0]:,}:")
-    print(tabulate(rows, ["File", "Reading", "", "Training", ""], "github"), flush=True)
+        reading = {n: [sys.executable, "-c", READ_ALL, folder / str(n) / name] for n in sizes}
+        show(f"Reading {name}", sizes[1], *(cost(reading[n], f"{n} examples") for n in sizes))
 
 
-def predict(folder: Path) -> None:
-    command = [*MESHRUN, "predict", warm_model(folder), "--max_decode_length=2"]
+def commands(folder: Path) -> None:
+    def train(rows: int) -> tuple[float, float]:
+        pairs = workload.write_pairs(folder / f"train-{rows}.tsv", rows)
+        files = [f"--train_file={pairs}", f"--model_dir={folder / str(rows)}"]
+        return cost([*MESHRUN, "train", *TINY_MODEL, *files], f"{rows:,} examples")
 
-    def of(rows: int) -> tuple[float, float]:
-        texts = workload.write_pairs(folder / f"{rows}.tsv", rows)
-        return cost([*command, f"--input_file={texts}", f"--output_file={texts}.out"], "Wrote ")
+    def predict(rows: int) -> tuple[float, float]:
+        texts = workload.write_pairs(folder / f"predict-{rows}.tsv", rows)
+        files = [f"--model_dir={folder / '100'}", f"--input_file={texts}"]
+        command = [*MESHRUN, "predict", *files, f"--output_file={folder / 'out'}"]
+        return cost([*command, "--max_decode_length=2"], f"Wrote {rows:,} ")
 
-    of(100)
-    found = growth(of(PREDICTED_ROWS), of(10 * PREDICTED_ROWS))
-    print(f"Predicting {10 * PREDICTED_ROWS:,} rows, and the ratio to a tenth:", *found, flush=True)
+    for run, rows in ((train, ROWS), (predict, PREDICTED_ROWS)):
+        run(100)  # Compiling would hide the difference.
+        show(f"meshrun {run.__name__}", 10 * rows, run(rows), run(10 * rows))
 
 
 def limits(folder: Path) -> None:
@@ -141,7 +135,7 @@ def limits(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (formats, predict, limits)}
+    parts = {part.__name__: part for part in (formats, commands, limits)}
     for chosen in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as scratch:
             os.environ["MESHRUN_CACHE_DIR"] = f"{scratch}/cache"
