@@ -1,10 +1,11 @@
 """Runs the commands that the README and the manual show, as they are typed there."""
 
-import io
 import os
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 
 import gin
 import pytest
@@ -57,12 +58,14 @@ def users_folder(tiny_run, tmp_path, monkeypatch):
     return tmp_path
 
 
-def test_every_shell_block_runs(users_folder, monkeypatch):
+def test_every_shell_block_runs(users_folder):
     for words in (words for page in PAGES for words in commands(page, "sh")):
         if words[0] == "echo":
-            monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(words[1].encode())))
-            words = words[3:]
-        if words[0] == "meshrun":
+            piped = [sys.executable, "-m", *words[3:]]
+            environment = support.environment()
+            answer = subprocess.check_output(piped, input=words[1], env=environment, text=True)
+            assert answer.count("\n") == 1, words
+        elif words[0] == "meshrun":
             devices = (
                 [] if re.search("report|plan|'data'|--cpu_dev", str(words)) else ["--cpu_devices=1"]
             )

@@ -79,16 +79,17 @@ def largest_file(folder):
     return max((path for path in folder.rglob("d/*")), key=lambda path: path.stat().st_size)
 
 
-def flip_a_byte(path):
+def flip_bits(path):
+    """All over, since Orbax's files also hold index nodes that nothing reads any more."""
     content = bytearray(path.read_bytes())
-    content[len(content) // 2] ^= 1
+    content[::500] = bytes(byte ^ 1 for byte in content[::500])
     path.write_bytes(content)
 
 
 @pytest.mark.parametrize(
     "harm",
     [
-        lambda folder: flip_a_byte(largest_file(folder)),
+        lambda folder: flip_bits(largest_file(folder)),
         lambda folder: largest_file(folder).unlink(),
         lambda folder: (folder / "_CHECKPOINT_METADATA").write_text("{"),
     ],
