@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import io
 import os
 import sys
 from collections.abc import Iterator
@@ -20,6 +21,12 @@ def dropped_if_unread(stream: TextIO) -> Iterator[None]:
             raise
         with contextlib.suppress(OSError), open(os.devnull, "wb") as nowhere:
             os.dup2(nowhere.fileno(), stream.fileno())
+
+
+def escape_unencodable() -> None:
+    """Messages quote data, whose characters a locale may lack."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def outlive_readers() -> None:

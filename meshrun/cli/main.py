@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import io
 import os
 import sys
 import traceback
@@ -73,8 +72,7 @@ def launch() -> int:
     from meshrun.launch import builder  # Only now, or the restart would import it twice.
 
     builder.allow_child_process()
-    if isinstance(sys.stdout, io.TextIOWrapper):  # Messages quote data, which a locale may lack.
-        sys.stdout.reconfigure(errors="backslashreplace")
+    streams.escape_unencodable()
     streams.outlive_readers()
     return main()
 
