@@ -350,6 +350,9 @@ def hits():
     return events.count("/jax/compilation_cache/cache_hits")
 counts = [hits(), hits()]
 compile_cache._COMPILE_TOGETHER = ("cpu",)
-print([*counts, hits()])"""
+from meshrun import console
+with console.details_shown(True):
+    print([*counts, hits()])"""
     first, second = finish(launch(tmp_path, script=script))
     assert "[0, 1, 0]" in first.out and "[0, 0, 0]" in second.out
+    assert "no compiled program is kept" in first.out

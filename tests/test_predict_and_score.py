@@ -200,7 +200,9 @@ def test_other_model_types_predict_and_score(case, tmp_path):
             examples = [{"inputs": ids, "targets": [token]} for token in tokens]
             if case == "lm":
                 examples = [{"targets": [*(-i for i in ids), token]} for token in tokens]
-            chances = np.exp(model.score(examples))
+            scores = model.score(examples)
+            assert np.ptp(scores) > 0.1
+            chances = np.exp(scores)
             chances = [1 - chances.sum(), *chances]  # Id 0 is padding, which has no score.
             assert np.argmax(chances) == predicted[0] and np.ptp(chances) > 0.01
 

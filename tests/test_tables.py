@@ -76,6 +76,7 @@ def test_only_the_input_column_is_read(name, content, options, tmp_path):
         ("labels.tsv", "why\tquestion\nso\tstatement\nhow\tquestion\n", ["why", "so", "how"]),
         ("one.csv", "text\na; b\nc\ntext\n", ["a; b", "c", "text"]),
         ("prose.csv", "text\na\nb\nc, d\n", ["a", "b", "c, d"]),
+        ("stray.csv", "a\nb\nc,d\n", ["a", "b", "c,d"]),
         ("lines.txt", "text\n\n a,b \n", ["text", "", " a,b "]),
     ],
 )
