@@ -10,6 +10,7 @@ from meshrun.layout.forms import MESH_TFS_OWN, Forms
 from meshrun.layout.mesh import MeshLayout
 from meshrun.layout.plan import Plan, PlanRequest
 from meshrun.layout.precision import Precision
+from meshrun.layout.row_cost import RowUse
 from meshrun.layout.tensors import Dims, Footprint, TensorSpec
 from meshrun.observations import Observation
 from meshrun.settings import Settings
@@ -273,6 +274,7 @@ class TrainingSpec:
     model_info_file: str | None
     validation: InferenceSpec | None
     origins: tuple[dict[str, str], ...]  # Each gin binding and where it came from.
+    row_use: RowUse | None = None  # Known only of files.
 
     @property
     def weights(self) -> dict[str, Variable]:

@@ -59,6 +59,10 @@ class Settings:
         None, str, "run", "the model that LoRA adapters were trained on, if it has moved"
     )
     fitted_lengths: bool = _run(False, bool, "internal", "the lengths were fitted to a file")
+    # Their rows are packed tightly, and must not cut other data.
+    shaped_lengths: tuple[str, ...] = _run(
+        (), _SEVERAL, "internal", "the features whose lengths were chosen to fill together"
+    )
     tfds_data_dir: str | None = _run(None, str, "internal", "--t5_tfds_data_dir")
     task_cache_dirs: tuple[str, ...] = _run(
         (), _SEVERAL, "internal", "--additional_task_cache_dirs"

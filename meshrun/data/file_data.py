@@ -14,10 +14,11 @@ from meshrun.data.hold_out import Split
 from meshrun.data.mixture import Mixture
 from meshrun.data.objectives import Objective
 from meshrun.data.pairs import ReadOptions
-from meshrun.data.token_store import TokenStore
+from meshrun.data.token_store import Examples, TokenStore
 from meshrun.data.vocabulary import Vocabularies
 from meshrun.errors import UsageError
 from meshrun.job import TrainFiles
+from meshrun.layout.row_cost import RowCost, RowUse
 from meshrun.settings import Settings
 
 # Examples are shuffled and packed within windows of blocks drawn from all over the files.
@@ -65,7 +66,8 @@ def open_for_training(
 ) -> "FileData":
     make_examples = objectives.named(files.objective, lengths, vocabularies.targets, settings)
     store = training_store(files, vocabularies, settings)
-    return FileData(store, lengths, settings.seed, make_examples, files.epochs)
+    tight_rows = bool(settings.shaped_lengths)
+    return FileData(store, lengths, settings.seed, make_examples, files.epochs, tight_rows)
 
 
 def open_files(
@@ -82,6 +84,16 @@ def open_files(
     return FileData(store, lengths, settings.seed, make_examples, epochs)
 
 
+def sample(store: TokenStore | Mixture) -> Examples:
+    """Returns examples from all over the files, the same for every seed."""
+    return store.window(0, 0, 0, _window_count(store))
+
+
+def _window_count(store: TokenStore | Mixture) -> int:
+    most = max(1, store.block_count // _MIN_WINDOW_BLOCKS)
+    return min(math.ceil(store.epoch_tokens / _WINDOW_TOKENS), most)
+
+
 class FileData:
     def __init__(
         self,
@@ -90,15 +102,17 @@ class FileData:
         seed: int,
         objective: Objective | None = None,
         epochs: int | None = None,
+        tight_rows: bool = False,
     ) -> None:
         self.lengths = dict(lengths)
+        self._tight_rows = tight_rows
         self.features = packing.feature_names(lengths)
         self._store, self._seed, self._objective, self._epochs = store, seed, objective, epochs
-        most = max(1, store.block_count // _MIN_WINDOW_BLOCKS)
-        self._windows = min(math.ceil(store.epoch_tokens / _WINDOW_TOKENS), most)
+        self._windows = _window_count(store)
         # All that decides which row lies at a position.
         self._order_id = (
             f"{store.content_id[:16]} {self.lengths} {seed} {store.epoch_id} {hosts.share().count}"
+            f"{' tight' if tight_rows else ''}"
         )
         self._split = store.split.record(store.summary) if store.split else None
 
@@ -116,6 +130,21 @@ class FileData:
         for window in range(self._windows):
             packed = self._window(0, window)
             yield packed.features(0, len(packed.rows))
+
+    def row_use(self, cost: RowCost) -> RowUse:
+        """Measures how full the rows of the first window are."""
+        packed, row = self._window(0, 0), list(self.lengths.values())
+        sizes, rows = packed.sizes.astype(np.float64), len(packed.rows)
+        useful = cost.flops(sizes[:, 0], sizes[:, -1]).sum()
+        return RowUse(
+            examples=len(sizes) / rows,
+            useful_share=float(useful / (rows * cost.flops(row[0], row[-1]))),
+            target_fill=float(sizes[:, -1].sum() / (rows * row[-1])),
+        )
+
+    @property
+    def histograms(self) -> list[Any]:
+        return list(self._store.summary["histograms"])
 
     def describe(self) -> dict[str, Any]:
         sample = self._window(0, 0).features(0, 1024)
@@ -193,4 +222,4 @@ class FileData:
         if self._objective:
             examples = self._objective(examples, order, random)
             order = random.permutation(len(examples.lengths))
-        return packing.PackedRows(examples, order, self.lengths)
+        return packing.PackedRows(examples, order, self.lengths, self._tight_rows)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from meshrun.data.tight_packing import tight_fit
 from meshrun.data.token_store import Examples
 from meshrun.data.vocabulary import EOS
 
@@ -16,11 +17,15 @@ Features = dict[str, np.ndarray]
 class PackedRows:
     """Examples assigned to rows. Tokens are copied only for the rows that are asked for."""
 
-    def __init__(self, examples: Examples, order: np.ndarray, lengths: Mapping[str, int]) -> None:
+    def __init__(
+        self, examples: Examples, order: np.ndarray, lengths: Mapping[str, int], tight: bool = False
+    ) -> None:
+        """`tight` pays off in rows that are shaped so that inputs and targets fill together."""
         self._tokens, self._starts, self._lengths = examples.tokens, examples.starts, lengths
         limits = list(lengths.values())
-        self._sizes = np.minimum(examples.lengths + 1, limits)  # A cut example keeps its EOS.
-        self.rows = [order[row] for row in first_fit(self._sizes[order], limits)]
+        self.sizes = sizes_in_rows(examples, limits)
+        fit = tight_fit if tight else first_fit
+        self.rows = [order[row] for row in fit(self.sizes[order], limits)]
 
     def features(self, start: int, stop: int) -> Features:
         rows = self.rows[start:stop]
@@ -30,7 +35,7 @@ class PackedRows:
         segment = _counting_up(counts) + 1
         features = {}
         for index, (name, length) in enumerate(self._lengths.items()):
-            sizes = self._sizes[chosen, index]
+            sizes = self.sizes[chosen, index]
             position = _counting_up(sizes)
             is_text = position < np.repeat(sizes - 1, sizes)
             source = np.repeat(self._starts[chosen, index], sizes) + position
@@ -42,6 +47,11 @@ class PackedRows:
                 features[name + suffix] = np.zeros(filled.shape, np.int32)
                 features[name + suffix][filled] = values
         return features
+
+
+def sizes_in_rows(examples: Examples, limits: list[int]) -> np.ndarray:
+    """Returns each example's tokens with their EOS, which an example that is cut keeps."""
+    return np.asarray(np.minimum(examples.lengths + 1, limits))
 
 
 def first_fit(sizes: np.ndarray, limits: list[int]) -> list[list[int]]:

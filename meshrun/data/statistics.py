@@ -28,7 +28,11 @@ def percentile(histogram: Sequence[Sequence[int]], percent: float) -> int:
 
 def length_for(histogram: Sequence[Sequence[int]], percent: float) -> int:
     """A round sequence length that holds this share of the examples."""
-    return math.ceil(percentile(histogram, percent) / _LENGTH_MULTIPLE) * _LENGTH_MULTIPLE
+    return round_length(percentile(histogram, percent))
+
+
+def round_length(tokens: int) -> int:
+    return math.ceil(tokens / _LENGTH_MULTIPLE) * _LENGTH_MULTIPLE
 
 
 def of_lengths(histogram: Sequence[Sequence[int]], limit: int) -> dict[str, Any]:

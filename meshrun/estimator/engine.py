@@ -23,7 +23,7 @@ from meshrun.graph.seqio_vocabulary import for_mesh_tf
 from meshrun.job import Job, ModelSpec, plan_bindings
 from meshrun.launch.site import Site
 from meshrun.layout.plan import Plan
-from meshrun.prepare import steps, training_data, training_job
+from meshrun.prepare import row_lengths, steps, training_data, training_job
 from meshrun.prepare.configure import Config, configure
 from meshrun.prepare.machine_settings import MachineSettings, plan_request, settle_machine
 from meshrun.prepare.situation import Look
@@ -93,7 +93,7 @@ def _use_model(config: Config, site: Site, look: Look, devices: list[str]) -> No
     plan, target = Plan(mesh, 0, 1, False, 0), machine.situation.target
     job = Job("predict", config.settings, None, target, model, None, plan, False, "", False)
     settings = {"run.mesh_shape": str(mesh), "run.vocabulary": for_mesh_tf(vocabularies)}
-    with _bound(config, job, devices, settings | {training_data.LENGTHS: lengths}):
+    with _bound(config, job, devices, settings | {row_lengths.LENGTHS: lengths}):
         _call(config, site, job, devices, [], None)
 
 

@@ -26,7 +26,7 @@ def applied(graph: Any, forms: Forms, loss_alone_reads_logits: bool) -> Iterator
     rewriter, unused_logits = AttentionRewriter(forms.fused_attention), []
 
     def compute_loss(model: Any, context: Any, logits: Any, *rest: Any) -> Any:
-        loss = _loss(model, context, logits, *rest) if loss_alone_reads_logits else None
+        loss = _loss(forms, model, context, logits, *rest) if loss_alone_reads_logits else None
         if loss is None:
             return _OWN_LOSS(model, context, logits, *rest)
         unused_logits.append(logits.operation)
@@ -64,7 +64,9 @@ class SoftmaxLoss(KernelCall):
         ]
 
 
-def _loss(model: Any, context: Any, logits: Any, targets: Any, vocabulary: Any) -> Any | None:
+def _loss(
+    forms: Forms, model: Any, context: Any, logits: Any, targets: Any, vocabulary: Any
+) -> Any | None:
     """None unless the loss is Mesh-TF's, and the logits are one product with a matrix."""
     product = logits.operation
     is_product = isinstance(product, mtf.EinsumOperation) and len(product.inputs) == 2
@@ -87,6 +89,7 @@ def _loss(model: Any, context: Any, logits: Any, targets: Any, vocabulary: Any) 
         "vocabulary_first": table.shape.dims[0] == vocabulary,
         "label_smoothing": float(model.label_smoothing),
         "z_loss": float(model.z_loss),
+        "skips_padding": forms.skips_padded_logits,
     }
     loss = SoftmaxLoss(operands, options, vocabulary).results["loss"]
     return mtf.cast(loss, context.activation_dtype)  # Layers may add losses of that type.

@@ -1,10 +1,11 @@
 """Reads variables, shapes and arithmetic off a Mesh-TF graph, without lowering it."""
 
+import collections
 import dataclasses
 import functools
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from meshrun.compat import mtf, tf, tf1
@@ -43,8 +44,15 @@ class GraphSummary:
     why_plain: tuple[str, ...]
     sliced_logits: TensorSpec | None
     fused_layers: tuple[AttentionShape, ...]  # Each once.
-    flops: int  # Of matrix products alone; a loop's body counts once.
+    # Of matrix products alone, by the powers of the inputs' and the targets' length that they grow
+    # with. A loop's body counts once.
+    flops_by_power: dict[tuple[int, int], int]
+    takes_any_length: bool  # Local attention, pooling and experts divide a row into blocks.
     fingerprint: Callable[[], str | None]
+
+    @property
+    def flops(self) -> int:
+        return sum(self.flops_by_power.values())
 
     def footprint(
         self, state: tuple[TensorSpec, ...], gradients: tuple[TensorSpec, ...] = ()
@@ -91,6 +99,12 @@ def summarize_graph(computation: Computation) -> GraphSummary:
     fusable = [op for op in attention if why_plain[op.scope] is None]
     kept = [(op, "out") for op in attention]
     kept += [(op, "saved") for op in attention if op not in fusable]
+    flops = collections.Counter[tuple[int, int]]()
+    for op, count in _flops(products, kernels, operations, built.outputs):
+        flops[_powers_of_lengths(op)] += count
+    shapes = frozenset(spec_of(tensor).dims for op in operations for tensor in op.outputs)
+    lengths = {dim for dims in shapes for dim in dims if dim[0] in ("length", "experts")}
+    given = {dim for spec in computation.inputs.values() for dim in spec.dims}
     return GraphSummary(
         computation,
         variables={
@@ -104,31 +118,45 @@ def summarize_graph(computation: Computation) -> GraphSummary:
         initializers=built.initializers,
         assigned=tuple(dict.fromkeys(v.name for op in assignments for v in op.variables)),
         outputs={name: spec_of(tensor) for name, tensor in built.outputs.items()},
-        shapes=frozenset(spec_of(tensor).dims for op in operations for tensor in op.outputs),
+        shapes=shapes,
         activations=(*_activations(products), *(_in_layer(op.results[name]) for op, name in kept)),
         fusable=tuple(_in_layer(op.results["saved"]) for op in fusable),
         why_plain=tuple(filter(None, why_plain.values())),
         sliced_logits=next((op.logits for op in kernels if isinstance(op, SoftmaxLoss)), None),
         fused_layers=tuple(sorted({op.shape for op in attention if op.options["fused"]})),
-        flops=sum(map(_flops, products)) + _kernel_flops(kernels, operations, built.outputs),
+        flops_by_power=dict(flops),
+        takes_any_length=lengths <= given and len(attention) == len(why_plain),
         fingerprint=functools.partial(fingerprint, graph.operations, built.outputs, tf_graph),
     )
 
 
-def _flops(product: Any) -> int:
-    every_dim = {dim for tensor in product.inputs for dim in tensor.shape.dims}
-    return 2 * math.prod(dim.size for dim in every_dim)
-
-
-def _kernel_flops(kernels: list[Any], operations: list[Any], outputs: Tensors) -> int:
-    """XLA drops the gradient of a frozen table of logits, which is a third of the loss's work."""
+def _flops(
+    products: list[Any], kernels: list[Any], operations: list[Any], outputs: Tensors
+) -> Iterator[tuple[Any, int]]:
+    """Yields each op with its FLOPs."""
+    for product in products:
+        yield product, 2 * math.prod(dim.size for dim in _dims_of(product))
     needed = set(outputs.values())
     for operation in reversed(operations):
         if needed.intersection(operation.outputs):
             needed.update(operation.inputs)
-    losses = (op for op in kernels if isinstance(op, SoftmaxLoss))
-    idle = [op for op in losses if op.results["table"] not in needed]
-    return int(sum(op.flops for op in kernels) - sum(op.flops // 3 for op in idle))
+    for kernel in kernels:
+        # XLA drops the gradient of a frozen table of logits, which is a third of the loss's work.
+        is_frozen = isinstance(kernel, SoftmaxLoss) and kernel.results["table"] not in needed
+        yield kernel, int(kernel.flops - (kernel.flops // 3 if is_frozen else 0))
+
+
+def _powers_of_lengths(operation: Any) -> tuple[int, int]:
+    """Returns how many of an op's dimensions run over the inputs, and over the targets."""
+    names = {dim.name for dim in _dims_of(operation)}
+    queries, keys = int("length" in names), int("memory_length" in names)
+    if re.search(r"(^|/)encoder/", operation.name):
+        return queries + keys, 0
+    return (keys, queries) if "EncDecAttention" in operation.name else (0, queries + keys)
+
+
+def _dims_of(operation: Any) -> set[Any]:
+    return {dim for tensor in operation.inputs for dim in tensor.shape.dims}
 
 
 def _activations(products: list[Any]) -> tuple[tuple[str, TensorSpec], ...]:

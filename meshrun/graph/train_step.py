@@ -26,6 +26,7 @@ class StepFunction:
     """Composes Mesh-TF's gradients and update into one jax function, ready to be exported."""
 
     def __init__(self, training: TrainingGraphs, request: ProgramRequest, mesh: DeviceMesh) -> None:
+        training = dataclasses.replace(training, forms=request.forms)
         self._request = request
         self.mesh = mesh
         layout, microbatches = request.mesh, request.microbatches
@@ -68,7 +69,7 @@ class StepFunction:
             training.model, mesh=self._loop_mesh.layout, recompute=request.recompute
         )
         parts = request.microbatches * self.copies
-        training = dataclasses.replace(training, model=model, forms=request.forms)
+        training = dataclasses.replace(training, model=model)
         return summarize_graph(training.gradients(request.rows // parts, parts))
 
     def _replicas_interact(self) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 from meshrun.checkpoints import adapters
 from meshrun.compat import mtf, tf, tf1
 from meshrun.errors import UsageError
-from meshrun.graph import lora, rewrites
+from meshrun.graph import adafactor, lora, rewrites
 from meshrun.graph.graph import Computation, Tensors, shape_of
 from meshrun.graph.model import Model, feature_specs, loss_maker
 from meshrun.graph.summary import GraphSummary
@@ -83,7 +83,15 @@ class TrainingGraphs:
             rate = self.learning_rate
             if callable(rate):
                 rate = rate(tf1.train.get_global_step())
-            self.optimizer(learning_rate=rate).apply_grads(list(summed.values()), variables)
+            optimizer, pairs = (
+                self.optimizer(learning_rate=rate),
+                (list(summed.values()), variables),
+            )
+            if self.forms.rewrites and all(adafactor.covers(optimizer, v) for v in variables):
+                for gradient, variable in zip(*pairs, strict=True):
+                    adafactor.apply(optimizer, gradient, variable)
+            else:
+                optimizer.apply_grads(*pairs)
             if rate is None:  # Adafactor then follows a schedule of its own.
                 return {}
             return {"learning_rate": mtf.import_tf_tensor(mesh, tf.cast(rate, tf.float32), [])}

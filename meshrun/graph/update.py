@@ -6,8 +6,9 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from meshrun.compat import mtf, tf
+from meshrun.compat import tf
 from meshrun.errors import blame_input
+from meshrun.graph import adafactor
 from meshrun.graph.graph import Tensors
 from meshrun.graph.optimizers import AdamW
 from meshrun.graph.summary import BUILD_FAILED, GraphSummary, summarize_graph
@@ -87,19 +88,19 @@ def _goes_by_shape_alone(training: TrainingGraphs) -> bool:
     """True for AdamW, and for Mesh-TF's Adafactor unless it is to treat variables by name."""
     with tf.Graph().as_default(), blame_input(BUILD_FAILED):
         optimizer = training.optimizer(learning_rate=1.0)
-    if isinstance(optimizer, AdamW):
-        return True
-    is_adafactor = type(optimizer).apply_grad is mtf.optimize.AdafactorOptimizer.apply_grad
-    is_plain = type(optimizer).__module__ == mtf.optimize.__name__
-    return is_adafactor and is_plain and not optimizer._exclude_from_parameter_scale
+    return isinstance(optimizer, AdamW) or adafactor.is_mesh_tfs_own(optimizer)
+
+
+def one_row_gradients(training: TrainingGraphs, rewrites: bool) -> GraphSummary:
+    training = dataclasses.replace(training, outer_batch=1, forms=Forms(rewrites))
+    return summarize_graph(training.gradients(microbatch_size=1, microbatches=1))
 
 
 def smallest_graphs(
     training: TrainingGraphs, rewrites: bool
 ) -> tuple[Footprint, GraphSummary, Update]:
     """What the planner needs, with the gradients and the update of one sequence on one device."""
-    training = dataclasses.replace(training, outer_batch=1, forms=Forms(rewrites))
-    gradients = summarize_graph(training.gradients(microbatch_size=1, microbatches=1))
+    gradients = one_row_gradients(training, rewrites)
     update = Update(training, gradients)
     state = [TensorSpec(v.dims, v.dtype) for v in (update.variables | gradients.variables).values()]
     summed = tuple(gradient_specs(gradients).values())

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from meshrun.kernels import cached_attention, elementwise, loss, plain_attention
+from meshrun.kernels import adafactor, cached_attention, elementwise, loss, plain_attention
 from meshrun.kernels.plain_attention import Operands
 from meshrun.xla.device_mesh import DeviceMesh
 
@@ -129,11 +129,14 @@ def decoding_attention(mesh: DeviceMesh, arrays: Arrays) -> Arrays:
     )
 
 
-def softmax_loss(mesh: DeviceMesh, arrays: Arrays, **options: Any) -> Arrays:
+def softmax_loss(
+    mesh: DeviceMesh, arrays: Arrays, *, skips_padding: bool, **options: Any
+) -> Arrays:
     """The loss, and under their own names the gradients of `hidden` and `table`."""
     hidden, replicas = arrays["hidden"], mesh.layout.parts("batch")
     tokens = math.prod(hidden.shape[:-1]) // replicas
-    total, d_hidden, d_table = loss.loss_and_gradients(
+    form = loss.of_real_tokens if skips_padding else loss.loss_and_gradients
+    total, d_hidden, d_table = form(
         _lay_out(mesh, hidden.reshape(replicas, tokens, -1), "batch"),
         arrays["table"],
         arrays["targets"].reshape(replicas, tokens),
@@ -161,6 +164,11 @@ def gated_gelu(_mesh: DeviceMesh, arrays: Arrays) -> Arrays:
 def gated_gelu_gradients(mesh: DeviceMesh, arrays: Arrays) -> Arrays:
     d_x, d_gate = elementwise.gated_gelu_gradients(**_afresh(mesh, arrays))
     return {"x": d_x, "gate": d_gate}
+
+
+def adafactor_update(mesh: DeviceMesh, arrays: Arrays, **options: Any) -> Arrays:
+    found = adafactor.update(**arrays, **options, sums_as_products=mesh.platform == "cpu")
+    return dict(zip(("change", "by_row", "by_column"), found, strict=True))
 
 
 def _afresh(mesh: DeviceMesh, arrays: Arrays) -> Arrays:
@@ -193,7 +201,7 @@ def _lay_out(mesh: DeviceMesh, value: Any, *names: str) -> Any:
 BY_NAME: dict[str, Callable[..., Arrays]] = {
     function.__name__: function
     for function in (
-        *(attention, attention_gradients, decoding_attention, softmax_loss),
+        *(attention, attention_gradients, decoding_attention, softmax_loss, adafactor_update),
         *(rms_norm, rms_norm_gradients, gated_gelu, gated_gelu_gradients),
     )
 }

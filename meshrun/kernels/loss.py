@@ -4,6 +4,7 @@ The loss is a sum over tokens, so each slice's gradients can be taken as soon as
 known. The logits are then neither kept nor computed twice.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,35 @@ import jax
 import jax.numpy as jnp
 
 from meshrun.layout.memory import loss_slices
+
+_PARTS = 4  # Of the tokens, that `of_real_tokens` can leave out. Each is compiled.
+
+
+def of_real_tokens(
+    hidden: Any, table: Any, targets: Any, weights: Any, **options: Any
+) -> tuple[Any, Any, Any]:
+    """Returns what `loss_and_gradients` does, and computes few logits for padding.
+
+    Shapes are fixed, so the real tokens are moved to the front, and the step picks the smallest of
+    a few sizes that holds them all.
+    """
+    tokens, is_real = hidden.shape[1], weights != 0
+    order = jnp.argsort(~is_real, axis=1, stable=True)
+    place = jnp.argsort(order, axis=1)
+
+    def taken(values: Any, indices: Any) -> Any:
+        return jax.vmap(lambda row, chosen: row[chosen])(values, indices)
+
+    def of_first(count: int) -> tuple[Any, Any, Any]:
+        first, *rest = (taken(values, order[:, :count]) for values in (hidden, targets, weights))
+        loss, d_first, d_table = loss_and_gradients(first, table, *rest, **options)
+        d_hidden = taken(d_first, jnp.minimum(place, count - 1))
+        return loss, jnp.where(is_real[..., None], d_hidden, 0), d_table
+
+    counts = sorted({-(-tokens * part // _PARTS) for part in range(1, _PARTS + 1)})
+    too_small = jnp.sum(jnp.array(counts) < is_real.sum(axis=1).max())
+    branches = [functools.partial(of_first, count) for count in counts]
+    return jax.lax.switch(too_small, branches)  # type: ignore[no-any-return]
 
 
 def loss_and_gradients(

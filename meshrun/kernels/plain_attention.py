@@ -31,7 +31,7 @@ class Gradients(NamedTuple):
 
 def forward(x: Operands, causal: bool) -> tuple[Any, Any]:
     """The result, and the weights, [batch, heads, length, memory], for `backward`."""
-    scores = _product("blhd,bmhd->bhlm", x.q, x.k)
+    scores = _product(_by_head(x.q), _by_head(x.k), (3, 3), jnp.float32)
     bias = relative_bias.hiding_the_future(x.bias, x.q, x.k) if causal else x.bias
     if bias is not None:
         scores += relative_bias.diagonals(bias, x.q.shape[1])
@@ -40,33 +40,42 @@ def forward(x: Operands, causal: bool) -> tuple[Any, Any]:
     powers = jnp.exp(scores - scores.max(axis=-1, keepdims=True, initial=LOWEST_SCORE))
     # The largest power is 1, unless no key is visible.
     weights = (powers * (1 / jnp.maximum(powers.sum(axis=-1, keepdims=True), 1))).astype(x.v.dtype)
-    return jnp.einsum("bhlm,bmhd->blhd", weights, _dropped(x.v, x.keep)), weights
+    return _by_head(_product(weights, _dropped(_by_head(x.v), x.keep), (3, 2))), weights
 
 
 def backward(x: Operands, out: Any, weights: Any, d_out: Any, causal: bool) -> Gradients:
     del causal  # The weights are zero wherever a key was hidden.
-    d_weights = _product("blhd,bmhd->bhlm", d_out, _dropped(x.v, x.keep))
-    deltas = jnp.sum(out.astype(jnp.float32) * d_out, axis=-1).swapaxes(1, 2)
+    q, k, v, out, d_out = map(_by_head, (x.q, x.k, x.v, out, d_out))
+    d_weights = _product(d_out, _dropped(v, x.keep), (3, 3), jnp.float32)
+    deltas = jnp.sum(out.astype(jnp.float32) * d_out, axis=-1)
     d_scores = (weights * (d_weights - deltas[..., None])).astype(x.q.dtype)
     d_bias = None
     if x.bias is not None:
         # As a product, since a CPU is slow to sum over a leading dimension.
-        summed = _product("b,bhlm->hlm", jnp.ones(len(d_scores), d_scores.dtype), d_scores)
+        ones = jnp.ones(len(d_scores), d_scores.dtype)
+        summed = jnp.einsum("b,bhlm->hlm", ones, d_scores, preferred_element_type=jnp.float32)
         spread = jax.vjp(
             lambda bias: relative_bias.diagonals(bias, x.q.shape[1]), x.bias.astype(jnp.float32)
         )[1]
         d_bias = spread(summed)[0].astype(x.bias.dtype)
     return Gradients(
-        jnp.einsum("bhlm,bmhd->blhd", d_scores, x.k),
-        jnp.einsum("bhlm,blhd->bmhd", d_scores, x.q),
-        _dropped(jnp.einsum("bhlm,blhd->bmhd", weights, d_out), x.keep),
+        _by_head(_product(d_scores, k, (3, 2))),
+        _by_head(_product(d_scores, q, (2, 2))),
+        _by_head(_dropped(_product(weights, d_out, (2, 2)), x.keep)),
         d_bias,
     )
 
 
-def _product(equation: str, left: Any, right: Any) -> Any:
-    return jnp.einsum(equation, left, right, preferred_element_type=jnp.float32)
+def _by_head(x: Any) -> Any:
+    """Swaps positions and heads. That moves whole vectors, where `einsum` would move numbers."""
+    return x.swapaxes(1, 2)
 
 
-def _dropped(v: Any, keep: Any | None) -> Any:
-    return v if keep is None else v * keep.swapaxes(1, 2)[..., None]
+def _product(left: Any, right: Any, summed: tuple[int, int], dtype: Any = None) -> Any:
+    """Multiplies the matrices of each row and head, summing over one axis of each."""
+    axes = ((summed[:1], summed[1:]), ((0, 1), (0, 1)))
+    return jax.lax.dot_general(left, right, axes, preferred_element_type=dtype)
+
+
+def _dropped(by_head: Any, keep: Any | None) -> Any:
+    return by_head if keep is None else by_head * keep[..., None]

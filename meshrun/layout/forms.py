@@ -2,14 +2,19 @@
 
 import dataclasses
 
+from meshrun.layout.tensors import Footprint
+
 FUSED_HEAD_SIZES = (16, 32, 64, 128)
 FUSED_DTYPES = ("bfloat16", "float32")
+_SPARSE_TARGETS = 0.7  # The loss skips whole quarters of its tokens.
+_FLOPS_WORTH_SKIPPING = 1e8  # In a row.
 
 
 @dataclasses.dataclass(frozen=True)
 class Forms:
     rewrites: bool = False  # Of attention, the loss, norms and GELU.
     fused_attention: bool = False  # In the layers that the kernels cover.
+    skips_padded_logits: bool = False
 
 
 MESH_TFS_OWN = Forms()  # Also what a job that names no forms holds.
@@ -34,3 +39,11 @@ def choose_forms(attention: str, rewrites: bool, platform: str, has_bfloat16: bo
         return Forms(rewrites)
     is_ampere_or_later = platform == "gpu" and has_bfloat16
     return Forms(True, is_ampere_or_later or (attention == "fused" and platform == "cpu"))
+
+
+def pays_to_skip_padding(footprint: Footprint, target_fill: float) -> bool:
+    """Whether the loss should gather the real targets first, which full rows would only slow."""
+    logits = footprint.sliced_logits
+    if logits is None or target_fill > _SPARSE_TARGETS:
+        return False
+    return 6 * logits.size * footprint.d_model * (1 - target_fill) >= _FLOPS_WORTH_SKIPPING

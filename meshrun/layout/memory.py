@@ -63,7 +63,7 @@ def _sliced_loss_bytes(footprint: Footprint, mesh: MeshLayout, rows: int) -> int
     if (logits := footprint.sliced_logits) is None:
         return 0
     sizes = dict(logits.dims)
-    d_model = max(size for dims in footprint.shapes for name, size in dims if name == "d_model")
+    d_model = footprint.d_model
     tokens = rows * sizes["length"]
     per_id = 2 * logits.item_bytes * tokens // loss_slices(tokens, d_model) + 4 * d_model
     return per_id * sizes["vocab"] // mesh.parts("vocab")

@@ -157,7 +157,8 @@ def _candidates(request: PlanRequest, footprint: Footprint) -> Iterator[Plan]:
         )
 
     is_training = bool(footprint.gradients)
-    forms = request.forms if footprint.fusable else Forms(request.forms.rewrites)
+    is_fused = request.forms.fused_attention and bool(footprint.fusable)
+    forms = dataclasses.replace(request.forms, fused_attention=is_fused)
     for shard_state, recompute, mesh in itertools.product(
         choices(request.shard_state, True),
         choices(request.recompute, is_training and not footprint.has_experts),

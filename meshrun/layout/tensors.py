@@ -53,3 +53,7 @@ class Footprint:
     @property
     def has_experts(self) -> bool:
         return any(name == "experts" for dims in self.shapes for name, _ in dims)
+
+    @property
+    def d_model(self) -> int:
+        return max(size for dims in self.shapes for name, size in dims if name == "d_model")

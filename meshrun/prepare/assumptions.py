@@ -8,7 +8,7 @@ from meshrun.data import packing
 from meshrun.data.vocabulary import Bytes, Vocabularies
 from meshrun.errors import UsageError
 from meshrun.graph import tasks
-from meshrun.prepare import training_data
+from meshrun.prepare import row_lengths, training_data
 from meshrun.prepare.configure import Config
 from meshrun.prepare.training_data import Data
 from meshrun.prepare.vocabulary_choice import choose_vocabularies
@@ -16,7 +16,7 @@ from meshrun.prepare.vocabulary_choice import choose_vocabularies
 _T5_VOCABULARY_SIZE = 32100
 
 
-def assumed_data(config: Config, weights: Weights | None) -> Data:
+def assumed_data(config: Config, weights: Weights | None, context: row_lengths.Context) -> Data:
     bindings = config.bindings
     name = bindings.peek("mesh_train_dataset_fn.mixture_or_task_name")
     is_task = bindings.refers_to(training_data.DATASET_FN, mesh_transformer.mesh_train_dataset_fn)
@@ -35,7 +35,7 @@ def assumed_data(config: Config, weights: Weights | None) -> Data:
         )
         return _shapes_alone(config, Vocabularies.shared(stand_in), is_task)
     if training_data.shapes_depend_on_files(config):
-        return training_data.settle_data(config, vocabularies)
+        return training_data.settle_data(config, vocabularies, context)
     return _shapes_alone(config, vocabularies, is_task)
 
 

@@ -9,7 +9,7 @@ from meshrun.checkpoints import locate, selection, stores
 from meshrun.checkpoints.directory import ModelDirectory
 from meshrun.checkpoints.weights import Weights
 from meshrun.config.run_config import is_count
-from meshrun.data import packing
+from meshrun.data import packing, statistics
 from meshrun.data.vocabulary import Vocabularies
 from meshrun.errors import UsageError, blame_input
 from meshrun.graph import decoding, inference
@@ -22,8 +22,9 @@ from meshrun.layout.plan import make_plan
 from meshrun.prepare import training_data
 from meshrun.prepare.configure import DECODER, SAMPLER, Config
 from meshrun.prepare.machine_settings import Machine, plan_request, settle_machine
+from meshrun.prepare.row_lengths import LENGTHS
 from meshrun.prepare.situation import Look
-from meshrun.prepare.training_data import DEFAULT_LENGTH, LENGTHS
+from meshrun.prepare.training_data import DEFAULT_LENGTH
 from meshrun.prepare.vocabulary_choice import choose_vocabularies
 
 _DEFAULT_BATCH = ("sequences_per_replica", 32)
@@ -172,7 +173,9 @@ def limits_after_training(
         return lengths, lengths["targets"]
     longest = max(lengths.values())
     if were_fitted:  # They fitted one file, and are no limit of the model's.
-        return dict.fromkeys(lengths, max(longest, DEFAULT_LENGTH)), longest
+        return dict.fromkeys(lengths, max(longest, DEFAULT_LENGTH)), statistics.round_length(
+            longest
+        )
     return {"inputs": lengths["inputs"], "targets": longest}, longest
 
 

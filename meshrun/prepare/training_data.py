@@ -5,11 +5,10 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from meshrun import console, hosts, settings, storage
+from meshrun import console, hosts, storage
 from meshrun.compat import mesh_transformer, tf
-from meshrun.config.origin import Source
 from meshrun.config.statements import leaves
-from meshrun.data import file_data, hold_out, mixture, objectives, statistics, text_lines
+from meshrun.data import file_data, hold_out, mixture, objectives, row_shapes, text_lines
 from meshrun.data.batches import TrainingData
 from meshrun.data.vocabulary import Vocabularies
 from meshrun.errors import UsageError
@@ -17,12 +16,12 @@ from meshrun.graph import seqio_vocabulary, tasks
 from meshrun.graph.function_data import FunctionData
 from meshrun.graph.model import FEATURES
 from meshrun.job import TRAIN_FILE, TrainFiles
+from meshrun.prepare import row_lengths
 from meshrun.prepare.configure import Config
+from meshrun.prepare.row_lengths import LENGTHS
 
 DATASET_FN = "run.train_dataset_fn"
-LENGTHS = "run.sequence_length"
-FITTED = settings.PREFIX + "fitted_lengths"
-DEFAULT_LENGTH = 512
+DEFAULT_LENGTH = row_shapes.USUAL_LIMIT
 _TASK_NAME = "mesh_train_dataset_fn.mixture_or_task_name"
 
 
@@ -34,6 +33,7 @@ class Data:
     opened: TrainingData | None  # None for a plan that does without the data.
     files: TrainFiles | None
     resolved: Mapping[str, Any]  # What the saved config must say to find the same rows.
+    rows: row_lengths.Rows | None = None  # Of files.
 
 
 def training_task(config: Config) -> Any:
@@ -81,7 +81,7 @@ def training_lengths(config: Config) -> dict[str, int]:
 def shapes_depend_on_files(config: Config) -> bool:
     """Whether files that are at hand decide the lengths or the number of steps."""
     patterns = config.bindings.peek(TRAIN_FILE) if _reads_files(config) else None
-    if not patterns or not (_lengths_are_unchosen(config) or config.settings.epochs):
+    if not patterns or not (row_lengths.are_unchosen(config) or config.settings.epochs):
         return False
     with contextlib.suppress(UsageError):
         return bool(text_lines.expand(list(leaves(patterns))))
@@ -98,7 +98,12 @@ def epochs(config: Config) -> int | None:
     )
 
 
-def settle_data(config: Config, vocabularies: Vocabularies, follows_noise: bool = True) -> Data:
+def settle_data(
+    config: Config,
+    vocabularies: Vocabularies,
+    context: row_lengths.Context,
+    follows_noise: bool = True,
+) -> Data:
     """Without `follows_noise`, span corruption keeps a target length that nobody chose."""
     if config.values.function(DATASET_FN) is None:
         raise UsageError(
@@ -107,7 +112,7 @@ def settle_data(config: Config, vocabularies: Vocabularies, follows_noise: bool 
         )
     lengths = training_lengths(config)
     if _reads_files(config):
-        return _files(config, vocabularies, lengths, follows_noise)
+        return _files(config, vocabularies, lengths, context, follows_noise)
     if epochs(config):
         raise UsageError("--epochs counts passes over a --train_file. For this data, use --steps.")
     _refuse_settings_for_files(config)
@@ -172,19 +177,11 @@ def function_data(
 
 def with_noises_targets(config: Config, lengths: dict[str, int]) -> dict[str, int]:
     """Span corruption settles the length of its targets, unless the user has."""
-    if config.request.lengths[1] or not _lengths_are_unchosen(config):
+    if config.request.lengths[1] or not row_lengths.are_unchosen(config):
         return lengths
     noise = (config.settings.noise_density, config.settings.mean_noise_span_length)
     inputs = lengths.get("inputs", lengths["targets"])
     return {"inputs": inputs, "targets": objectives.span_corruption_lengths(inputs, *noise)[1]}
-
-
-def _lengths_are_unchosen(config: Config) -> bool:
-    """They are Mesh-TF's default, or were chosen for the run that made the pretrained model."""
-    source = config.bindings.origin(LENGTHS).source
-    return source == Source.DEFAULT or (
-        source == Source.SAVED and config.starts_from_pretrained_config
-    )
 
 
 def _reads_files(config: Config) -> bool:
@@ -221,7 +218,11 @@ def _refuse_settings_for_files(config: Config) -> None:
 
 
 def _files(
-    config: Config, vocabularies: Vocabularies, bound: dict[str, int], follows_noise: bool
+    config: Config,
+    vocabularies: Vocabularies,
+    bound: dict[str, int],
+    context: row_lengths.Context,
+    follows_noise: bool,
 ) -> Data:
     config.values.use_settings("files", "mixing")
     sources = [list(map(storage.absolute, text_lines.expand(one))) for one in _patterns(config)]
@@ -234,27 +235,22 @@ def _files(
     sizes = tuple(map(len, sources)) if is_mixed else ()
     files = TrainFiles(tuple(paths), text_lines.content_id(paths), objective, epochs(config), sizes)
     resolved: dict[str, Any] = {TRAIN_FILE: files.binding}
-    with contextlib.closing(
-        file_data.training_store(files, vocabularies, config.settings)
-    ) as store:
-        histograms = store.summary["histograms"]
     if objective == "span_corruption" and follows_noise:
         bound = with_noises_targets(config, bound)
     features = ("targets",) if objective == "lm" else ("inputs", "targets")
-    lengths = {name: bound.get(name, bound["targets"]) for name in features}
-    if model_type == "aligned":
-        _require_aligned(histograms, paths)
-    elif objective == "pairs" and _lengths_are_unchosen(config):
-        fitted = _fitted(config, histograms, lengths)
-        if fitted != lengths:
-            console.detail(f"No sequence lengths were chosen; using {fitted}, which fit the data.")
-            resolved[FITTED] = True
-            bound = lengths = fitted
-    data = file_data.open_for_training(files, lengths, vocabularies, config.settings)
+    rows = row_lengths.Rows({name: bound.get(name, bound["targets"]) for name in features})
+    with contextlib.closing(
+        file_data.training_store(files, vocabularies, config.settings)
+    ) as store:
+        if model_type == "aligned":
+            _require_aligned(store.summary["histograms"], paths)
+        elif objective == "pairs":
+            rows = row_lengths.settle(config, store, rows.lengths, vocabularies, context)
+    resolved |= rows.bindings if rows.are_fitted else changed_lengths(config, bound)
+    settings = rows.applied_to(config.settings)
+    data = file_data.open_for_training(files, rows.lengths, vocabularies, settings)
     config.scope.callback(data.close)
-    return Data(
-        vocabularies, data.features, lengths, data, files, resolved | changed_lengths(config, bound)
-    )
+    return Data(vocabularies, data.features, rows.lengths, data, files, resolved, rows)
 
 
 def _patterns(config: Config) -> list[Any]:
@@ -271,15 +267,6 @@ def _patterns(config: Config) -> list[Any]:
     if not patterns:
         raise UsageError(f"{TRAIN_FILE} has no value. Bind it, or use --train_file.")
     return [patterns] if isinstance(patterns, str) else list(patterns)
-
-
-def _fitted(config: Config, histograms: list[Any], unchosen: dict[str, int]) -> dict[str, int]:
-    """Rows need be no longer than the longest example."""
-    lengths = {}
-    for name, histogram, flag in zip(unchosen, histograms, config.request.lengths, strict=True):
-        rounded = max(hosts.gather(statistics.length_for(histogram, 100)))
-        lengths[name] = flag or min(rounded, max(unchosen[name], DEFAULT_LENGTH))
-    return lengths
 
 
 def _require_aligned(histograms: list[Any], paths: list[str]) -> None:

@@ -1,6 +1,7 @@
 """Puts the stages of preparing together, for a training job."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -10,12 +11,15 @@ from meshrun.checkpoints.directory import ModelDirectory
 from meshrun.checkpoints.resume import ResumePoint
 from meshrun.compat import tf, tf1
 from meshrun.config.origin import CHOSEN
+from meshrun.data import packing, statistics
+from meshrun.data.file_data import FileData
+from meshrun.data.vocabulary import Vocabularies
 from meshrun.errors import UsageError, blame_input
 from meshrun.graph import initializers
 from meshrun.graph.model import Model
 from meshrun.graph.summary import GraphSummary
 from meshrun.graph.training import TrainingGraphs, gradient_specs
-from meshrun.graph.update import Update, smallest_graphs
+from meshrun.graph.update import Update, one_row_gradients, smallest_graphs
 from meshrun.job import (
     InferenceSpec,
     Initializer,
@@ -25,11 +29,15 @@ from meshrun.job import (
     TrainingSpec,
     plan_bindings,
 )
+from meshrun.layout.forms import pays_to_skip_padding
 from meshrun.layout.plan import Plan, make_plan
+from meshrun.layout.precision import Precision
+from meshrun.layout.row_cost import RowCost, RowUse
 from meshrun.prepare import (
     assumptions,
     inference_job,
     recipe,
+    row_lengths,
     same_model,
     steps,
     training_data,
@@ -58,14 +66,17 @@ def prepare_training(config: Config, look: Look) -> tuple[Job, Data]:
     with observations.recording(None):
         weights = _directory(config).checkpoint(resumed.step) if resumed else initial
     weights = locate.owner_of_config(weights)
+    cost_of = functools.partial(_cost_of_free_rows, config, machine.precision)
+    context = row_lengths.Context(machine.situation.target.platform, cost_of, saved_text)
     if config.request.needs_weights:
         vocabularies = choose_vocabularies(config, training_data.training_task(config), weights)
-        data = training_data.settle_data(config, vocabularies, follows_noise=begun_by is not None)
+        data = training_data.settle_data(
+            config, vocabularies, context, follows_noise=begun_by is not None
+        )
     else:
-        data = assumptions.assumed_data(config, weights)
+        data = assumptions.assumed_data(config, weights, context)
 
-    sizes = (data.vocabularies.inputs.size, data.vocabularies.targets.size)
-    model = ModelSpec(values.model_type, *sizes, machine.precision)
+    model = _model_spec(config, data.vocabularies, machine.precision)
     graphs = training_graphs(config, model, data.features, data.lengths)
     rewrites = training_forms(config, machine.situation.target).rewrites
     footprint, gradients, update = smallest_graphs(graphs, rewrites)
@@ -73,9 +84,15 @@ def prepare_training(config: Config, look: Look) -> tuple[Job, Data]:
     request = plan_request(
         config, machine, steps.kept_batch(batch, resumed), data.lengths, graphs.outer_batch
     )
+    row_use = _row_use(data, model, gradients)
+    if row_use and pays_to_skip_padding(footprint, row_use.target_fill):
+        request = dataclasses.replace(
+            request, forms=dataclasses.replace(request.forms, skips_padded_logits=True)
+        )
     plan = make_plan(request, footprint)
     _check_divides_over_hosts(plan, graphs)
 
+    settings = data.rows.applied_to(config.settings) if data.rows else config.settings
     first = steps.beginning(config, graphs.model, (gradients, update), initial, resumed, saved_text)
     if config.settings.lora_rank:
         first = _for_adapters(config, first, gradients, resumed)
@@ -90,7 +107,8 @@ def prepare_training(config: Config, look: Look) -> tuple[Job, Data]:
     resolved = found | plan_bindings(plan, data.lengths)
     resolved |= {"run.mode": "train", "run.train_steps": last}
     resolved["get_variable_dtype.master_dtype"] = model.precision.stored
-    text = config.as_text(resolved, [] if training_data.epochs(config) else ["meshrun/epochs"])
+    omitted = [row_lengths.SHAPED, *([] if training_data.epochs(config) else ["meshrun/epochs"])]
+    text = config.as_text(resolved, omitted)
     if resumed and config.request.needs_weights:
         with observations.recording(None):
             same_model.check_same_model(_directory(config), graphs.model, data.lengths, text)
@@ -120,16 +138,16 @@ def prepare_training(config: Config, look: Look) -> tuple[Job, Data]:
         keep_checkpoints=values.count("run.keep_checkpoint_max", None, least=0),
         steps_ahead=_steps_ahead(config),
         model_info_file=values.text("tpu_estimator_model_fn.model_info_file"),
-        validation=_validation(config, model, data.lengths),
+        validation=_validation(config, model, data.lengths, settings.shaped_lengths),
         origins=_origins(config, found),
+        row_use=row_use,
     )
     for name in config.bindings.unwritable():
         console.notice(f"{name} is a Python object, which the saved config cannot hold.")
     eval_files = tuple(map(storage.absolute, config.settings.eval_file))
-    fitted = config.settings.fitted_lengths or training_data.FITTED in data.resolved
     job = Job(
         "train",
-        dataclasses.replace(config.settings, eval_file=eval_files, fitted_lengths=fitted),
+        dataclasses.replace(settings, eval_file=eval_files),
         machine.mesh_devices,
         machine.situation.target,
         model,
@@ -168,6 +186,30 @@ def training_graphs(
         ensemble_inputs=values.count("run.ensemble_inputs", None),
         settings=config.settings,
     )
+
+
+def _model_spec(config: Config, vocabularies: Vocabularies, precision: Precision) -> ModelSpec:
+    sizes = (vocabularies.inputs.size, vocabularies.targets.size)
+    return ModelSpec(config.values.model_type, *sizes, precision)
+
+
+def _cost_of_free_rows(
+    config: Config, precision: Precision, vocabularies: Vocabularies, lengths: dict[str, int]
+) -> RowCost | None:
+    """Returns what a row costs, or None where the batch or the layers may need round lengths."""
+    model = _model_spec(config, vocabularies, precision)
+    if steps.asked_batch(config)[0].startswith("tokens") or not model.has_encoder:
+        return None
+    graphs = training_graphs(config, model, packing.feature_names(lengths), lengths)
+    gradients = one_row_gradients(graphs, rewrites=True)
+    return RowCost.of(gradients.flops_by_power, lengths) if gradients.takes_any_length else None
+
+
+def _row_use(data: Data, model: ModelSpec, gradients: GraphSummary) -> RowUse | None:
+    if not (isinstance(data.opened, FileData) and model.has_encoder) or data.opened.is_text:
+        return None
+    cost = RowCost.of(gradients.flops_by_power, data.lengths)
+    return RowUse(**hosts.from_first(vars(data.opened.row_use(cost))))
 
 
 def _for_adapters(
@@ -269,18 +311,22 @@ def _steps_ahead(config: Config) -> int | None:
     return None if config.bindings.origin(name).is_inherited else bound
 
 
-def _validation(config: Config, model: ModelSpec, lengths: dict[str, int]) -> InferenceSpec | None:
+def _validation(
+    config: Config, model: ModelSpec, lengths: dict[str, int], shaped: tuple[str, ...]
+) -> InferenceSpec | None:
     if not config.settings.validates:
         return None
     config.values.use_settings("validation", "files")
-    lengths = {"inputs": lengths["targets"], **lengths}
+    # Shaped rows just hold the training data, and other examples may be a little longer.
+    roomy = {name: statistics.round_length(lengths[name]) for name in shaped}
+    lengths = {"inputs": lengths["targets"], **lengths, **roomy}
     return inference_job.inference_spec(config, model, lengths, lengths["targets"])
 
 
 def _origins(config: Config, found: Mapping[str, Any]) -> tuple[dict[str, str], ...]:
     rows = {str(key): (binding.value, binding.origin) for key, binding in config.bindings.items()}
     for name, value in found.items():
-        is_only_respelled = name in rows and name != training_data.LENGTHS
+        is_only_respelled = name in rows and name != row_lengths.LENGTHS
         rows[name] = (value, rows[name][1] if is_only_respelled else CHOSEN)
     return tuple(
         {

@@ -16,7 +16,8 @@ from meshrun.telemetry import costly_ops, placement
 # meshrun sets these for itself, or the summary shows them already.
 _BOOKKEEPING = (
     r"get_variable_dtype\.(master|slice)_dtype|run\.(mode|model_dir|mesh_devices|autostack)"
-    r"|meshrun/fitted_lengths|adafactor_decay_rate_pow\.offset|serialize_num_microbatches\.\w+"
+    r"|meshrun/(fitted|shaped)_lengths|adafactor_decay_rate_pow\.offset"
+    r"|serialize_num_microbatches\.\w+"
 )
 _FILE = "report.html"
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from meshrun import console, hosts, saved_config
 from meshrun.checkpoints import adapters
 from meshrun.job import Job, TrainingSpec
+from meshrun.layout.row_cost import RowUse
 from meshrun.layout.tensors import Footprint
 from meshrun.settings import Settings
 
@@ -46,9 +47,17 @@ def training_rows(job: Job) -> dict[str, str]:
         f"{training.trained_count} of {len(training.weights)} variables are trained",
         "batch": f"{job.plan.batch_size} sequences ({in_words(training.lengths)}) "
         f"in {microbatches}",
+        **_examples_row(job.plan.batch_size * training.rows_per_sequence, training.row_use),
         **_adapters_row(job.settings, training),
         "optimizer": _recipe(job),
     } | _attention_row(job, training.footprint)
+
+
+def _examples_row(rows: int, use: RowUse | None) -> dict[str, str]:
+    if use is None:
+        return {}
+    examples = console.counted(round(rows * use.examples), "example")
+    return {"rows": f"about {examples} a step; {use.useful_share:.0%} of the FLOPs on real tokens"}
 
 
 def _adapters_row(settings: Settings, training: TrainingSpec) -> dict[str, str]:

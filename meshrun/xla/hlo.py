@@ -9,8 +9,10 @@ _COMPUTATION = re.compile(r"^(ENTRY )?%?([\w.-]+) [^\n]*\{\n(.*?)^\}", re.DOTALL
 _INSTRUCTION = re.compile(r"\s*(?:ROOT )?%?([\w.-]+) = (.*?) ([a-z][\w-]*)\((.*?)\)(.*)")
 _ARRAY = re.compile(r"\b(pred|[a-z]+\d+)\[([\d,]*)\]")
 _CALLED = re.compile(r"\b(?:body|calls|to_apply)=%?([\w.-]+)")
+# Of a conditional's branches the last, which in a step is the costliest.
+_LAST_BRANCH = re.compile(r"branch_computations=\{[^}]*?%?([\w.-]+)\}")
 _TRIP_COUNT = re.compile(r'known_trip_count":\{"n":"(\d+)"')
-_ENCLOSING = ("while", "call", "async-start")
+_ENCLOSING = ("while", "call", "conditional", "async-start")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +60,8 @@ def executed(text: str, unknown_trips: int = 1, into_fusions: bool = False) -> l
                 Array(dtype, tuple(int(size) for size in dims.split(",") if size))
                 for dtype, dims in _ARRAY.findall(types)
             )
-            if opcode in enclosing and (callee := _CALLED.search(attributes)):
+            called = _LAST_BRANCH if opcode == "conditional" else _CALLED
+            if opcode in enclosing and (callee := called.search(attributes)):
                 known = _TRIP_COUNT.search(attributes)
                 trips = 1 if opcode != "while" else int(known[1]) if known else unknown_trips
                 yield from walk(bodies[callee[1]], in_loop or opcode == "while", times * trips)
