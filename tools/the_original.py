@@ -19,6 +19,22 @@ def command(arguments: Sequence[str]) -> list[str]:
     return [str(python), "-m", "t5.models.mesh_transformer_main", *arguments]
 
 
+def benchmark_command(model_dir: Path, files: Sequence[str], bindings: Sequence[str]) -> list[str]:
+    """For t5-small on one CPU, with the task of tools/original/benchmark_task.py."""
+    common = [
+        "MIXTURE_NAME = 'benchmark'",
+        "run.mesh_shape = 'model:1,batch:1'",
+        "run.mesh_devices = ['cpu:0']",
+    ]
+    arguments = [
+        "--module_import=benchmark_task",
+        f"--model_dir={model_dir}",
+        *(f"--gin_file={name}" for name in ("dataset.gin", "models/t5.1.0.small.gin", *files)),
+        *(f"--gin_param={binding}" for binding in (*common, *bindings)),
+    ]
+    return command(arguments)
+
+
 def environment(*module_folders: Path) -> dict[str, str]:
     folders = [*module_folders, DATA / "reference", DATA / "cases", ROOT / "tools" / "original"]
     return {**os.environ, "NO_GCE_CHECK": "true", "PYTHONPATH": os.pathsep.join(map(str, folders))}

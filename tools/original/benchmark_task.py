@@ -10,7 +10,7 @@ VOCABULARY = seqio.SentencePieceVocabulary(os.environ["BENCHMARK_VOCABULARY"], 1
 
 seqio.TaskRegistry.add(
     "benchmark",
-    source=seqio.TextLineDataSource({"train": os.environ["BENCHMARK_PAIRS"]}),
+    source=seqio.TextLineDataSource({"train": os.environ["BENCHMARK_PAIRS"]}, skip_header_lines=1),
     preprocessors=[
         functools.partial(t5.data.preprocessors.parse_tsv, field_names=["inputs", "targets"]),
         seqio.preprocessors.tokenize,

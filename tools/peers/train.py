@@ -1,50 +1,79 @@
 """Fine-tunes T5 in Transformers, printing a line after each step. Runs in .venv-peers.
 
-    python train.py MODEL PAIRS.tsv STEPS {fixed,longest} {eager,compiled,lora}
-
-`fixed` pads to 128 and 32 tokens, and `longest` to each batch's longest example. `eager` and
-`compiled` train with Adafactor. `lora` trains PEFT's adapters of rank 8 on q and v, with AdamW.
+Batches are grouped by length as `Trainer` groups them, and padded to their longest example. The
+first step takes the longest batch, as in `Trainer`. The timed ones are spread evenly over an
+epoch's batches by size, so that a few of them cost what the epoch does on average.
 """
 
-import sys
+import argparse
 from pathlib import Path
 
+import numpy as np
 import torch
 import transformers
+from transformers.trainer_pt_utils import get_length_grouped_indices
 
-BATCH, INPUT_LENGTH, TARGET_LENGTH = 16, 128, 32
+MAX_LENGTH = 512
+Batch = list[dict]
 
 
-def main(name: str, file: str, steps: str, padding: str, mode: str) -> None:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    model = transformers.T5ForConditionalGeneration.from_pretrained(name).train()
-    if mode == "lora":
-        import peft  # Slow to import, and the launch of the other modes is timed.
+def grouped_batches(examples: list[dict], size: int, warm_up: int, timed: int) -> list[Batch]:
+    lengths = [len(example["input_ids"]) for example in examples]
+    order = get_length_grouped_indices(lengths, size, generator=torch.manual_seed(0))
+    starts = range(0, len(order) - size + 1, size)
+    batches = [[examples[index] for index in order[start : start + size]] for start in starts]
+
+    def padded_tokens(batch: Batch) -> int:
+        return sum(max(len(example[key]) for example in batch) for key in ("input_ids", "labels"))
+
+    by_size = sorted(batches, key=padded_tokens)
+    spread = [by_size[int((step + 0.5) * len(by_size) / timed)] for step in range(timed)]
+    return batches[:warm_up] + [spread[i] for i in np.random.default_rng(0).permutation(timed)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("pairs", type=Path, help="a TSV with a header")
+    for name in ("batch", "warm_up", "timed"):
+        parser.add_argument(name, type=int)
+    parser.add_argument("--optimizer", choices=("adafactor", "adamw"), default="adafactor")
+    parser.add_argument("--microbatches", type=int, default=1)
+    parser.add_argument("--lora", action="store_true", help="of rank 8, on q and v")
+    parser.add_argument("--compile", action="store_true")
+    flags = parser.parse_args()
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(flags.model)
+    model = transformers.T5ForConditionalGeneration.from_pretrained(flags.model).train()
+    if flags.lora:
+        import peft  # Slow to import, and the launch without it is timed.
 
         adapters = peft.LoraConfig(task_type="SEQ_2_SEQ_LM", r=8, lora_alpha=16)
         model = peft.get_peft_model(model, adapters).train()
-        trained = [value for value in model.parameters() if value.requires_grad]
-        optimizer = torch.optim.AdamW(trained, lr=1e-3)
+    trained = [value for value in model.parameters() if value.requires_grad]
+    if flags.optimizer == "adamw":  # Both as `Trainer` makes them.
+        optimizer = torch.optim.AdamW(trained, lr=1e-3, fused=True)
     else:
-        optimizer = transformers.Adafactor(model.parameters(), lr=1e-3, relative_step=False)
-    forward = torch.compile(model) if mode == "compiled" else model
-    pairs = [line.split("\t") for line in Path(file).read_text().splitlines()]
-    style = {
-        "padding": "max_length" if padding == "fixed" else "longest",
-        "truncation": True,
-        "return_tensors": "pt",
-    }
-    for step in range(int(steps)):
-        texts, targets = zip(*pairs[step * BATCH : (step + 1) * BATCH], strict=True)
-        inputs = tokenizer(list(texts), max_length=INPUT_LENGTH, **style)
-        labels = tokenizer(list(targets), max_length=TARGET_LENGTH, **style).input_ids
-        forward(
-            **inputs, labels=labels.masked_fill(labels == 0, -100), use_cache=False
-        ).loss.backward()
+        optimizer = transformers.Adafactor(
+            trained, lr=1e-3, scale_parameter=False, relative_step=False
+        )
+    forward = torch.compile(model, dynamic=True) if flags.compile else model
+
+    rows = [line.split("\t") for line in flags.pairs.read_text("utf-8").split("\n")[1:-1]]
+    inputs, targets = (
+        tokenizer(list(texts), truncation=True, max_length=MAX_LENGTH).input_ids
+        for texts in zip(*rows, strict=True)
+    )
+    examples = [{"input_ids": a, "labels": b} for a, b in zip(inputs, targets, strict=True)]
+    collate = transformers.DataCollatorForSeq2Seq(tokenizer)
+    for batch in grouped_batches(examples, flags.batch, flags.warm_up, flags.timed):
+        for part in np.array_split(batch, flags.microbatches):
+            loss = forward(**collate(list(part)), use_cache=False).loss
+            (loss / flags.microbatches).backward()
         optimizer.step()
         optimizer.zero_grad()
-        print("real tokens:", int(inputs.attention_mask.sum() + (labels != 0).sum()), flush=True)
+        print("step done", flush=True)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()
