@@ -308,6 +308,14 @@ class Job:
         return self.settings.memory_bytes or self.target.memory
 
     @property
+    def examples_per_step(self) -> float | None:
+        """On average, for a training job whose files were read."""
+        if not (self.training and self.training.row_use):
+            return None
+        rows = self.plan.batch_size * self.training.rows_per_sequence
+        return rows * self.training.row_use.examples
+
+    @property
     def needs_tensorflow(self) -> str | None:
         """The reason, for a job that cannot run on jax alone."""
         if self.training and not self.training.files:

@@ -108,7 +108,7 @@ class Settings:
         "yes",
         str,
         "devices",
-        "'no' trains with Mesh-TF's own ops for attention, the loss, norms and GELU",
+        "'no' trains with Mesh-TF's own ops for attention, the loss, norms, GELU and Adafactor",
         choices=("yes", "no"),
     )
     engine: str = _launch(

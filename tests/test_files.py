@@ -174,12 +174,15 @@ IDS = st.lists(st.integers(2, 99), max_size=12)
 
 
 @given(
-    st.lists(st.tuples(IDS, IDS), min_size=1, max_size=60), st.integers(1, 16), st.integers(1, 16)
+    st.lists(st.tuples(IDS, IDS), min_size=1, max_size=60),
+    st.integers(1, 16),
+    st.integers(1, 16),
+    st.booleans(),
 )
-def test_the_packer_loses_and_duplicates_no_token(examples, input_length, target_length):
+def test_the_packer_loses_and_duplicates_no_token(examples, input_length, target_length, tight):
     lengths = {"inputs": input_length, "targets": target_length}
     features = packing.PackedRows(
-        Examples.of(examples), np.arange(len(examples)), lengths
+        Examples.of(examples), np.arange(len(examples)), lengths, tight
     ).features(0, 99)
     expected = [((*a[: input_length - 1], 1), (*b[: target_length - 1], 1)) for a, b in examples]
     assert collections.Counter(unpacked(features)) == collections.Counter(expected)

@@ -13,6 +13,7 @@ from test_step import one_step
 
 from meshrun import job_files
 from meshrun.kernels import fused_attention
+from meshrun.layout import forms
 from meshrun.layout.forms import Forms
 from meshrun.prepare import machine_settings
 from meshrun.training import kernel_check
@@ -67,6 +68,48 @@ def test_loss_and_gradients_with_dropout_on_a_2x2_mesh(tmp_path):
     fused = loss_and_gradients(tmp_path, "--attention=fused", *TWO_BY_TWO)
     for found, expected in [(plain, own), (fused, own), (fused, plain)]:
         assert_agree(found, expected)
+
+
+def test_a_step_that_skips_padded_logits_has_the_same_gradients(tmp_path, monkeypatch):
+    monkeypatch.setattr(forms, "_FLOPS_WORTH_SKIPPING", 0)
+    with training_step(*tiny(tmp_path), "--steps=1", *T5_1_1) as started:
+        assert started.training.row_use.target_fill > 0.7
+        assert not started.job.plan.forms.skips_padded_logits
+    sparse = ["--target_sequence_length=200", *NO_DROPOUT]
+    layout = [*TWO_BY_TWO, *bind(f"{MICROBATCH} = 400")]
+    with training_step(*tiny(tmp_path), "--steps=1", *T5_1_1, *sparse) as started:
+        assert started.job.plan.forms.skips_padded_logits
+    assert_agree(
+        loss_and_gradients(tmp_path, *sparse, *layout),
+        loss_and_gradients(tmp_path, *sparse, "--rewrites=no"),
+    )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["clipping_threshold = 0.5"],
+        thorough(["clipping_threshold = None", "multiply_by_parameter_scale = False"]),
+    ],
+)
+def test_adafactors_shorter_form_gives_mesh_tfs_weights_and_slots(options, tmp_path):
+    options = [f"AdafactorOptimizer.{one}" for one in ["min_dim_size_to_factor = 8", *options]]
+
+    def trained(name, *flags):
+        gelu = bind("DenseReluDense.activation = ['gelu', 'linear']", *options)
+        with training_step(*tiny(tmp_path / name), "--steps=3", *gelu, *flags) as started:
+            state, batches = started.first_state(), started.data.batches(8, None)
+            for number in range(3):
+                batch = started.step.put_batch(next(batches).features)
+                state, _ = jax.block_until_ready(started.step(state, batch, number, 0))
+            return jax.device_get(state), "adafactor_update" in started.step.lowered.as_text()
+
+    (found, is_short), (expected, is_own_short) = (
+        trained("short", *TWO_BY_TWO),
+        trained("own", "--rewrites=no"),
+    )
+    assert is_short and not is_own_short and any(name.endswith("_slot_vr") for name in found)
+    assert_agree(found, expected)
 
 
 @pytest.mark.thorough

@@ -44,7 +44,8 @@ def through(form, x, d_out, causal, **options):
 def errors(shape):
     """Of each form and result: the root mean square and the largest, relative to the truth's."""
 
-    @jax.jit
+    # Or XLA would skip roundings in the plain form, which it cannot do inside a kernel.
+    @functools.partial(jax.jit, compiler_options={"xla_allow_excess_precision": False})
     def results():
         x, d_out = attention_check.sample(shape, shape.length, shape.memory)
         if shape.length != shape.memory:  # The full row's last queries then see no key at all.
@@ -142,3 +143,23 @@ def test_the_loss_in_slices_is_the_whole_loss_and_never_holds_all_logits():
     all_logits = 4 * 2 * 101 * 4000
     sizes = [f.memory_analysis().temp_size_in_bytes for f in (ours, theirs)]
     assert sizes[0] < 0.6 * all_logits < sizes[1]
+
+
+def test_the_loss_of_the_real_tokens_is_the_whole_loss_at_any_fill():
+    random = np.random.default_rng(0)
+    hidden, table = (np.float32(random.normal(size=s)) for s in [(2, 30, 4), (50, 4)])
+    targets = random.integers(0, 50, (2, 30))
+    options = {"vocabulary_first": True, "label_smoothing": 0.1, "z_loss": 0.01}
+    ours, whole = (
+        jax.jit(functools.partial(form, lay_out=lambda x, *_: x, **options))
+        for form in (loss.of_real_tokens, loss.loss_and_gradients)
+    )
+    for real in range(31):  # The second replica has fewer.
+        weights = np.float32([random.permutation(30) < count for count in (real, real // 3)])
+        found, expected = (form(hidden, table, targets, weights) for form in (ours, whole))
+        for a, b in zip(found, expected, strict=True):
+            np.testing.assert_allclose(a, b, atol=1e-5 * np.abs(b).max())
+    # Logits that were never computed cannot spoil the result.
+    hidden[:, 8:] = np.nan
+    arguments = hidden, table, targets, np.float32([np.arange(30) < 8] * 2)
+    assert np.isfinite(ours(*arguments)[2]).all() and np.isnan(whole(*arguments)[2]).any()

@@ -24,14 +24,9 @@ def apply(optimizer: Any, gradient: Any, variable: Any) -> None:
     """Adds the update to the graph, with the slots that Mesh-TF would make."""
     mesh, (rows, columns) = variable.mesh, variable.shape.dims
     longer, shorter = optimizer._factored_dims(variable.shape)
+    as_slot = {"initializer": tf1.zeros_initializer(), "trainable": False}
     slots = {
-        dim: mtf.get_variable(
-            mesh,
-            variable.name + suffix,
-            [dim],
-            initializer=tf1.zeros_initializer(),
-            trainable=False,
-        )
+        dim: mtf.get_variable(mesh, variable.name + suffix, [dim], **as_slot)
         for dim, suffix in ((shorter, "_slot_vr"), (longer, "_slot_vc"))
     }
 

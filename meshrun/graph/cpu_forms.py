@@ -12,6 +12,7 @@ from meshrun.compat import mtf, tf, tf1
 from meshrun.graph.graph import all_operations, set_lowering
 
 FEW_ROWS = 128
+_MUCH_WIDER = 2
 _LONG_STRIDE = 2**14  # Elements between the terms of a sum.
 
 
@@ -69,6 +70,8 @@ def as_weight_gradient(equation: str, operands: tuple[Any, ...]) -> Any | None:
     if len(operands) != 2 or len(summed) != 1 or sorted(by_last) != sorted(result):
         return None
     left, right = (tf.reshape(by_last[kept], [-1, by_last[kept].shape[-1]]) for kept in result)
+    if right.shape[1] >= _MUCH_WIDER * left.shape[1]:  # Then moving the narrow one pays.
+        return tf.einsum("lt,tr->lr", held(tf.transpose(left)), right)
     return tf.einsum("tl,tr->lr", left, right)
 
 

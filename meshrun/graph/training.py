@@ -83,15 +83,12 @@ class TrainingGraphs:
             rate = self.learning_rate
             if callable(rate):
                 rate = rate(tf1.train.get_global_step())
-            optimizer, pairs = (
-                self.optimizer(learning_rate=rate),
-                (list(summed.values()), variables),
-            )
+            optimizer = self.optimizer(learning_rate=rate)
             if self.forms.rewrites and all(adafactor.covers(optimizer, v) for v in variables):
-                for gradient, variable in zip(*pairs, strict=True):
+                for gradient, variable in zip(summed.values(), variables, strict=True):
                     adafactor.apply(optimizer, gradient, variable)
             else:
-                optimizer.apply_grads(*pairs)
+                optimizer.apply_grads(list(summed.values()), variables)
             if rate is None:  # Adafactor then follows a schedule of its own.
                 return {}
             return {"learning_rate": mtf.import_tf_tensor(mesh, tf.cast(rate, tf.float32), [])}

@@ -1,6 +1,7 @@
 """Checks that a prepared job suits the devices and the model directory that it is given."""
 
 import dataclasses
+import shlex
 from typing import TYPE_CHECKING
 
 from meshrun import console, hosts, saved_config
@@ -73,6 +74,7 @@ def check_same_model(job: Job, directory: ModelDirectory) -> None:
 
 
 def check_directory(run: "TrainRun") -> None:
+    from meshrun.data import row_shapes
     from meshrun.data.file_data import FileData
     from meshrun.training.train_run import end_of_epochs
 
@@ -92,6 +94,15 @@ def check_directory(run: "TrainRun") -> None:
             raise UsageError(
                 f"The run in {run.directory.path} began at step {first:,}, and the job counts "
                 f"from {training.first_step:,}. Use a new --model_dir. To go on there: {mend}"
+            )
+    if shaped := job.settings.shaped_lengths:
+        assert training.files and isinstance(run.data, FileData)
+        longest = row_shapes.longest_of(run.data.histograms, training.lengths)
+        if flags := row_shapes.flags_to_hold(longest, training.lengths, shaped):
+            files = "".join(f" --train_file={shlex.quote(path)}" for path in training.files.paths)
+            raise UsageError(
+                f"{row_shapes.cannot_hold(training.lengths, longest)} {_ELSEWHERE}: "
+                f"{job.command_with(train_file=None, **flags)}{files}"
             )
     if training.files and training.files.epochs:
         assert isinstance(run.data, FileData)

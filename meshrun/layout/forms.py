@@ -12,7 +12,7 @@ _FLOPS_WORTH_SKIPPING = 1e8  # In a row.
 
 @dataclasses.dataclass(frozen=True)
 class Forms:
-    rewrites: bool = False  # Of attention, the loss, norms and GELU.
+    rewrites: bool = False  # Of attention, the loss, norms, GELU and Adafactor.
     fused_attention: bool = False  # In the layers that the kernels cover.
     skips_padded_logits: bool = False
 

@@ -15,7 +15,9 @@ class RowCost:
     def of(cls, by_power: Mapping[tuple[int, int], int], lengths: Mapping[str, int]) -> "RowCost":
         """From one row's FLOPs at these lengths, by the powers of the lengths that they go with."""
         inputs, targets = lengths["inputs"], lengths["targets"]
-        return cls(tuple((n / inputs**i / targets**t, i, t) for (i, t), n in by_power.items()))
+        # What goes with neither length, such as the relative bias, is shared by all rows.
+        terms = [(n / inputs**i / targets**t, i, t) for (i, t), n in by_power.items() if i or t]
+        return cls(tuple(terms))
 
     def flops(self, inputs: Any, targets: Any, attention_tile: int = 1) -> Any:
         """Returns the FLOPs of a row, or of each in arrays of lengths.

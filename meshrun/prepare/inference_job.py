@@ -173,9 +173,8 @@ def limits_after_training(
         return lengths, lengths["targets"]
     longest = max(lengths.values())
     if were_fitted:  # They fitted one file, and are no limit of the model's.
-        return dict.fromkeys(lengths, max(longest, DEFAULT_LENGTH)), statistics.round_length(
-            longest
-        )
+        longest = statistics.round_length(longest)
+        return dict.fromkeys(lengths, max(longest, DEFAULT_LENGTH)), longest
     return {"inputs": lengths["inputs"], "targets": longest}, longest
 
 

@@ -47,16 +47,16 @@ def training_rows(job: Job) -> dict[str, str]:
         f"{training.trained_count} of {len(training.weights)} variables are trained",
         "batch": f"{job.plan.batch_size} sequences ({in_words(training.lengths)}) "
         f"in {microbatches}",
-        **_examples_row(job.plan.batch_size * training.rows_per_sequence, training.row_use),
+        **_examples_row(job.examples_per_step, training.row_use),
         **_adapters_row(job.settings, training),
         "optimizer": _recipe(job),
     } | _attention_row(job, training.footprint)
 
 
-def _examples_row(rows: int, use: RowUse | None) -> dict[str, str]:
-    if use is None:
+def _examples_row(count: float | None, use: RowUse | None) -> dict[str, str]:
+    if not (count and use):
         return {}
-    examples = console.counted(round(rows * use.examples), "example")
+    examples = console.counted(round(count), "example")
     return {"rows": f"about {examples} a step; {use.useful_share:.0%} of the FLOPs on real tokens"}
 
 
