@@ -1,6 +1,9 @@
 import gc
 import os
+import shutil
 import socket
+import subprocess
+import sys
 import tempfile
 
 import pytest
@@ -86,3 +89,19 @@ def tiny_run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tiny") / "model"
     support.succeed(*support.tiny(folder), "--steps=4", "--log_every=1")
     return folder
+
+
+@pytest.fixture(scope="session")
+def wheel(tmp_path_factory):
+    """Built from a copy, since building leaves files behind."""
+    from support import ROOT
+
+    source, built = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("wheel")
+    for folder in ("meshrun", "gin"):
+        shutil.copytree(ROOT / folder, source / folder)
+    for name in ("setup.py", "pyproject.toml", "requirements-run.txt", "README.md"):
+        shutil.copy(ROOT / name, source)
+    build = [sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", built]
+    subprocess.run([*build, source], check=True, capture_output=True)
+    (wheel,) = built.glob("*.whl")
+    return wheel

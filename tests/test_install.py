@@ -19,25 +19,8 @@ assert "torch" not in sys.modules
 """
 
 
-def test_the_wheel_runs_the_demo_quietly_and_without_torch(tmp_path):
-    source, site = tmp_path / "source", tmp_path / "site"
-    for folder in ("meshrun", "gin"):
-        shutil.copytree(ROOT / folder, source / folder)
-    for name in ("setup.py", "pyproject.toml", "requirements-run.txt", "README.md"):
-        shutil.copy(ROOT / name, source)
-    build = [
-        sys.executable,
-        "-m",
-        "pip",
-        "wheel",
-        "--quiet",
-        "--no-deps",
-        "--wheel-dir",
-        tmp_path,
-        source,
-    ]
-    subprocess.run(build, check=True, capture_output=True)
-    (wheel,) = tmp_path.glob("*.whl")
+def test_the_wheel_runs_the_demo_quietly_and_without_torch(wheel, tmp_path):
+    site = tmp_path / "site"
     zipfile.ZipFile(wheel).extractall(site)
     assert {path.name for path in site.iterdir() if "-" not in path.name} == {"meshrun"}
     assert {p.name for p in site.glob("meshrun/gin/*")} == {p.name for p in ROOT.glob("gin/*.gin")}
