@@ -19,10 +19,9 @@ from meshrun.config.bindings import empty_gin_config
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Flags of other programs, and of the scripts in tools/.
 FOREIGN_FLAGS = {
-    "--dry_run",
-    "--skip_setup",
-    "--zone",
-    *("--copy", "--detach", "--follow", "--stop"),
+    *("--accelerator", "--autocheckpoint", "--boot", "--default", "--image", "--internal"),
+    *("--machine", "--maintenance", "--region", "--scopes", "--size", "--template", "--tunnel"),
+    *("--type", "--workload"),
     *("--nodes", "--ntasks", "--gpus", "--gpu", "--gres", "--seed", "--python"),
     "--xla_gpu_deterministic_ops",
     "--thorough",
