@@ -10,21 +10,28 @@ from typing import Any, NoReturn
 from meshrun import console, settings
 from meshrun.errors import UsageError, suggest
 from meshrun.layout.precision import DTYPES
+from meshrun.tpu import flags as tpu_flags
 
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, prog: str, description: str) -> None:
         formatter = argparse.RawDescriptionHelpFormatter
         super().__init__(prog, None, description, allow_abbrev=False, formatter_class=formatter)
+        self.takes_command = False  # Whether the words after `--` are another program's.
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. See `{self.prog} --help`.")
 
     def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
-        flags, unknown = self.parse_known_args(map(self._from_absl, arguments))
+        flags = argparse.Namespace()
+        if self.takes_command:
+            arguments, flags.command = tpu_flags.split_command(arguments)
+        flags, unknown = self.parse_known_args(map(self._from_absl, arguments), flags)
         if unknown:
             name = unknown[0].partition("=")[0]
             hint = suggest(name, self._option_string_actions)
+            if self.takes_command and not name.startswith("-"):
+                self.error("Put -- between the flags and the command to run")
             raise UsageError(f"{self.prog} has no flag {name}.{hint} See `{self.prog} --help`.")
         self._warn_of_repeats(arguments)
         return flags
@@ -340,6 +347,12 @@ def add_data(parser: Parser) -> None:
     add("--objective", choices=objective["choices"], help=objective["help"])
     add_switch(add, "--json", "print the findings as JSON")
     add_settings(parser, "files")
+    add_verbose(parser)
+
+
+def add_tpu(parser: Parser) -> None:
+    parser.takes_command = True
+    tpu_flags.add_flags(parser)
     add_verbose(parser)
 
 

@@ -47,6 +47,9 @@ STARTS = {
     ),
     "report": Start("report out", ""),
     "doctor": Start("doctor --run", ""),
+    "tpu": Start(
+        "tpu my-tpu --zone us-east5-b -- meshrun doctor --run", "zone project follow stop"
+    ),
 }
 
 

@@ -16,7 +16,7 @@ from meshrun.errors import MeshrunError, StoppedError, UsageError, suggest, summ
 class Command:
     summary: str
     add_flags: Sequence[Callable[[flags.Parser], None]]
-    action: str  # A function of meshrun.cli.actions.
+    action: str  # A function of meshrun.cli.actions, or "tpu".
 
 
 _DECODING = [flags.add_checkpoint, flags.add_search, flags.add_common]
@@ -60,6 +60,7 @@ COMMANDS = {
     "doctor": Command(
         "check this machine's accelerators and libraries", [flags.add_doctor], "doctor"
     ),
+    "tpu": Command("run a command on every worker of a TPU, from here", [flags.add_tpu], "tpu"),
 }
 _ORIGINAL = Command(
     "", [flags.add_common, flags.add_model_api, flags.add_search, flags.add_training], "original"
@@ -83,6 +84,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         command, parsed = _parse(arguments or ["--help"])
         verbose = bool(parsed.verbose)
+        if command.action == "tpu":  # It needs none of the libraries that the others do.
+            from meshrun.tpu import launcher
+
+            launcher.launch(parsed)
+            return 0
         quiet.silence(verbose)
         from meshrun.cli import actions  # --help and a wrong flag need not wait for it.
 
