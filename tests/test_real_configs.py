@@ -169,10 +169,7 @@ def saved(model):
 def rehearsed(arguments):
     """A TPU command says what to run instead, and runs as it is on a CPU device."""
     message = refuse(*ON_A_TPU, *arguments, code=3)
-    assert (
-        "gcloud compute tpus tpu-vm ssh my-tpu --worker=all "
-        "--zone=us-central1-b --project=my-project" in message
-    )
+    assert "meshrun tpu my-tpu --zone=us-central1-b --project=my-project -- meshrun " in message
     return succeed(*ON_A_TPU, *arguments, "--cpu_devices=1")
 
 

@@ -28,11 +28,11 @@ def find(
 def _remote_tpu_advice(settings: Settings, command: Sequence[str]) -> str:
     place = {"zone": settings.tpu_zone, "project": settings.gcp_project}
     remote = [
-        *("gcloud", "compute", "tpus", "tpu-vm", "ssh", str(settings.tpu), "--worker=all"),
+        *("meshrun", "tpu", str(settings.tpu)),
         *(f"--{flag}={value}" for flag, value in place.items() if value),
-        f"--command={shlex.join(command or ['python', 'your_script.py'])}",
+        *("--", *(command or ["python", "your_script.py"])),
     ]
     return (
         "This host has no TPU, and meshrun runs on the TPU VM itself (a TPU node needs "
-        f"--engine=estimator). With meshrun installed on {settings.tpu}, run: {shlex.join(remote)}"
+        f"--engine=estimator). To install meshrun there and start this, run: {shlex.join(remote)}"
     )
