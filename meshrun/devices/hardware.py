@@ -12,7 +12,13 @@ from meshrun import slurm
 
 _NVIDIA, _GOOGLE = "0x10de", "0x1ae0"
 _DISPLAY_CONTROLLER = "0x03"
-_TPU_PCI_IDS = {"0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076"}
+_TPU_PCI_IDS = {
+    *("0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f"),  # v2 to v6e.
+    *("0x0076", "0x0083", "0x007c"),  # TPU7x, 8i and 8t.
+}
+# "Processing accelerator" and "unassigned", the PCI classes that TPUs have. Google's network cards
+# and disks, which ordinary VMs have under the same vendor id, are of other classes.
+_TPU_PCI_CLASSES = ("0x12", "0xff")
 _OLDEST_DRIVER = {"12": 525, "13": 580}  # By CUDA's major version.
 _NONE_FROM_SLURM = "Slurm gave this task no GPU. Ask for some, such as with --gpus-per-node=1."
 
@@ -83,7 +89,7 @@ def inspect_host(root: Path = Path("/")) -> Host:
     driver = version[0] if version else "unknown" if (root / "dev/nvidiactl").exists() else None
     if (root / "usr/lib/wsl/lib/libcuda.so.1").exists():
         gpus, driver = max(gpus, 1), "WSL"
-    tpus = sum(vendor == _GOOGLE and device in _TPU_PCI_IDS for vendor, device, _ in cards)
+    tpus = _count_tpus([(device, kind) for vendor, device, kind in cards if vendor == _GOOGLE])
     plugins = [cuda for cuda in _OLDEST_DRIVER if find_spec(f"jax_cuda{cuda}_plugin")]
     return Host(
         gpus=gpus,
@@ -94,6 +100,16 @@ def inspect_host(root: Path = Path("/")) -> Host:
         tpu_holders=_tpu_holders(root) if tpus else (),
         environment=dict(os.environ),
     )
+
+
+def _count_tpus(googles: list[tuple[str, str]]) -> int:
+    """Counts the TPU chips among Google's PCI devices, given as ids and classes.
+
+    A generation that is not listed counts by its class, so that its host never runs on the CPU
+    unasked. Beside listed chips, another accelerator is no further chip.
+    """
+    listed = sum(device in _TPU_PCI_IDS for device, _ in googles)
+    return listed or sum(kind.startswith(_TPU_PCI_CLASSES) for _, kind in googles)
 
 
 def _tpu_holders(root: Path) -> tuple[int, ...]:

@@ -53,8 +53,9 @@ def _gpu(name: str, kinds: str, mib: int, teraflops: float, gpu: Gpu) -> Chip:
     return Chip(name, kinds, mib * 2**20, teraflops * 1e12, has_bfloat16, gpu=gpu)
 
 
-# From NVIDIA's data sheets, without sparsity. A100, H100 and V100 are the SXM cards. Memory is what
-# the driver reports, which error correction can leave below the nominal size.
+# From NVIDIA's data sheets, without sparsity. A100, B200, H100 and V100 are the SXM cards. Memory
+# is what the driver reports, which error correction can leave below the nominal size. A GeForce's
+# peak is for sums in float32. B200's `Gpu` is from XLA's b200.txtpb, RTX5090's from deviceQuery.
 GPUS = {
     "T4": _gpu("T4", "Tesla T4", 15360, 8.1, Gpu((7, 5), 40, 1.59, 4, 320e9)),
     "V100": _gpu("V100-16GB", "Tesla V100-SXM2.*", 16384, 15.7, Gpu((7, 0), 80, 1.53, 6, 900e9)),
@@ -64,12 +65,16 @@ GPUS = {
     "RTX4090": _gpu(
         "RTX4090", "NVIDIA GeForce RTX 4090", 24564, 165, Gpu((8, 9), 128, 2.52, 72, 1008e9)
     ),
+    "RTX5090": _gpu(
+        "RTX5090", "NVIDIA GeForce RTX 5090", 32607, 209.5, Gpu((12, 0), 170, 2.41, 96, 1792e9)
+    ),
     "A100-80GB": _gpu(
         "A100-80GB", "NVIDIA A100.*80GB.*", 81920, 312, Gpu((8, 0), 108, 1.41, 40, 2039e9)
     ),
     "A100": _gpu("A100-40GB", "NVIDIA A100.*", 40960, 312, Gpu((8, 0), 108, 1.41, 40, 1555e9)),
     "H100": _gpu("H100", "NVIDIA H100 80GB HBM3", 81559, 989, Gpu((9, 0), 132, 1.98, 50, 3352e9)),
     "H200": _gpu("H200", "NVIDIA H200", 143771, 989, Gpu((9, 0), 132, 1.98, 50, 4800e9)),
+    "B200": _gpu("B200", "NVIDIA B200", 183359, 2250, Gpu((10, 0), 148, 1.965, 126, 7672e9)),
 }
 # Threads, float32 lanes and KiB of shared memory, by compute capability, from CUDA's guide.
 MULTIPROCESSORS = {
@@ -79,6 +84,8 @@ MULTIPROCESSORS = {
     (8, 6): (1536, 128, 100),
     (8, 9): (1536, 128, 100),
     (9, 0): (2048, 128, 228),
+    (10, 0): (2048, 128, 228),
+    (12, 0): (1536, 128, 100),
 }
 
 
