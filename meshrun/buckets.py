@@ -10,11 +10,17 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+import fsspec
+
 from meshrun.errors import UsageError, summarize
 
 # Orbax and jax would otherwise use TensorFlow's client, which has no s3:// and other credentials.
 # The first path that either opens settles it for the process, even a local one.
 os.environ.setdefault("EPATH_USE_TF", "false")
+# gcsfs's default class adds gRPC calls for zonal and hierarchical buckets, which no server on
+# loopback answers. Users get the plain class, which is tested, unless they set this to true.
+_EXTENDED_GCSFS = "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT"
+os.environ.setdefault(_EXTENDED_GCSFS, "false")
 
 SECONDS_BETWEEN_WRITES = 1.0  # Google Cloud Storage refuses to replace an object more often.
 _SIGN_IN = {
@@ -35,6 +41,16 @@ def kind_of(path: str) -> str | None:
     """Either "gs" or "s3" for a path in a bucket."""
     protocol, separator, _ = path.partition("://")
     return {"gs": "gs", "gcs": "gs", "s3": "s3", "s3a": "s3"}.get(protocol) if separator else None
+
+
+def has_unwanted_gcsfs(path: str) -> bool:
+    """Whether fsspec would open `path` with gcsfs's extended class, though nobody asked for it.
+
+    gcsfs chooses its class on import, which the user's program may have done before meshrun's.
+    """
+    if kind_of(path) != "gs" or os.environ.get(_EXTENDED_GCSFS, "").lower() in ("true", "1"):
+        return False
+    return bool(fsspec.get_filesystem_class("gs").__name__ == "ExtendedGcsFileSystem")
 
 
 def root_of(path: str) -> str:
@@ -61,7 +77,8 @@ def require(system: Any, root: str) -> None:
 
 
 def is_denied(error: BaseException) -> bool:
-    return isinstance(error, PermissionError) or str(error).startswith("Forbidden")
+    is_forbidden = getattr(error, "code", None) == 403 or str(error).startswith("Forbidden")
+    return isinstance(error, PermissionError) or is_forbidden
 
 
 def lacks_credentials(error: BaseException) -> bool:
@@ -88,7 +105,8 @@ def may_pass(error: BaseException) -> bool:
 
 
 def _is_from_client(error: BaseException) -> bool:
-    return type(error).__module__.split(".")[0] in ("aiohttp", "botocore", "requests", "fsspec")
+    clients = ("aiohttp.", "botocore.", "requests.", "fsspec.", "google.api_core.")
+    return f"{type(error).__module__}.".startswith(clients)
 
 
 def explained(path: str, error: BaseException) -> str:

@@ -45,6 +45,10 @@ def absolute(path: str) -> str:
 def _file_system(path: str) -> Any:
     try:
         # Other processes write to a model directory too, so no listing may be remembered.
+        if buckets.has_unwanted_gcsfs(path):
+            from gcsfs.core import GCSFileSystem
+
+            return GCSFileSystem(use_listings_cache=False)
         protocol = "file" if is_local(path) else path.partition("://")[0]
         return fsspec.filesystem(protocol, use_listings_cache=False)
     except (ImportError, ValueError) as error:
@@ -120,6 +124,15 @@ def names_starting(folder: str, start: str) -> list[str]:
     own = _file_system(folder)._strip_protocol(folder).rstrip("/") + "/"
     names = {path.removeprefix(own).split("/")[0] for path in _ask(folder, "find", prefix=start)}
     return sorted(name for name in names if name.startswith(start))
+
+
+def holds_objects(path: str) -> bool:
+    """Whether a path in a bucket is an object, or has any below it.
+
+    A hierarchical bucket keeps a folder after its last object has gone.
+    """
+    kind = _type_of(path)
+    return kind == "file" or (kind == "directory" and bool(_ask(path, "find")))
 
 
 @observed
@@ -246,7 +259,8 @@ def as_os_error(error: Exception) -> OSError:
 def _is_of_storage(path: str, error: Exception) -> bool:
     """A bucket's client raises errors of many libraries."""
     is_clients = buckets.may_pass(error) or buckets.lacks_credentials(error)
-    is_clients |= type(error).__module__.startswith(("gcsfs", "botocore", "google.auth"))
+    libraries = ("gcsfs", "botocore", "google.auth", "google.api_core")
+    is_clients |= type(error).__module__.startswith(libraries)
     return isinstance(error, OSError) or (bool(buckets.kind_of(path)) and is_clients)
 
 

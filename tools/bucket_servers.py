@@ -82,6 +82,8 @@ class Gateway(http.server.ThreadingHTTPServer):
         self.refuses: str | None = None  # A key of _REFUSALS.
         self.refused_targets = ""  # A regular expression that narrows `refuses`.
         self.lost_uploads: list[int] = []  # The statuses of the next resumable uploads.
+        self.keeps_folders = False  # As a hierarchical gs:// bucket does, once they are empty.
+        self.folders: set[str] = set()
         self._lost: dict[str, int] = {}
         self.random = random.Random(0)
 
@@ -106,6 +108,17 @@ class Gateway(http.server.ThreadingHTTPServer):
     def generation(self, name: str) -> str:
         status, _, body = self.forward("GET", f"/storage/v1/b/{BUCKET}/o/{quote(name, '')}")
         return str(json.loads(body)["generation"]) if status == 200 else "0"
+
+    def with_folders(self, target: str, listing: bytes) -> bytes:
+        """Adds empty folders to a listing, as a client that asks for them would get it."""
+        query = parse_qs(urlsplit(target).query)
+        if "delimiter" not in query:
+            return listing
+        below = re.compile(re.escape(query.get("prefix", [""])[0]) + "[^/]*/")
+        found = {match[0] for folder in self.folders if (match := below.match(folder))}
+        answer = json.loads(listing)
+        prefixes = sorted(found.union(answer.get("prefixes", [])))
+        return json.dumps(answer | {"prefixes": prefixes}).encode()
 
     def shortest_gap_between_writes(self) -> float:
         """Of any one object, in seconds."""
@@ -142,6 +155,10 @@ class _Handler(http.server.BaseHTTPRequestHandler):
                 return
             status, headers, content = refusal or self._answer(body)
             written = self._written(body) if status == 200 else None
+            if gateway.keeps_folders and written:
+                gateway.folders.add(written.rpartition("/")[0] + "/")
+            elif gateway.keeps_folders and status == 200:
+                content = gateway.with_folders(self.path, content)
             sizes = (len(body), len(content))
             facts = (time.monotonic(), written, self.headers.get("Range"))
             gateway.requests.append(Request(self.command, self.path, status, *sizes, *facts))
@@ -241,7 +258,6 @@ def _variables(gateway: Gateway) -> dict[str, str]:
         "NO_GCE_CHECK": "true",
         "GCE_METADATA_HOST": "127.0.0.1:1",
         "GCE_METADATA_ROOT": "127.0.0.1:1",
-        "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",  # That needs gRPC, which the emulator lacks.
         "TENSORSTORE_GCS_HTTP_URL": gateway.url,
         "TENSORSTORE_GCS_HTTP_VERSION": "1.1",
         "GOOGLE_AUTH_TOKEN_FOR_TESTING": "testing",

@@ -3,16 +3,22 @@
 import json
 import re
 import shutil
+import subprocess
+import sys
 
 import pytest
 import support
+from google.api_core import exceptions
 from support import DATA, PAIRS, REFERENCE, VOCABULARY, bind, refuse, run, succeed, tiny
 
 from meshrun import buckets, cache, storage
 from meshrun.checkpoints import stores, vocabulary_files
+from meshrun.checkpoints.orbax_path import BucketPath
 from meshrun.data.read_options import ReadOptions
 from meshrun.errors import MeshrunError
 from meshrun.telemetry import log_file, metrics
+
+EXTENDED = "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT"
 
 
 def local_copy(folder, tmp_path):
@@ -92,6 +98,62 @@ def test_orbax_needs_no_resumable_upload(gateway, folder, no_waiting):
     gateway.lost_uploads = [404] * 100
     succeed(*tiny(folder), "--steps=1", "--checkpoint_format=orbax")
     assert stores.steps_in(folder) == [1] and len(gateway.lost_uploads) == 100
+
+
+@pytest.mark.parametrize("gateway", ["gs"], indirect=True)
+def test_the_folder_of_a_killed_orbax_save_is_no_obstacle(gateway, folder, no_waiting, monkeypatch):
+    """A hierarchical bucket keeps it after its objects are removed."""
+    gateway.keeps_folders = True
+    storage.write(f"{folder}/model.ckpt-1.orbax/weight/0.0", b"half")
+    storage.remove(f"{folder}/model.ckpt-1.orbax")
+    assert storage.is_folder(f"{folder}/model.ckpt-1.orbax")
+    arguments = [*tiny(folder), "--steps=1", "--checkpoint_format=orbax"]
+    with monkeypatch.context() as broken:
+        broken.delattr(BucketPath, "exists")
+        assert "already exists" in run(*arguments).err
+    storage.write(f"{folder}/model.ckpt-1.orbax/weight/0.0", b"half")
+    succeed(*arguments)
+    assert stores.steps_in(folder) == [1]
+    saved = stores.open_checkpoint(f"{folder}/model.ckpt-1")
+    assert saved.read(next(iter(saved.shapes))).any()
+    assert BucketPath(f"{folder}/model.ckpt-1.orbax").exists()
+
+
+@pytest.mark.parametrize(
+    ("before", "expected"),
+    [
+        ("", "GCSFileSystem GCSFileSystem"),
+        ("import gcsfs", "GCSFileSystem ExtendedGcsFileSystem"),
+        (f"os.environ['{EXTENDED}'] = 'true'", "ExtendedGcsFileSystem ExtendedGcsFileSystem"),
+    ],
+)
+def test_users_get_the_gcsfs_class_that_is_tested(before, expected, gateways):
+    """The second class is fsspec's, which Orbax and jax use."""
+    script = f"""import fsspec, os
+{before}
+from meshrun import storage
+print(type(storage._file_system("gs://bucket")).__name__, type(fsspec.filesystem("gcs")).__name__)
+"""
+    variables = {k: v for k, v in support.environment().items() if k != EXTENDED}
+    found = subprocess.check_output([sys.executable, "-c", script], env=variables, text=True)
+    assert found.strip() == expected
+    assert type(storage._file_system("gs://bucket")).__name__ == "GCSFileSystem"
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (exceptions.Unauthenticated("No"), "the credentials are missing or were refused"),
+        (exceptions.PermissionDenied("No"), "access was denied"),
+        (exceptions.ServiceUnavailable("Later"), "again and again"),
+        (exceptions.RetryError("Timed out", None), "again and again"),
+        (exceptions.InvalidArgument("No"), "Check the path"),
+    ],
+)
+def test_the_errors_of_the_extended_class_get_one_message(error, message):
+    for blamed in (storage.reading, storage.writing):
+        with pytest.raises(MeshrunError, match=message), blamed("gs://bucket/file"):
+            raise error
 
 
 @pytest.mark.parametrize("checkpoint_format", ["bundle", "orbax"])
