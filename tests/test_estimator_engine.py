@@ -1,14 +1,18 @@
 """--engine=estimator, in the environment that tools/estimator/install creates."""
 
+import contextlib
 import json
 import os
+import select
 import shutil
+import signal
 import subprocess
 import sys
 from types import SimpleNamespace
 
 import cloud_tpu_mock
 import numpy as np
+import psutil
 import pytest
 import support
 from support import REFERENCE, ROOT, bind, losses, mesh, refuse, succeed, tiny, toy, validations
@@ -45,8 +49,9 @@ def estimator(cloud):
         text=True,
     ) as server:
 
-        def run(*arguments, code=0):
+        def run(*arguments, code=0, meanwhile=lambda _server: None):
             print(json.dumps([*arguments, "--engine=estimator"]), file=server.stdin, flush=True)
+            meanwhile(server)
             result = support.Result(*json.loads(server.stdout.readline()))
             assert result.code == code, result.out + result.err
             assert result.err.count("\n") == bool(code), result.err
@@ -169,6 +174,47 @@ def test_it_resumes_the_other_engine_and_repeats_its_validation(file, flags, est
     ours, after = validations(tmp_path)
     assert_same_validation(ours, defaults)
     assert after["step"] == 3 and after["metrics"]["loss"] < ours["metrics"]["loss"]
+
+
+@needs_estimator
+@pytest.mark.parametrize(
+    ("number", "resumes"), [(signal.SIGTERM, False), support.thorough(signal.SIGINT, True)]
+)
+def test_a_signal_saves_the_step_and_its_place_in_the_data(number, resumes, estimator, tmp_path):
+    def signal_after_a_step(server):
+        log = tmp_path / "a" / "metrics.jsonl"
+        while not (log.exists() and log.stat().st_size):
+            assert not select.select([server.stdout], [], [], 0.01)[0], "the run has ended"
+        psutil.Process(server.pid).children()[0].send_signal(number)
+
+    flags = ["--steps=4000", "--log_every=1"]
+    out = estimator(*tiny(tmp_path / "a"), *flags, code=128 + number, meanwhile=signal_after_a_step)
+    step, directory = support.metrics(tmp_path / "a")[-1]["step"], ModelDirectory(f"{tmp_path}/a")
+    assert f"Stopped by {number.name} after saving step {step}." in out
+    assert directory.steps()[-1] == step and directory.record(step)["data"]
+    if not resumes:
+        return
+    assert "resuming" in succeed(*tiny(tmp_path / "a"), f"--steps={step + 1}")
+    succeed(*tiny(tmp_path / "b"), f"--steps={step + 1}")
+    unbroken = ModelDirectory(f"{tmp_path}/b")
+    assert directory.record(step + 1)["data"] == unbroken.record(step + 1)["data"]
+
+
+def test_a_signal_has_tensorflows_own_saver_save(tmp_path):
+    """With --tpu, that saver writes the checkpoints."""
+    before = signal.getsignal(signal.SIGTERM)
+    with tf1.Graph().as_default(), contextlib.ExitStack() as scope:
+        take_step = tf1.train.get_or_create_global_step().assign_add(1)
+        signals = hooks.SignalHook(scope)
+        saver = tf1.train.CheckpointSaverHook(str(tmp_path), save_steps=100)
+        with tf1.train.SingularMonitoredSession([signals, saver]) as session:
+            for step in range(1, 9):
+                if step == 3:
+                    signal.raise_signal(signal.SIGTERM)
+                if not session.should_stop():
+                    session.run(take_step)
+    assert tf1.train.latest_checkpoint(str(tmp_path)).endswith("-3")
+    assert signals.received == signal.SIGTERM and signal.getsignal(signal.SIGTERM) == before
 
 
 @needs_estimator

@@ -63,14 +63,17 @@ class BetweenSteps:
         with compat.eagerly():
             return self._validate(start, read)
 
-    def after_step(self, step: int, read: Read) -> bool:
-        """True if the run is to stop early."""
+    def after_step(self, step: int, read: Read, is_interrupted: bool = False) -> bool:
+        """Saves and validates where that is due. True if the run is to stop early."""
         training = self._training
         self._run.lock.check(asks=False)
         if self._positions_ahead:
             self._position = self._positions_ahead.popleft()
         is_due = (step - training.first_step) % training.save_every == 0
         with compat.eagerly():
+            if is_interrupted and step < training.last_step:
+                self._save(step, read)  # The next launch validates it, if that is due.
+                return True
             if is_due or step == training.last_step:
                 self._save(step, read)
             elif self._clock.is_due(step, lambda: None):

@@ -15,7 +15,7 @@ from meshrun.config.request import Request
 from meshrun.data.batches import Batch
 from meshrun.devices import runtime
 from meshrun.devices.specs import Target
-from meshrun.errors import PlacementError, UsageError, blame_input
+from meshrun.errors import PlacementError, StoppedError, UsageError, blame_input
 from meshrun.estimator import hooks, step_statistics, tpu_name
 from meshrun.estimator.between_steps import BetweenSteps
 from meshrun.estimator.validation import SessionValidation
@@ -172,9 +172,12 @@ def _train(config: Config, site: Site, look: Look, devices: list[str]) -> None:
     if options.tpu and metrics.best_step(directory.path, directory.steps()) is not None:
         console.notice("No checkpoint will be pruned, since TensorFlow would not spare the best.")
         settings["run.keep_checkpoint_max"] = None
-    with _bound(config, job, devices, settings):
-        last = _take_steps(config, site, run, devices, between)
-    between.close()
+    with _bound(config, job, devices, settings), contextlib.ExitStack() as scope:
+        signals = hooks.SignalHook(scope)
+        last = _take_steps(config, site, run, devices, between, signals)
+        between.close()
+    if signals.received and last < training.last_step:
+        raise StoppedError(signals.received, last)
     if validation:
         if last < training.last_step:
             console.say(f"Stopping early: {validation.reason_to_stop}.")
@@ -194,7 +197,12 @@ def _save_start(run: TrainRun, sources: VariableSources) -> None:
 
 
 def _take_steps(
-    config: Config, site: Site, run: TrainRun, devices: list[str], between: BetweenSteps
+    config: Config,
+    site: Site,
+    run: TrainRun,
+    devices: list[str],
+    between: BetweenSteps,
+    signals: hooks.SignalHook,
 ) -> int:
     """Returns the step that the run ended at."""
     job, training = run.job, run.training
@@ -207,11 +215,16 @@ def _take_steps(
     between.logs.append(logging.file)
     held = sum(map(job.plan.mesh.shard_bytes, training.weights.values()))
     if job.settings.tpu:  # Its workers write the checkpoints, which need not fit this host.
-        _call(config, site, job, devices, [logging], held)
-        return training.last_step
-    saving = hooks.StateHook(run.start, between.after_step, logging.progress)
+        # TensorFlow's saver writes one when the loop ends, whatever ended it.
+        _call(config, site, job, devices, [logging, signals], held)
+        return logging.step if signals.received else training.last_step
+    saving = hooks.StateHook(
+        run.start,
+        lambda step, read: between.after_step(step, read, bool(signals.received)),
+        logging.progress,
+    )
     with compat.estimator_saves_nothing(saving.listeners), compat.reads_before_writes():
-        _call(config, site, job, devices, [logging, saving], held)
+        _call(config, site, job, devices, [logging, signals, saving], held)
     if saving.step < training.last_step and not saving.has_stopped:  # Estimator just returns.
         raise UsageError(
             f"The training data ran out after step {saving.step:,}. Check its files and filters."

@@ -1,5 +1,6 @@
 """Placement, metrics and the variables' values, from TensorFlow sessions."""
 
+import contextlib
 import functools
 import math
 import time
@@ -13,6 +14,7 @@ from meshrun.checkpoints.weights import STEP
 from meshrun.compat import tf1
 from meshrun.telemetry.metrics import MetricsFile
 from meshrun.telemetry.progress import Progress
+from meshrun.training import interrupts
 
 Arrays = dict[str, np.ndarray]
 
@@ -39,7 +41,7 @@ class MetricsHook(tf1.train.SessionRunHook):
         """`stride` is the steps in one session run: `iterations_per_loop` on a TPU, else 1."""
         self.progress = Progress(start, last, "padded loss")  # Its graph counts no tokens.
         self.file = MetricsFile(model_dir, start)
-        self._step = start
+        self.step = start
         self._ends = (start + 1, last)
         self._log_every = log_every
         self._stride = stride
@@ -48,15 +50,38 @@ class MetricsHook(tf1.train.SessionRunHook):
         return tf1.train.SessionRunArgs(run_context.session.graph.get_collection("losses")[-1])
 
     def after_run(self, run_context: Any, run_values: Any) -> None:
-        self._step, loss = min(self._step + self._stride, self._ends[1]), float(run_values.results)
+        self.step, loss = min(self.step + self._stride, self._ends[1]), float(run_values.results)
         if not math.isfinite(loss):  # Estimator's own check comes after the step is saved.
-            raise diverged("the loss", self._step)
-        if self._step % self._log_every < self._stride or self._step in self._ends:
-            self.file.append({"step": self._step, "loss": loss, "time": time.time()})
-        self.progress.update(self._step, loss)
+            raise diverged("the loss", self.step)
+        if self.step % self._log_every < self._stride or self.step in self._ends:
+            self.file.append({"step": self.step, "loss": loss, "time": time.time()})
+        self.progress.update(self.step, loss)
 
     def end(self, session: Any) -> None:
         self.progress.close()
+
+
+class SignalHook(tf1.train.SessionRunHook):
+    """Ends Estimator's loop after the step during which a signal came.
+
+    It listens from the session's start until `scope` closes. Earlier there is nothing to save, so
+    a signal need not wait for the graph to be built.
+    """
+
+    def __init__(self, scope: contextlib.ExitStack) -> None:
+        self.received: int | None = None
+        self._scope = scope
+        self._stop_signal: Callable[[int], int | None] | None = None
+
+    def after_create_session(self, session: Any, coord: Any) -> None:
+        if not self._stop_signal:  # Estimator makes a new session when it loses a TPU's worker.
+            self._stop_signal = self._scope.enter_context(interrupts.deferred())
+
+    def after_run(self, run_context: Any, run_values: Any) -> None:
+        assert self._stop_signal is not None
+        self.received = self._stop_signal(0)  # Only several hosts need the step, to agree on one.
+        if self.received:
+            run_context.request_stop()
 
 
 class StateHook(tf1.train.SessionRunHook):
