@@ -76,6 +76,15 @@ def run_process(*arguments, stdin="", **variables):
     return Result(done.returncode, done.stdout, done.stderr)
 
 
+def fail_with(error):
+    """A stand-in for any function, which raises `error`."""
+
+    def fail(*_, **__):
+        raise error
+
+    return fail
+
+
 def thorough(*values):
     """A further case of a test, which runs only with --thorough."""
     return pytest.param(*values, marks=pytest.mark.thorough)
