@@ -28,14 +28,14 @@ def has_tensorflow() -> bool:
 
 def has_estimator() -> bool:
     """Estimator left TensorFlow in 2.16."""
-    version = _version("tensorflow")
+    version = installed("tensorflow")
     return bool(version) and tuple(map(int, version.split(".")[:2])) < (2, 16)
 
 
 @functools.cache
 def code_digest() -> str:
     """Changes with any code that preparing runs."""
-    digest = hashlib.sha256(repr([sys.version, *map(_version, _DISTRIBUTIONS)]).encode())
+    digest = hashlib.sha256(repr([sys.version, *map(installed, _DISTRIBUTIONS)]).encode())
     for package in ("meshrun", "mesh_tensorflow"):  # People patch Mesh-TF in place.
         folder = folder_of(package)
         for path in sorted(folder.rglob("*.py")) if folder else ():
@@ -43,7 +43,8 @@ def code_digest() -> str:
     return digest.hexdigest()
 
 
-def _version(distribution: str) -> str:
+def installed(distribution: str) -> str:
+    """Returns its version, or "" if it is not installed."""
     try:
         return importlib.metadata.version(distribution)
     except importlib.metadata.PackageNotFoundError:

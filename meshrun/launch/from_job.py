@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from meshrun import console, job_files, saved_config, settings, storage, versions
+from meshrun import console, jax_support, job_files, saved_config, settings, storage, versions
 from meshrun.checkpoints import locate, saved_values, stores, vocabulary_files
 from meshrun.data import dataset_folders, first_look, text_lines
 from meshrun.data.read_options import SAVED_WITH_MODEL, SIDES
@@ -40,13 +40,14 @@ _FOR_USING = {
 Flags = Mapping[str, Any]  # Only those that were given.
 
 
+@jax_support.running_a_job()
 def train(folder: str, flags: Flags, command: Sequence[str]) -> None:
     job = _relocated(_open(folder, flags, _FOR_TRAINING), flags)
     if job.needs_tensorflow and not versions.can_prepare():
         raise UsageError(
             f"The job {folder} needs TensorFlow, since {job.needs_tensorflow}. Install all of "
-            "meshrun here (in its folder: pip install .), or prepare a job from files, with "
-            "--train_file and --eval_file."
+            f"meshrun here (in its folder: {jax_support.full_install_command()}), or prepare a job "
+            "from files, with --train_file and --eval_file."
         )
     with Site(flags.get("model_dir"), command, trains=True) as site:
         job = job_fit.on_devices(_with_attention(job, flags.get("attention")), site)
@@ -82,7 +83,7 @@ def trained_model(
         _for_using(job, mode, flags, files), pretrained or model_dir, flags
     )
     first_look.check_files_for_use(mode, files, job.settings, reads_pairs)
-    with Site(model_dir, command) as site:
+    with jax_support.running_a_job(), Site(model_dir, command) as site:
         job = job_fit.on_devices(job, site)
         _check_vocabulary(job, site)
         if not pretrained:

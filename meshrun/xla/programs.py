@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from meshrun import console, hosts
+from meshrun import console, hosts, jax_support
 from meshrun.devices import gpu_options
-from meshrun.errors import UsageError, summarize
-from meshrun.job import Program
+from meshrun.errors import summarize
+from meshrun.job import Blob, Program
 from meshrun.layout.tensors import TensorSpec
 from meshrun.xla.device_mesh import DeviceMesh
 
@@ -19,6 +19,14 @@ Tensors = dict[str, Any]
 STEP_COUNTERS = TensorSpec((("counter", 2),), "int32")
 INFERENCE_COUNTERS = TensorSpec((("counter", 3),), "int32")
 ENCODED = ("token", "heads", "d_kv")
+
+
+def deserialized(module: Blob) -> "jax.export.Exported":
+    """Reads an exported program, or refuses with the jax to install."""
+    try:
+        return jax.export.deserialize(bytearray(module.content))
+    except Exception as error:  # An expired one is a ValueError, and an unknown format any error.
+        raise jax_support.unreadable_program(error) from error
 
 
 class PlacedProgram:
@@ -36,14 +44,11 @@ class PlacedProgram:
 
     @functools.cached_property
     def lowered(self) -> "jax.stages.Lowered":
+        exported = deserialized(self.portable.module)
         try:
-            exported = jax.export.deserialize(bytearray(self.portable.module.content))
             return self._lowering(exported.call)
         except (NotImplementedError, jax.errors.JaxRuntimeError) as error:
-            raise UsageError(
-                f"jax {jax.__version__} cannot read the job's program ({summarize(error)[:200]}). "
-                "Install the jax that prepared it, or one up to six months newer."
-            ) from error
+            raise jax_support.unreadable_program(error) from error
 
     @functools.cached_property
     def compiled(self) -> "jax.stages.Compiled":
