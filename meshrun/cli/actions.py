@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from meshrun import console, job_files, quiet, storage, versions
+from meshrun import console, jax_support, job_files, quiet, storage, versions
 from meshrun.checkpoints.directory import JOB_FOLDER
 from meshrun.cli import eval_flags
 from meshrun.cli.flags import settings_of
@@ -45,7 +45,8 @@ def act(action: str, flags: Flags, command: Command) -> None:
     if not (is_job or action in _WITHOUT_TENSORFLOW or versions.can_prepare()):
         raise UsageError(
             "This needs TensorFlow, Mesh-TF, t5 and gin. Install all of meshrun (in its folder: "
-            "pip install .), or run `meshrun prepare` elsewhere and `meshrun train --job` here."
+            f"{jax_support.full_install_command()}), or run `meshrun prepare` elsewhere and "
+            "`meshrun train --job` here."
         )
     wants_estimator = versions.has_estimator() or getattr(flags, "engine", None) == "estimator"
     if wants_estimator and action not in _WITHOUT_A_MODEL:

@@ -5,7 +5,7 @@ import importlib
 import math
 from typing import TYPE_CHECKING, Any
 
-from meshrun import quiet, versions
+from meshrun import jax_support, quiet, versions
 from meshrun.errors import UsageError
 from meshrun.job import Job, PreparedJob, Program, ProgramRequest
 from meshrun.launch.child import Child
@@ -39,6 +39,7 @@ class LazyBuilder:
     def preparer(self) -> "Preparer":
         """In this process."""
         if self._preparer is None:
+            jax_support.require_for_preparing()
             with quiet.importing():
                 from meshrun.prepare.preparer import Preparer
             self._preparer = Preparer(self._scope)

@@ -14,12 +14,13 @@ from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
-from meshrun import console, hosts, quiet
+from meshrun import console, hosts, jax_support, quiet
 from meshrun.errors import MeshrunError
 
 
 class Child:
     def __init__(self) -> None:
+        jax_support.require_for_preparing()
         self._connection, theirs = Pipe()
         environment = {
             **os.environ,
