@@ -23,6 +23,7 @@ MAX_BYTES = {
     "programs": 2**30,
     "modules": 2**30,
     "compiled": 4 * 2**30,
+    "kernel_checks": 2**20,
 }
 _has_warned: list[bool] = []
 
@@ -123,7 +124,9 @@ def _checksum(key: str, content: bytes) -> bytes:
 def trim(kind: str, keep: Path | None = None) -> None:
     """Removes the entries used longest ago, until the rest are within the limit."""
     with contextlib.suppress(OSError):  # Another run may be trimming too.
-        entries = sorted(folder(kind).iterdir(), key=lambda path: -path.stat().st_mtime)
+        # XLA keeps its autotuning in a folder among the compiled programs.
+        files = filter(Path.is_file, folder(kind).rglob("*"))
+        entries = sorted(files, key=lambda path: -path.stat().st_mtime)
         total = 0
         for entry in entries:
             total += entry.stat().st_size

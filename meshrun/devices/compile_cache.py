@@ -3,7 +3,7 @@
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
-from meshrun import cache, console, hosts
+from meshrun import cache, console, hosts, storage
 
 _FOLDER = "jax_compilation_cache_dir"
 _IS_ENABLED = "jax_enable_compilation_cache"
@@ -16,6 +16,9 @@ def choose_folder() -> None:
         cache.trim("compiled")
         jax.config.update(_FOLDER, cache.shared_folder("compiled") or str(cache.folder("compiled")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    if not storage.is_local(jax.config.values[_FOLDER]):
+        # jax would have XLA keep its autotuning there too, and XLA can open no bucket.
+        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
 
 
 def avoid_if_hosts_compile_together(platform: str) -> None:
