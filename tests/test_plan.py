@@ -273,14 +273,13 @@ def test_recomputing_and_sharding_state_keep_the_losses(tiny_run, tmp_path):
     assert support.placement(tmp_path)["devices"][0]["parameter_bytes"] < 0.52 * whole
 
 
-def test_running_out_of_memory_goes_on_with_smaller_microbatches(tmp_path, monkeypatch):
+@pytest.mark.parametrize("kind", [ValueError, support.thorough(jax.errors.JaxRuntimeError)])
+def test_running_out_of_memory_goes_on_with_smaller_microbatches(kind, tmp_path, monkeypatch):
     call = TrainStep.__call__
 
     def short_of_memory(step, state, batch, number, seed):
         if step.portable.request.microbatches == 1 and number == 2:
-            raise jax.errors.JaxRuntimeError(
-                "RESOURCE_EXHAUSTED: Out of memory while trying to allocate"
-            )
+            raise kind("RESOURCE_EXHAUSTED: Out of memory while trying to allocate")
         return call(step, state, batch, number, seed)
 
     monkeypatch.setattr(TrainStep, "__call__", short_of_memory)

@@ -10,6 +10,8 @@ from meshrun.errors import UsageError
 SHARE_VARIABLE = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 _SHARE_VARIABLES = (SHARE_VARIABLE, "XLA_CLIENT_MEM_FRACTION")
 _TRAINING_SHARE = 0.92  # XLA would take 75%. CUDA and NCCL need the rest for themselves.
+_XLAS_SHARE = 0.75
+_SMALLER_POOL = 0.9  # Of the pool that left too little.
 _MIB = 2**20
 # Merging the products for q, k and v costs a pass to split them again, and another to join.
 _FOR_ANY_GPU = {"xla_gpu_dot_merger_threshold_mb": 0}
@@ -25,15 +27,22 @@ _FOR_SEVERAL_GPUS = {
 }
 
 
-def memory_share() -> float:
-    """Of each card, which training has."""
+def memory_share(is_training: bool = True) -> float:
+    """Returns the share of each card that XLA's pool takes."""
     for name in _SHARE_VARIABLES:
         if text := os.environ.get(name):
             with contextlib.suppress(ValueError):
                 if float(text) > 0:
                     return float(text)
             raise UsageError(f"{name} must be a share such as 0.8, not {text!r}.")
-    return _TRAINING_SHARE
+    return _TRAINING_SHARE if is_training else _XLAS_SHARE
+
+
+def smaller_pool(is_training: bool) -> str:
+    """Returns the assignment of a variable that leaves more of each card to CUDA and NCCL."""
+    # jax refuses to start if both variables are set.
+    name = next(filter(os.environ.get, _SHARE_VARIABLES), SHARE_VARIABLE)
+    return f"{name}={memory_share(is_training) * _SMALLER_POOL:.2g}"
 
 
 @contextlib.contextmanager

@@ -1,22 +1,26 @@
 """Runs a trained model over token ids: batches them, and keeps programs and weights at hand."""
 
+import contextlib
+import dataclasses
 import itertools
 import math
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 import jax
 import numpy as np
 
-from meshrun import console, hosts
+from meshrun import console, hosts, versions
 from meshrun.checkpoints import restore
 from meshrun.checkpoints.weights import Weights
 from meshrun.decoding.search import Method
 from meshrun.decoding.slots import Slots
-from meshrun.errors import not_finite
+from meshrun.errors import MeshrunError, not_finite, summarize
 from meshrun.job import ProgramKind, ProgramRequest
 from meshrun.layout.batching import round_up
 from meshrun.telemetry import proof
+from meshrun.xla import out_of_memory
 from meshrun.xla.placed_job import PlacedJob
 from meshrun.xla.programs import Encoder, InferenceProgram, PlacedProgram, Tensors
 
@@ -68,11 +72,61 @@ class Runner:
         most_rows: int | None = None,
     ) -> list[np.ndarray]:
         """One of the program's outputs for each example, in order."""
+        while True:
+            rows = self._rows(kind, len(examples), most_rows)
+            with self.shrinking_if_out_of_memory(rows):
+                return self._map_in_batches(kind, limits, examples, output, rows)
+
+    @contextlib.contextmanager
+    def shrinking_if_out_of_memory(self, rows: int) -> Iterator[None]:
+        """Swallows a lack of memory in batches of `rows`, and halves them for the next try."""
+        replicas = self.job.plan.mesh.replicas
+        fewer = rows // 2 // replicas * replicas
+        with self._explaining(f"with batches of {rows}", fewer):
+            try:
+                yield
+            except out_of_memory.ERROR_TYPES as error:
+                # Other hosts may be waiting in the program. Experts' results depend on the batch.
+                is_fixed = hosts.share().count > 1 or self.job.has_experts
+                can_shrink = fewer and not is_fixed and versions.can_prepare()
+                if not (can_shrink and out_of_memory.is_in_pool(error)):
+                    raise
+                traceback.clear_frames(error.__traceback__)  # They hold the failed batch's arrays.
+                console.warn(f"Out of memory with batches of {rows}. Going on with {fewer}.")
+                plan = dataclasses.replace(self.job.plan, batch_size=fewer, microbatches=1)
+                self.job = dataclasses.replace(self.job, plan=plan)
+
+    @contextlib.contextmanager
+    def _explaining(self, when: str, fewer_rows: int = 0) -> Iterator[None]:
+        """Turns a lack of memory into one message, except in training, which has its remedies."""
+        try:
+            yield
+        except out_of_memory.ERROR_TYPES as error:
+            if self.job.mode == "train" or not out_of_memory.is_anywhere(error):
+                raise
+            if out_of_memory.is_outside_pool(error):
+                raise out_of_memory.smaller_pool_error(error, is_training=False) from error
+            fix = "Use devices with more memory, more devices, shorter lengths or fewer beams."
+            if fewer_rows and self.job.programs:
+                command = self.job.command_with(batch_size=fewer_rows)
+                fix = f"Where TensorFlow is installed, make a --job for smaller ones: {command}"
+            elif fewer_rows:
+                fix = f"Run again with --batch_size={fewer_rows}."
+            reason = summarize(error)[:200].rstrip(".")
+            raise MeshrunError(f"Out of memory {when} ({reason}). {fix}") from error
+
+    def _map_in_batches(
+        self,
+        kind: ProgramKind,
+        limits: Mapping[str, int],
+        examples: Sequence[Example],
+        output: str,
+        rows: int,
+    ) -> list[np.ndarray]:
         may_regroup = kind.rows_are_independent and not self.job.has_experts
         order = list(range(len(examples)))
         if may_regroup:
             order.sort(key=lambda index: [-len(examples[index][name]) for name in kind.features])
-        rows = self._rows(kind, len(examples), most_rows)
         batches = list(chunks(order, rows))
         shapes = [tuple(limits[name] for name in kind.features)] * len(batches)
         if may_regroup:
@@ -86,10 +140,16 @@ class Runner:
                 name: _padded([example[name] for example in filled], length)
                 for name, length in zip(kind.features, lengths, strict=True)
             }
-            results.update(zip(batch, self.run(kind, features)[output], strict=False))
+            results.update(zip(batch, self._run(kind, features)[output], strict=False))
         return [results[index] for index in range(len(examples))]
 
     def run(self, kind: ProgramKind, features: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Runs one batch, whose size is the caller's and cannot shrink."""
+        rows = len(features[kind.features[0]])
+        with self._explaining(f"with batches of {rows}", rows // 2):
+            return self._run(kind, features)
+
+    def _run(self, kind: ProgramKind, features: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         rows = len(features[kind.features[0]])
         self.announce_compiling()
         program = self.program(
@@ -111,10 +171,11 @@ class Runner:
         """Does the work. The first time, that proves where its programs run."""
         if self._is_proved:
             return work()
-        self._is_proved = True
         for program in programs:
             program.compiled  # noqa: B018  So that the trace holds the run alone.
-        return proof.prove(self._placed, programs[0], work, lambda _: self._arrays, programs[1:])[0]
+        done, _ = proof.prove(self._placed, programs[0], work, lambda _: self._arrays, programs[1:])
+        self._is_proved = True
+        return done
 
     def program(self, kind: ProgramKind, rows: int, lengths: Mapping[str, int]) -> InferenceProgram:
         return self.program_for(
@@ -137,7 +198,10 @@ class Runner:
     def at_hand(self, kind: ProgramKind) -> list[ProgramRequest]:
         """The programs of this kind that need no building."""
         requests = [*self._programs, *(program.request for program in self.job.programs)]
-        return [r for r in requests if (r.kind, r.mesh) == (kind, self.job.plan.mesh)]
+        plan = self.job.plan
+        if plan != self._placed.job.plan:  # Memory has run out.
+            requests = [r for r in requests if r.rows <= plan.microbatch_size]
+        return [r for r in requests if (r.kind, r.mesh) == (kind, plan.mesh)]
 
     def rows_for(self, count: int) -> int:
         """A whole batch, unless all the input so far is smaller than one."""
@@ -157,7 +221,8 @@ class Runner:
                 self._placed.builder.release()
             turned = transposed & absent.keys()
             sources = restore.for_inference(self._source, absent)
-            self._arrays |= sources.placed(mesh, absent, transposed=turned)
+            with self._explaining("while loading the weights"):
+                self._arrays |= sources.placed(mesh, absent, transposed=turned)
             self._transposed |= turned
         # A training run's weights, and those for an older job's programs, are as they are stored.
         for name in (self._transposed & wanted.keys()) ^ transposed:

@@ -3,9 +3,8 @@
 import contextlib
 import dataclasses
 import itertools
+import traceback
 from typing import Any
-
-import jax
 
 from meshrun import console
 from meshrun.checkpoints import resume
@@ -19,6 +18,7 @@ from meshrun.training import kernel_check, memory, profiling, run_files
 from meshrun.training.loop import TrainLoop
 from meshrun.training.train_run import TrainRun
 from meshrun.training.validation import Validation
+from meshrun.xla import out_of_memory
 from meshrun.xla.placed_job import PlacedJob
 from meshrun.xla.programs import TrainStep
 
@@ -59,18 +59,19 @@ def _failure_remedied(
     """Trains to the end, or returns a run with another plan or an earlier checkpoint."""
     try:
         _attempt(run, placed, watchdog, data_facts)
-    except (jax.errors.JaxRuntimeError, MemoryError) as error:
+    except kernel_check.KernelError as error:
+        return dataclasses.replace(run, job=kernel_check.after_failure(run.job, error))
+    except DamagedCheckpointError as error:
+        return _from_earlier_checkpoint(run, error)
+    except out_of_memory.ERROR_TYPES as error:
         job = memory.after_running_out(run.job, error)
+        traceback.clear_frames(error.__traceback__)  # They hold the failed attempt's arrays.
         if not job.plan.fits:
             hint = memory.what_would_fit(job)
             raise MeshrunError(f"Out of memory, and no smaller layout is left. {hint}") from error
         # The failed step took the state with it, so go back to the last checkpoint.
         resumed = resume.newest_whole_checkpoint(run.directory)
         return dataclasses.replace(run, job=job, resumed=resumed)
-    except kernel_check.KernelError as error:
-        return dataclasses.replace(run, job=kernel_check.after_failure(run.job, error))
-    except DamagedCheckpointError as error:
-        return _from_earlier_checkpoint(run, error)
     return None
 
 

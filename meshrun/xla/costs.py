@@ -1,7 +1,6 @@
 """What a compiled program needs: memory, and traffic between devices."""
 
 import dataclasses
-import re
 from typing import Any
 
 from meshrun.xla import hlo
@@ -22,10 +21,6 @@ def bytes_per_device(compiled: Any) -> int:
     memory = compiled.memory_analysis()
     fresh_outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
     return int(memory.argument_size_in_bytes + fresh_outputs + memory.temp_size_in_bytes)
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    return bool(re.search("RESOURCE_EXHAUSTED|[Oo]ut of memory", str(error)))
 
 
 def collectives(compiled: Any, microbatches: int = 1) -> list[Collective]:
