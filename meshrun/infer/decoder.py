@@ -15,7 +15,7 @@ from meshrun.decoding.shapes import Shape
 from meshrun.decoding.slots import Slots
 from meshrun.errors import not_finite
 from meshrun.infer.runner import BATCHES_WORTH_A_PROGRAM, Runner
-from meshrun.job import Search
+from meshrun.job import Job, Search
 
 # Beyond this share of outputs that outgrow their caches, a first try wastes more than it saves.
 _MOST_OUTGROWN = 0.25
@@ -24,10 +24,13 @@ _MOST_OUTGROWN = 0.25
 class Decoder:
     def __init__(self, runner: Runner, search: Search, input_limit: int) -> None:
         self._runner = runner
-        self._job = runner.job
         self._search = search
         self._input_limit = input_limit
         self._worth_a_program = BATCHES_WORTH_A_PROGRAM * runner.job.plan.microbatch_size
+
+    @property
+    def _job(self) -> Job:
+        return self._runner.job  # Its batch shrinks if memory runs out.
 
     def decode(
         self, inputs: Sequence[Sequence[int]], seed: int, best: int, samples: int
@@ -44,7 +47,7 @@ class Decoder:
         ready: dict[int, Beams] = {}
         due = 0
         for room, group in self._by_length(numbered):
-            for one, beams in self._decode_group(group, room, Numbers.of(self._search, best)):
+            for one, beams in self._within_memory(group, room, Numbers.of(self._search, best)):
                 ready[one.number] = beams[:best]
                 while due in ready:
                     yield ready.pop(due)
@@ -69,6 +72,17 @@ class Decoder:
             if len(group) >= self._worth_a_program or room == max(by_room):
                 yield room, group
                 group = []
+
+    def _within_memory(
+        self, group: list[Input], room: int, numbers: Numbers
+    ) -> Iterator[tuple[Input, Beams]]:
+        """Decodes the group. If memory runs out, what is unfinished starts again in fewer slots."""
+        waiting = {one.number: one for one in group}
+        while waiting:
+            with self._runner.shrinking_if_out_of_memory(self._runner.rows_for(len(waiting))):
+                for one, beams in self._decode_group(list(waiting.values()), room, numbers):
+                    del waiting[one.number]
+                    yield one, beams
 
     def _decode_group(
         self, group: list[Input], room: int, numbers: Numbers
