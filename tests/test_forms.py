@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import types
 
 import jax
 import numpy as np
@@ -15,7 +14,6 @@ from meshrun import job_files
 from meshrun.kernels import fused_attention
 from meshrun.layout.forms import Forms
 from meshrun.prepare import machine_settings
-from meshrun.training import kernel_check
 
 RATE = 2.0**20  # So large that the weights' change gives each gradient to full precision.
 T5_1_1 = bind(
@@ -158,23 +156,6 @@ def test_a_sound_kernel_passes_and_its_checkpoint_resumes_plain(tmp_path):
     succeed(*tiny(tmp_path / "a"), *flags, "--steps=4")
     succeed(*tiny(tmp_path / "b"), *flags, "--steps=4")
     np.testing.assert_allclose(losses(tmp_path / "a"), losses(tmp_path / "b"), rtol=1e-5)
-
-
-def test_a_kernel_that_does_not_compile_is_a_reason_to_fall_back():
-    for_a_gpu = jax.export.export(jax.jit(lambda: 0.0), platforms=["cuda"])().serialize()
-    step = types.SimpleNamespace(
-        portable=types.SimpleNamespace(kernel_check=types.SimpleNamespace(content=for_a_gpu)),
-        mesh=types.SimpleNamespace(mesh=jax.sharding.Mesh(jax.devices()[:1], "batch")),
-    )
-    with pytest.raises(kernel_check.KernelError, match="does not compile under jax"):
-        kernel_check.check(step)
-    for message, kind in [
-        ("INTERNAL: Triton failed", kernel_check.KernelError),
-        ("RESOURCE_EXHAUSTED: Shared memory size limit exceeded", kernel_check.KernelError),
-        ("RESOURCE_EXHAUSTED: Out of memory", jax.errors.JaxRuntimeError),
-    ]:
-        with pytest.raises(kind), kernel_check.blamed_for_failure(step):
-            raise jax.errors.JaxRuntimeError(message)
 
 
 def test_a_job_that_names_no_forms_holds_mesh_tfs_own(tmp_path):

@@ -2,19 +2,24 @@
 
 import contextlib
 import dataclasses
+import hashlib
+import os
 from collections.abc import Iterator
+from typing import Any
 
 import jax
+import msgspec
 
-from meshrun import console, hosts
-from meshrun.errors import MeshrunError, summarize
+from meshrun import cache, console, hosts, jax_support
+from meshrun.devices import hardware
+from meshrun.errors import MeshrunError
 from meshrun.job import Job
-from meshrun.training import memory
-from meshrun.xla import costs
+from meshrun.training import kernel_trial, memory
+from meshrun.training.kernel_trial import Outcome, Verdict
+from meshrun.xla import out_of_memory, programs
 from meshrun.xla.programs import TrainStep
 
-# Rounding to bfloat16, or to TF32 in a GPU's float32 products, stays below a quarter of this.
-TOLERANCE = 0.03
+_VERDICTS = "kernel_checks"  # A folder of the cache.
 
 
 class KernelError(MeshrunError):
@@ -22,20 +27,61 @@ class KernelError(MeshrunError):
 
 
 def check(step: TrainStep) -> None:
-    """Every host tries one of its own devices, and all come to the same verdict."""
+    """Raises `KernelError` on every host, unless the kernels are right on a device of each."""
     if step.portable.kernel_check is None:
         return
-    problem = None
-    try:
-        with jax.default_device(step.mesh.mesh.local_devices[0]):
-            program = jax.export.deserialize(bytearray(step.portable.kernel_check.content))
-            error = float(jax.jit(program.call)())
-        if not error <= TOLERANCE:
-            problem = f"differs from the plain form by {error:.0%} on a small input"
-    except (jax.errors.JaxRuntimeError, NotImplementedError, ValueError) as failure:
-        problem = _does_not_compile(failure)
-    if problem := next(filter(None, hosts.gather(problem)), None):
+    programs.deserialized(step.portable.kernel_check)  # Plain attention would not mend this.
+    program, device = step.portable.kernel_check.content, step.mesh.mesh.local_devices[0]
+    key = _key(program, device)
+    verdict = _recalled(key) or _kept(key, kernel_trial.in_new_process(program, device))
+    verdicts = _of_all_hosts(verdict)
+    outcomes = {one.outcome for one in verdicts}
+    if Outcome.NO_DEVICE in outcomes and outcomes <= {Outcome.NO_DEVICE, Outcome.PASSED}:
+        # On all hosts, since GPU hosts compile together.
+        verdicts = _of_all_hosts(_checked_here(key, program, device))
+    if problem := next((one.problem for one in verdicts if one.problem), None):
         raise KernelError(problem)
+
+
+def _checked_here(key: str, program: bytes, device: Any) -> Verdict:
+    """For a GPU that is in exclusive mode, or has no memory left for a second process."""
+    console.detail("No second process can use the device, so this one checks the kernels.")
+    verdict = _kept(key, kernel_trial.in_this_process(program, device))
+    if verdict.outcome is Outcome.ILLEGAL_ACCESS:
+        raise MeshrunError(
+            f"Fused attention {verdict.problem}, after which this process cannot use the GPU. "
+            "Run again with --attention=plain."
+        )
+    return verdict
+
+
+def _key(program: bytes, device: Any) -> str:
+    """Returns all that a verdict depends on."""
+    software = [jax.__version__, jax_support.problem(), device.client.platform_version]
+    machine = [device.device_kind, hardware.inspect_host().driver, os.environ.get("XLA_FLAGS")]
+    return repr([hashlib.sha256(program).hexdigest(), kernel_trial.TOLERANCE, software, machine])
+
+
+def _recalled(key: str) -> Verdict | None:
+    if (content := cache.read(_VERDICTS, key)) is None:
+        return None
+    verdict = msgspec.json.decode(content, type=Verdict)
+    if not verdict.problem:
+        return verdict
+    folder = cache.shared_folder(_VERDICTS)
+    folders = f"{folder} and {cache.folder(_VERDICTS)}" if folder else cache.folder(_VERDICTS)
+    again = f" (in an earlier check; to repeat it, delete {folders})"
+    return Verdict(verdict.outcome, verdict.problem + again)
+
+
+def _kept(key: str, verdict: Verdict) -> Verdict:
+    if verdict.is_lasting:
+        cache.write(_VERDICTS, key, msgspec.json.encode(verdict))
+    return verdict
+
+
+def _of_all_hosts(verdict: Verdict) -> list[Verdict]:
+    return msgspec.convert(hosts.gather(msgspec.to_builtins(verdict)), list[Verdict])
 
 
 @contextlib.contextmanager
@@ -44,21 +90,23 @@ def blamed_for_failure(step: TrainStep) -> Iterator[None]:
     try:
         yield
     except jax.errors.JaxRuntimeError as failure:
-        # Smaller microbatches would not mend a kernel that wants too much shared memory.
-        needs_smaller_step = costs.is_out_of_memory(failure) and "Shared memory" not in str(failure)
-        if step.portable.kernel_check is None or needs_smaller_step:
+        if step.portable.kernel_check is None or out_of_memory.is_anywhere(failure):
             raise
-        raise KernelError(_does_not_compile(failure)) from failure
-
-
-def _does_not_compile(failure: BaseException) -> str:
-    return f"does not compile under jax {jax.__version__} ({summarize(failure)[:200].rstrip('.')})"
+        raise KernelError(kernel_trial.does_not_compile(failure)) from failure
 
 
 def after_failure(job: Job, error: KernelError) -> Job:
+    """Returns the job with plain attention, unless the user insists on the kernels."""
+    wrong = jax_support.problem()
+    cause = f" The likely cause is that {wrong}. Run: {jax_support.install_command()}"
     if job.settings.attention == "fused":
-        raise MeshrunError(f"Fused attention {error}. Use --attention=auto or plain.") from error
-    console.notice(f"Using plain attention, since fused attention {error}.")
+        fix = cause if wrong else " Use --attention=auto or plain."
+        raise MeshrunError(f"Fused attention {error}.{fix}") from error
+    message = f"Using plain attention, since fused attention {error}."
+    if wrong:
+        console.warn(message + cause)
+    else:
+        console.notice(message)
     return with_plain_attention(job)
 
 
