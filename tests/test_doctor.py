@@ -11,7 +11,7 @@ import pytest
 import support
 from support import run, succeed
 
-from meshrun.devices import hardware, host_memory, runtime
+from meshrun.devices import hardware, host_memory, product_speed, runtime
 from meshrun.devices.hardware import Host
 from meshrun.telemetry import doctor
 
@@ -21,7 +21,7 @@ TPU = Host(tpu_chips=4, has_libtpu=True)
 
 @pytest.fixture(autouse=True)
 def small_products(monkeypatch):
-    monkeypatch.setitem(doctor._MATRIX_SIDE, "cpu", 64)
+    monkeypatch.setitem(product_speed.MATRIX_SIDE, "cpu", 64)
 
 
 def test_a_healthy_host(monkeypatch):
@@ -94,7 +94,7 @@ _ON_A_GPU_HOST = """
 import sys
 from meshrun.cli.main import main
 from meshrun import versions
-from meshrun.devices import hardware
+from meshrun.devices import hardware, product_speed
 hardware.inspect_host = lambda: hardware.Host(gpus=1, driver="580.1", cuda_plugin="12")
 versions.can_prepare = lambda: False
 sys.exit(main(["doctor"]))

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -14,9 +15,11 @@ from support import MICROBATCH, ROOT, bind, run, succeed, tiny, training_step
 from test_plan import TINY, plan
 from test_step import SGD, one_step
 
-from meshrun.devices import gpu_options, selection, specs
+from meshrun.devices import gpu_options, product_speed, selection, specs
 from meshrun.errors import UsageError
 from meshrun.layout import plan as layout
+from meshrun.layout import remedies
+from meshrun.layout.memory import HEADROOM
 from meshrun.layout.mesh import parse_rules
 from meshrun.layout.tensors import Footprint, TensorSpec
 from meshrun.xla import hlo, roofline
@@ -50,7 +53,7 @@ def test_eight_h100s_gather_nothing_and_reduce_each_gradient_once():
         4 * facts["parameters"], rel=1e-3
     )
     assert facts["traffic_bytes"] > sum(kernel["traffic_bytes"] for kernel in facts["kernels"]) > 0
-    assert 0 < facts["estimated_utilization"] < 1
+    assert 0 < facts["estimated_utilization"] < 1 and "run time" in done.stderr
     assert "an estimate from the compiled kernels" in done.stderr and "cudart" not in done.stderr
 
 
@@ -180,7 +183,64 @@ def test_the_advice_is_the_layout_that_those_gpus_get():
 
     alone, on_two = (layout.make_plan(request(count), model) for count in (1, 2))
     assert not alone.fits and on_two.fits and str(on_two.mesh) == "batch:1,model:2"
-    assert "on 2 such devices, with 'batch:1,model:2'" in layout.advice(request(1), model, alone)
+    assert "on 2 such devices, with 'batch:1,model:2'" in remedies.advice(request(1), model, alone)
+
+
+XL_SHAPED = [  # One layer of T5 1.1 XL in each stack, on a small share of the card.
+    *("--gin_file=models/t5.1.1.xl.gin", *bind("num_layers = 1"), "--vocabulary=bytes"),
+    *("--input_sequence_length=512", "--target_sequence_length=128", "--batch_size=32"),
+    *("--target=RTX4090", "--estimate"),
+]
+
+
+def test_the_cheapest_remedies_come_first_and_really_fit():
+    tight = [*XL_SHAPED, "--memory_limit=1500MiB"]
+    facts = plan(*tight, "--optimizer=adamw")[0]
+    assert facts["estimated_step_seconds"] is None
+    here, elsewhere = facts["advice"].split(" As it is, ")
+    assert "such devices" in elsewhere and "such devices" not in here
+    flags = re.findall(r"--\w+=\w+", here)
+    assert flags[:2] == ["--optimizer=adafactor", "--lora_rank=8"]
+    for flag in flags:
+        assert plan(*tight, "--optimizer=adamw", flag)[0]["fits"], flag
+
+
+def test_lora_is_advised_only_where_it_fits_and_can_be_used(tmp_path):
+    least = plan(*XL_SHAPED, "--lora_rank=8", "--memory_limit=1MiB")[0]["bytes_per_device"]
+
+    def advice(share):
+        return plan(*XL_SHAPED, f"--memory_limit={int(share * least / HEADROOM)}")[0]["advice"]
+
+    assert advice(1.05).startswith("It would fit with --lora_rank=8")
+    assert advice(0.99).startswith("It would fit on 2 such devices with --lora_rank=8")
+    from_scratch = [*tiny(tmp_path), *bind("d_model = 512", "d_ff = 4096"), "--memory_limit=15MB"]
+    assert "--lora_rank" in plan(*from_scratch[1:], "--target=2xH100", "--estimate")[0]["advice"]
+    message = support.refuse("prepare", tmp_path / "job", *from_scratch[2:], "--target=2xH100")
+    assert "needs an estimated" in message and "--lora_rank" not in message
+
+
+def test_an_estimated_plan_gives_a_steps_time_and_the_runs():
+    """The one step that was measured on an H100 took 0.288 s."""
+    base = ["--gin_file=models/t5.1.1.base.gin", "--batch_size=128", "--rewrites=no"]
+    base += ["--input_sequence_length=512", "--target_sequence_length=114"]
+    facts, out = plan(*base, "--target=H100", "--estimate", "--steps=50000")
+    assert facts["estimated_step_seconds"] == pytest.approx(0.288, rel=0.15)
+    hours = facts["estimated_step_seconds"] * 50_000 / 3600
+    assert facts["estimated_hours"] == pytest.approx(hours)
+    assert f"{hours:.1f} hours for 50,000 steps" in out and "step time" in out
+
+
+def test_a_tpu_and_this_cpu_get_a_time_too(monkeypatch):
+    facts, _ = plan(*TINY, "--target=v4-8", "--estimate")
+    assert facts["estimated_utilization"] == pytest.approx(0.4)
+    monkeypatch.setattr(product_speed, "flops_per_second", lambda _: 1e9)
+    facts, out = plan(*TINY, "--cpu_devices=2", "--steps=1000")
+    assert facts["estimated_step_seconds"] == pytest.approx(1.6 * facts["flops_per_step"] / 1e9)
+    assert "minutes for 1,000 steps" in out and "a matrix product timed here" in out
+    assert plan(*TINY, "--target=cpu", "--steps=9")[0]["estimated_hours"] is None
+    facts, out = plan(*TINY)
+    assert facts["steps"] is None and "--steps or --epochs says how many" in out
+    assert plan(*TINY, *bind("utils.run.train_steps = 7"))[0]["steps"] == 7
 
 
 def test_flops_leave_out_the_gradient_that_nothing_reads():

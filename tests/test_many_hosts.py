@@ -270,7 +270,7 @@ from meshrun.cli.main import main
 from meshrun.telemetry import doctor
 versions.can_prepare = lambda: False
 sys.modules["tensorflow"] = None
-doctor._MATRIX_SIDE["cpu"] = 64
+doctor.product_speed.MATRIX_SIDE["cpu"] = 64
 """
 
 

@@ -12,7 +12,7 @@ import jax
 
 from meshrun import console, storage
 from meshrun.config.request import Request
-from meshrun.devices import gpu_compiler, specs, tpu_compiler
+from meshrun.devices import gpu_compiler, product_speed, specs, tpu_compiler
 from meshrun.errors import MeshrunError, summarize
 from meshrun.job import Job, Program, TrainingSpec
 from meshrun.launch.builder import LazyBuilder
@@ -23,16 +23,16 @@ from meshrun.layout.plan import Plan
 from meshrun.layout.tensors import Footprint
 from meshrun.training import kernel_check
 from meshrun.training.memory import after_running_out, compile_within, what_would_fit
-from meshrun.xla import costs, roofline
+from meshrun.xla import costs, out_of_memory, roofline, step_time
 from meshrun.xla.device_mesh import DeviceMesh
 from meshrun.xla.placed_job import find_program
 from meshrun.xla.programs import TrainStep
+from meshrun.xla.step_time import StepTime
 
 _COMPILERS: dict[str, tuple[Any, str]] = {
     "tpu": (tpu_compiler, "tpu"),
     "gpu": (gpu_compiler, "gpu-compiler"),
 }
-_KERNEL_FACTS = ("traffic_bytes", "estimated_step_seconds", "estimated_utilization", "kernels")
 _COSTLY_KERNELS = 12
 
 
@@ -42,6 +42,7 @@ class Planned:
     flops: int
     step: TrainStep | None = None  # Only if it was compiled, or is to be saved.
     compiled_bytes: int | None = None
+    product_speed: float | None = None  # Timed FLOP/s, of a device here that has no data sheet.
 
     @property
     def training(self) -> TrainingSpec:
@@ -56,6 +57,7 @@ def plan(
         builder = LazyBuilder(site)
         job = builder.preparer.prepare(request, look_ahead(site, target, only_local=True))
         compiles = not estimate_only and _can_compile(job.target, is_here=target is None)
+        speed = None if target else _timed_speed(site, job)
         while compiles and job.plan.fits:
             portable = find_program(job, job.train_request(), builder)
             if target:
@@ -65,21 +67,22 @@ def plan(
             console.say(f"Compiling for {job.target}...")
             try:
                 with kernel_check.blamed_for_failure(step):
-                    return Planned(job, portable.flops, step, compile_within(job.memory, step))
+                    needed = compile_within(job.memory, step)
+                return Planned(job, portable.flops, step, needed, speed)
             except kernel_check.KernelError as error:
                 job = kernel_check.after_failure(job, error)
             except (jax.errors.JaxRuntimeError, MemoryError) as error:
-                if not costs.is_out_of_memory(error):
+                if not out_of_memory.is_anywhere(error):
                     reason = summarize(error).rstrip(".")
                     raise MeshrunError(
                         f"Compiling failed: {reason}. --estimate skips it."
                     ) from error
                 job = after_running_out(job, error)
         if not wants_program:
-            return Planned(job, builder.preparer.step_flops(job))
+            return Planned(job, builder.preparer.step_flops(job), product_speed=speed)
         portable = find_program(job, job.train_request(), builder)
         mesh = DeviceMesh.without_devices(job.plan.mesh, job.target.platform)
-        return Planned(job, portable.flops, TrainStep(portable, mesh))
+        return Planned(job, portable.flops, TrainStep(portable, mesh), product_speed=speed)
 
 
 def facts(planned: Planned) -> dict[str, Any]:
@@ -125,7 +128,7 @@ def facts(planned: Planned) -> dict[str, Any]:
         "collectives": _compiled_traffic(step)
         if step and planned.compiled_bytes
         else _estimated_traffic(plan, training.footprint),
-        **_kernel_facts(planned),
+        **_speed_facts(planned),
         "variables": {
             name: {"shape": variable.shape, "split": plan.mesh.describe_split(variable.names)}
             for name, variable in largest
@@ -154,6 +157,12 @@ def save_program(planned: Planned, path: str) -> None:
     console.say(f"Saved the step to {path}. tools/replay.py runs it.")
 
 
+def _timed_speed(site: Site, job: Job) -> float | None:
+    if specs.chip_of(job.target.kind):
+        return None
+    return product_speed.flops_per_second(jax.local_devices(backend=site.devices.platform)[0])
+
+
 def _can_compile(target: specs.Target, is_here: bool) -> bool:
     if target.platform == "cpu":
         return False
@@ -173,22 +182,38 @@ def _for_stand_ins(portable: Program, target: specs.Target) -> TrainStep:
     return TrainStep(portable, mesh, gpu_compiler.OPTIONS if target.platform == "gpu" else {})
 
 
-def _kernel_facts(planned: Planned) -> dict[str, Any]:
-    """Only a GPU's program is a list of kernels whose traffic can be read off."""
-    chip = specs.chip_of(planned.job.target.kind)
-    if not (planned.step and planned.compiled_bytes and chip and chip.gpu):
-        return dict.fromkeys(_KERNEL_FACTS)
-    kernels = roofline.kernels(planned.step.compiled.as_text() or "", chip)
-    seconds = sum(kernel.estimated_seconds for kernel in kernels)
+def _speed_facts(planned: Planned) -> dict[str, Any]:
+    """Returns the step's time, the run's hours and, where they are known, the kernels."""
+    job, chip = planned.job, specs.chip_of(planned.job.target.kind)
+    kernels = []
+    # Only a GPU's program is a list of kernels whose traffic can be read off.
+    if planned.step and planned.compiled_bytes and chip and chip.gpu:
+        kernels = roofline.kernels(planned.step.compiled.as_text() or "", chip)
+    time = step_time.estimate(job, planned.flops, planned.product_speed) if job.plan.fits else None
+    if kernels:
+        time = StepTime(sum(kernel.estimated_seconds for kernel in kernels), "the compiled kernels")
+    steps = _chosen_steps(planned)
+    at_peak = chip and planned.flops / job.plan.mesh.size / chip.peak_flops
     return {
-        "traffic_bytes": sum(kernel.traffic_bytes for kernel in kernels),
-        "estimated_step_seconds": seconds,
-        "estimated_utilization": planned.flops
-        / planned.job.plan.mesh.size
-        / seconds
-        / chip.peak_flops,
-        "kernels": [dataclasses.asdict(kernel) for kernel in kernels[:_COSTLY_KERNELS]],
+        "traffic_bytes": sum(kernel.traffic_bytes for kernel in kernels) or None,
+        "estimated_step_seconds": time and time.seconds,
+        "estimated_utilization": at_peak / time.seconds if time and at_peak else None,
+        "time_estimated_from": time and time.basis,
+        "steps": steps,
+        "estimated_hours": time.seconds * steps / 3600 if time and steps else None,
+        "kernels": [dataclasses.asdict(kernel) for kernel in kernels[:_COSTLY_KERNELS]] or None,
     }
+
+
+def _chosen_steps(planned: Planned) -> int | None:
+    """Returns None where the number is only Mesh-TF's default, or that of another run."""
+    training = planned.training
+    is_bound = any(
+        row["name"].endswith("run.train_steps") and row["source"] not in ("default", "saved")
+        for row in training.origins
+    )
+    is_chosen = is_bound or planned.job.settings.steps or (training.files and training.files.epochs)
+    return max(0, training.last_step - training.first_step) if is_chosen else None
 
 
 def _compiled_traffic(step: TrainStep) -> dict[str, dict[str, int]]:

@@ -10,7 +10,6 @@ from meshrun.layout.forms import MESH_TFS_OWN, Forms
 from meshrun.layout.mesh import MeshLayout, Rules, divisors, meshes_over
 from meshrun.layout.tensors import Dims, Footprint
 
-_MOST_DEVICES = 4096
 GPUS_PER_HOST = 8  # Of hosts that are only planned for.
 
 
@@ -72,46 +71,6 @@ def make_plan(request: PlanRequest, footprint: Footprint) -> Plan:
     fitting = [plan for plan in candidates if budget is None or plan.estimated_bytes <= budget]
     plan = fitting[0] if fitting else min(candidates, key=lambda plan: plan.estimated_bytes)
     return dataclasses.replace(plan, fits=bool(fitting), reason=_reason(request, first, plan))
-
-
-def advice(request: PlanRequest, footprint: Footprint, plan: Plan) -> str:
-    """What would fit, for a job that does not."""
-    unbound = dataclasses.replace(
-        request,
-        batch=("sequences_per_batch", plan.batch_size),
-        mesh_shape=None,
-        tokens_per_microbatch=None,
-        recompute=None,
-        shard_state=None,
-        too_large=None,
-    )
-    count = unbound.device_count * (2 if request.too_large else 1)
-    while count <= _MOST_DEVICES:
-        try:
-            better = make_plan(_on_devices(unbound, count), footprint)
-        except UsageError:  # The batch or the model does not divide so far.
-            break
-        if better.fits:
-            layout = f"'{better.mesh}' and microbatches of {better.microbatch_size}"
-            if count == unbound.device_count:
-                return f"It would fit with the layout left to meshrun: {layout}."
-            is_as_asked = unbound == dataclasses.replace(
-                request, batch=unbound.batch, too_large=None
-            )
-            how = "" if is_as_asked else " the layout left to meshrun:"
-            return f"It would fit on {count} such devices, with{how} {layout}."
-        count *= 2
-    return (
-        "It needs devices with more memory, shorter sequences, or more devices and a larger batch."
-    )
-
-
-def _on_devices(request: PlanRequest, count: int) -> PlanRequest:
-    """As --target would ask for that many."""
-    if count == request.device_count or not request.max_model_parallelism:
-        return dataclasses.replace(request, device_count=count)
-    per_host = min(count, GPUS_PER_HOST)
-    return dataclasses.replace(request, device_count=count, max_model_parallelism=per_host)
 
 
 def refusal(mesh: MeshLayout, shapes: frozenset[Dims]) -> str:

@@ -8,19 +8,18 @@ import platform
 import re
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from meshrun import __version__, console, hosts, slurm, versions
-from meshrun.devices import hardware, runtime, specs
-from meshrun.errors import MeshrunError, PlacementError, summarize
+from meshrun import __version__, console, hosts, jax_support, slurm, versions
+from meshrun.devices import hardware, product_speed, runtime, specs
+from meshrun.errors import MeshrunError, PlacementError, UsageError, summarize
 from meshrun.settings import Settings
 from meshrun.telemetry import trial_step
+from meshrun.xla import out_of_memory
 
 Row = tuple[str, str]
 PATIENCE_SECONDS = 60  # For each stage that can hang.
@@ -32,7 +31,6 @@ _VARIABLES = re.compile(
 )
 _SECRET = re.compile("KEY|TOKEN|SECRET|PASSWORD|CREDENTIAL")
 _RUN_ONLY = "prepared jobs (`meshrun train --job`); preparing needs TensorFlow, Mesh-TF, t5 and gin"
-_MATRIX_SIDE = {"cpu": 1024, "gpu": 8192, "tpu": 8192}
 
 
 def examine(settings: Settings, takes_step: bool, import_libraries: Callable[[], object]) -> None:
@@ -48,6 +46,8 @@ def examine(settings: Settings, takes_step: bool, import_libraries: Callable[[],
         )
         target = devices.as_target()
     problems = [] if settings.cpu_devices else mismatches(host, devices.found, devices.failure)
+    if wrong := jax_support.problem():
+        problems.append(f"{wrong}. Run: {jax_support.install_command()}")
     # After jax's runtime, whose libraries must load first.
     problems += _library_problems(import_libraries) if versions.can_prepare() else []
     console.table(_description(host, target))
@@ -149,7 +149,11 @@ def mismatches(host: hardware.Host, seen: Sequence[Any], failure: str) -> list[s
 
 def _library_problems(import_libraries: Callable[[], object]) -> list[str]:
     try:
+        if not jax_support.problem():  # That has been reported.
+            jax_support.require_for_preparing()
         import_libraries()
+    except UsageError as error:
+        return [str(error)]
     except Exception as error:
         return [
             f"TensorFlow or t5 does not import ({summarize(error)}). Install meshrun in a new venv."
@@ -162,32 +166,18 @@ def _checked(stage: str, check: Callable[[Any], str], subject: Any, problems: li
         with _in_time(stage):
             return check(subject)
     except (RuntimeError, ValueError, MeshrunError) as error:
-        problems.append(
-            f"{stage} failed: {summarize(error)}. Check the driver, and that no other job has the "
-            "device."
-        )
+        cause = f"{summarize(error)}. Check the driver, and that no other job has the device."
+        if out_of_memory.is_outside_pool(error):
+            cause = str(out_of_memory.smaller_pool_error(error, is_training=False))
+        problems.append(f"{stage} failed: {cause}")
         return "failed"
 
 
-def _best_seconds(work: Callable[[], Any]) -> float:
-    times = []
-    for _ in range(4):  # The first compiles.
-        began = time.perf_counter()
-        jax.block_until_ready(work())
-        times.append(time.perf_counter() - began)
-    return min(times)
-
-
 def _matmul(device: Any) -> str:
-    side = _MATRIX_SIDE[device.platform]
-    dtype = jnp.bfloat16 if runtime.has_bfloat16(device) else jnp.float32
-    matrix = jax.device_put(
-        np.random.default_rng(0).standard_normal((side, side), "f").astype(dtype), device
-    )
-    rate = 2 * side**3 / _best_seconds(lambda: matrix @ matrix)
+    rate, dtype = product_speed.flops_per_second(device), product_speed.fastest_dtype(device)
     peak = specs.peak_flops(device.device_kind)
     share = f", {rate / peak:.0%} of its peak" if peak else ""
-    return f"{device.device_kind}: {rate / 1e12:.3g} TFLOP/s in {jnp.dtype(dtype).name}{share}"
+    return f"{device.device_kind}: {rate / 1e12:.3g} TFLOP/s in {dtype.name}{share}"
 
 
 def _all_reduce(devices: Sequence[Any]) -> str:
@@ -198,7 +188,7 @@ def _all_reduce(devices: Sequence[Any]) -> str:
     row = np.ones((1, 2**22), np.float32)
     ones = jax.make_array_from_callback((len(devices), row.size), split, lambda _: row)
     total = jax.jit(lambda values: values.sum(0), out_shardings=whole)
-    seconds = _best_seconds(lambda: total(ones))
+    seconds = product_speed.best_seconds(lambda: total(ones))
     if not np.all(np.asarray(total(ones)) == len(devices)):
         raise MeshrunError("the sum is wrong")
     return f"16 MiB over {len(devices)} devices in {seconds * 1000:.1f} ms"

@@ -10,6 +10,7 @@ from meshrun.layout.memory import HEADROOM
 from meshrun.telemetry import plan_table
 
 _LARGE_VARIABLES = 8
+_NOMINAL_STEPS = 1000  # For a command that gives no number.
 
 
 def show(job: Job, facts: dict[str, Any]) -> None:
@@ -51,15 +52,29 @@ def _cost_rows(job: Job, facts: dict[str, Any]) -> dict[str, str]:
         "collectives": f"{exchanged} a step ({source})" if exchanged else "none",
     }
     if facts["traffic_bytes"]:
-        without = ", without the collectives" if exchanged else ""
         rows["traffic"] = (
             f"{_decimal_size(facts['traffic_bytes'])} a step on each device ({source})"
         )
-        rows["step time"] = (
-            f"{facts['estimated_step_seconds']:.3g} s, {facts['estimated_utilization']:.0%} of "
-            f"peak (an estimate from the compiled kernels{without}; nothing was run)"
-        )
-    return {name: text for name, text in rows.items() if text}
+    return {name: text for name, text in (rows | _time_rows(facts)).items() if text}
+
+
+def _time_rows(facts: dict[str, Any]) -> dict[str, str]:
+    seconds, utilization = facts["estimated_step_seconds"], facts["estimated_utilization"]
+    if not seconds:
+        unknown = "unknown; without --target, a plan times this machine's CPU"
+        return {"step time": unknown} if facts["fits"] else {}
+    share = f", {utilization:.0%} of peak" if utilization else ""
+    without = ", without the collectives" if facts["collectives"] else ""
+    basis = f"an estimate from {facts['time_estimated_from']}{without}; no step was run"
+    steps = facts["steps"] or _NOMINAL_STEPS
+    minutes = seconds * steps / 60
+    duration = f"{minutes / 60:,.1f} hours" if minutes >= 60 else f"{minutes:.2g} minutes"
+    hint = "" if facts["steps"] else "; --steps or --epochs says how many"
+    return {
+        "step time": f"{seconds:.3g} s{share} ({basis})",
+        "run time": f"{duration} for {console.counted(steps, 'step')}, without compiling, "
+        f"validation and saving{hint}",
+    }
 
 
 def _capacity(job: Job) -> str:

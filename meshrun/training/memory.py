@@ -7,8 +7,9 @@ import jax
 from meshrun import console, hosts, saved_config
 from meshrun.errors import MeshrunError, UsageError, summarize
 from meshrun.job import MICROBATCH_TOKENS, Job, plan_bindings
-from meshrun.layout.plan import PlanRequest, advice, make_plan
-from meshrun.xla import costs
+from meshrun.layout import remedies
+from meshrun.layout.plan import PlanRequest, make_plan
+from meshrun.xla import costs, out_of_memory
 from meshrun.xla.programs import TrainStep
 
 _SURELY_TOO_LARGE = 1.5  # Times the devices' memory, which is beyond the estimate's error.
@@ -16,7 +17,24 @@ _SURELY_TOO_LARGE = 1.5  # Times the devices' memory, which is beyond the estima
 
 def what_would_fit(job: Job) -> str:
     assert job.training is not None
-    return advice(job.training.plan_request, job.training.footprint, job.plan)
+    request, footprint = job.training.plan_request, job.training.footprint
+    return remedies.advice(request, footprint, job.plan, _lighter_recipes(job))
+
+
+def _lighter_recipes(job: Job) -> list[remedies.Recipe]:
+    """Returns those that this run could take up. A resumed run keeps its own."""
+    training, settings, precision = job.training, job.settings, job.model.precision
+    assert training is not None
+    if training.resumes_config or settings.lora_rank:
+        return []
+    footprint, weights = training.footprint, list(training.weights.values())
+    recipes = [remedies.with_adafactor(footprint, weights)] if settings.optimizer == "adamw" else []
+    starts_untrained = not training.initializers.keys().isdisjoint(training.weight_names)
+    is_distilling = job.model.model_type == "bi_student_teacher"
+    if not (starts_untrained or is_distilling or settings.add_tokens):
+        frozen = "bfloat16" if precision.activations == "bfloat16" else precision.weights
+        recipes.append(remedies.with_lora(footprint, weights, frozen))
+    return recipes
 
 
 def check_estimate(job: Job) -> None:
@@ -45,7 +63,7 @@ def compile_within(limit: int | None, step: TrainStep) -> int:
     try:
         needed = costs.bytes_per_device(step.compiled)
     except jax.errors.JaxRuntimeError as error:
-        if not costs.is_out_of_memory(error):
+        if not out_of_memory.is_in_pool(error):
             raise
         problem = str(error)
     if limit and needed > limit:
@@ -57,7 +75,9 @@ def compile_within(limit: int | None, step: TrainStep) -> int:
 
 def after_running_out(job: Job, error: BaseException) -> Job:
     """The next layout for the same global batch. If there is none, its plan does not fit."""
-    if not costs.is_out_of_memory(error):
+    if out_of_memory.is_outside_pool(error):
+        raise out_of_memory.smaller_pool_error(error, is_training=True) from error
+    if not out_of_memory.is_in_pool(error):
         raise error
     if hosts.share().count > 1 and not isinstance(error, _OnEveryHostError):
         # The others may be waiting in the step, and only this host's exit can end that.
