@@ -51,15 +51,20 @@ def require_for_preparing() -> None:
         )
 
 
+def refuse_if_too_old() -> None:
+    """Must come before the runtime starts, since an XLA that lacks a flag ends the process."""
+    if _is_too_old():
+        raise UsageError(f"This cannot run, since {problem()}. Run: {install_command()}")
+
+
 @contextlib.contextmanager
 def running_a_job() -> Iterator[None]:
     """Refuses a jax that is too old, and blames any other unsupported one for a crash.
 
     A newer jax gets its try, since it may well run a job that has no fused kernels.
     """
+    refuse_if_too_old()
     wrong = problem()
-    if _is_too_old():
-        raise UsageError(f"The job cannot run, since {wrong}. Run: {install_command()}")
     try:
         yield
     except Exception as error:

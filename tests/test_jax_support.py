@@ -84,6 +84,13 @@ def test_preparing_takes_only_the_pinned_jax(tmp_path, monkeypatch):
     assert refuse("prepare", tmp_path / "job", *tiny("")[2:], "--steps=1").endswith(MENDS)
 
 
+def test_the_doctor_does_not_start_a_jax_that_is_too_old(monkeypatch):
+    install(monkeypatch, "0.6.2")
+    assert refuse("doctor").endswith(MENDS)
+    monkeypatch.setattr(versions, "has_estimator", lambda: True)
+    assert "examines the XLA engine" in refuse("doctor")
+
+
 def test_an_old_or_expired_jax_gets_one_message_in_every_use(fused_job, tmp_path, monkeypatch):
     job = [f"--job={fused_job}", f"--model_dir={tmp_path}/model"]
     succeed("train", *job, "--attention=plain")

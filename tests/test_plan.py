@@ -178,7 +178,8 @@ def test_11b_on_one_chip_is_refused_with_advice():
     assert (
         not facts["fits"] and facts["parameters"] > 11e9 and facts["bytes_per_device"] > 16 * 2**30
     )
-    assert "does not fit on 1 x TPU v5e. It would fit on 8 such devices" in messages
+    assert "does not fit on 1 x TPU v5e. It would fit on 2 such devices with --lora" in messages
+    assert "As it is, it would fit on 8 such devices" in messages
 
 
 def test_model_parallelism_on_a_tpu():

@@ -34,6 +34,9 @@ _RUN_ONLY = "prepared jobs (`meshrun train --job`); preparing needs TensorFlow, 
 
 
 def examine(settings: Settings, takes_step: bool, import_libraries: Callable[[], object]) -> None:
+    if versions.has_estimator():  # A newer jax would break that environment.
+        raise UsageError("The doctor examines the XLA engine. Run it in meshrun's own environment.")
+    jax_support.refuse_if_too_old()
     host = hardware.inspect_host()
     cluster = (settings.coordinator_address, settings.num_processes, settings.process_id)
     joins = takes_step or cluster != (None, None, None)
