@@ -5,7 +5,7 @@ import re
 import shlex
 from collections.abc import Iterator
 
-from meshrun import versions
+from meshrun import hosts, versions
 from meshrun.errors import MeshrunError, UsageError, summarize
 
 # It exports every program, and so is also the oldest that is sure to read them.
@@ -68,7 +68,8 @@ def running_a_job() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if not wrong or isinstance(error, MeshrunError | MemoryError | OSError):
+        has_own_cause = isinstance(error, MeshrunError | MemoryError | OSError)
+        if not wrong or has_own_cause or hosts.is_lost_contact(error):
             raise
         raise UsageError(
             f"The job failed with {type(error).__name__}: {summarize(error)[:200].rstrip('.')}. "

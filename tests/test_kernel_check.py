@@ -6,6 +6,7 @@ import types
 import jax
 import psutil
 import pytest
+from support import thorough
 
 from meshrun import hosts
 from meshrun.devices import hardware
@@ -72,7 +73,7 @@ def test_a_pass_is_found_elsewhere_and_kept_for_that_software(monkeypatch):
     ("fault", "problem", "is_kept"),
     [
         (f"fail({ILLEGAL!r})", "made an illegal access", True),
-        ("fail('No space left on device')", "does not compile under jax", False),
+        thorough("fail('No space left on device')", "does not compile under jax", False),
         ("os.kill(os.getpid(), signal.SIGSEGV)", "Segmentation fault", False),
     ],
 )
