@@ -30,8 +30,7 @@ FOREIGN_FLAGS = {
     "--no",
     "--strip",
     "--wheels",
-    "--tune",
-    "--compile_for",
+    *("--parts", "--minutes", "--torch_python", "--data", "--text"),
 }
 
 

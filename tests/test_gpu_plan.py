@@ -56,15 +56,17 @@ def test_eight_h100s_gather_nothing_and_reduce_each_gradient_once():
 
 @needs_compiler
 def test_the_kernels_compile_for_the_gpu_with_the_least_shared_memory():
-    done = with_compiler(ROOT / "tools" / "tune_attention.py", "--compile_for=L4")
-    rows = [line.split() for line in done.stdout.splitlines()]
-    assert [row[:2] for row in rows] == [
-        ["64", "bfloat16"],
-        ["128", "bfloat16"],
-        ["128", "float32"],
+    done = with_compiler(ROOT / "tools" / "prove_gpu", "compile", "L4", "--quick")
+    rows = [line.split(": compiles.") for line in done.stdout.splitlines()]
+    assert [layer for layer, _ in rows] == [
+        "encoder 4096 x 4096, heads of 64, bfloat16",
+        "encoder 4096 x 4096, heads of 128, bfloat16",
+        "encoder 4096 x 4096, heads of 128, float32",
+        "decoder 3 x 3, heads of 64, bfloat16",
+        "cross 3 x 75, heads of 64, bfloat16",
     ]
     # Twice the length takes about twice the memory, where scores would take four times.
-    assert all(float(row[-1]) < 2.3 for row in rows)
+    assert all(float(growth.split()[-1]) < 2.3 for _, growth in rows[:3])
 
 
 def test_the_step_for_several_gpus_gives_the_cpus_result(tmp_path):
