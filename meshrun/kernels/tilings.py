@@ -1,4 +1,4 @@
-"""The block sizes of the fused attention kernels. `tools/tune_attention.py` times the choices."""
+"""The block sizes of the fused attention kernels. `tools/prove_gpu` times the choices."""
 
 import dataclasses
 
