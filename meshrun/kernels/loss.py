@@ -40,7 +40,7 @@ def of_real_tokens(
     counts = sorted({-(-tokens * part // _PARTS) for part in range(1, _PARTS + 1)})
     too_small = jnp.sum(jnp.array(counts) < is_real.sum(axis=1).max())
     branches = [functools.partial(of_first, count) for count in counts]
-    return jax.lax.switch(too_small, branches)  # type: ignore[no-any-return]
+    return jax.lax.switch(too_small, branches)
 
 
 def loss_and_gradients(

@@ -12,7 +12,7 @@ from meshrun.errors import UsageError, summarize
 from meshrun.kernels import attention_check, fused_attention
 from meshrun.kernels.plain_attention import Operands
 from meshrun.layout.forms import AttentionShape
-from meshrun.training.kernel_check import TOLERANCE
+from meshrun.training.kernel_trial import TOLERANCE
 from meshrun.xla import costs
 from prove_gpu import workloads
 from prove_gpu.context import Context, Figures
