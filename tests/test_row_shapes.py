@@ -59,7 +59,7 @@ def test_the_chosen_lengths_waste_less_and_keep_the_examples_in_a_row(platform, 
         len(packing.first_fit(sizes, [96, 32])),
         len(tight_packing.tight_fit(sizes, chosen)),
     )
-    assert chosen[0] >= sizes.max() and not np.any(np.array(chosen) % multiple)
+    assert chosen[0] >= sizes.max() and chosen[0] % 8 == chosen[1] % multiple == 0
     assert after == pytest.approx(before, rel=0.17)
     assert after * COST.flops(*chosen) < 0.83 * before * COST.flops(96, 32)
 
@@ -125,7 +125,7 @@ def test_the_plan_says_what_a_step_holds_and_nothing_is_cut(shaped):
 def test_a_resumed_run_keeps_its_rows(way, shaped, tmp_path, monkeypatch):
     succeed(*train(tmp_path, "--steps=3"))
     named = [f"--{name[:-1]}_sequence_length={n}" for name, n in plan()["lengths"].items()]
-    monkeypatch.setitem(row_shapes._TILES, "cpu", (64, 64))  # As on another device.
+    monkeypatch.setitem(row_shapes._SHORT_MULTIPLES, "cpu", 64)  # As on another device.
     commands = {
         "the same command": train(tmp_path),
         "bare": ["train", f"--model_dir={tmp_path}", "--cpu_devices=1"],

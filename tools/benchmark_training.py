@@ -1,6 +1,6 @@
 """Times `meshrun train` with default flags on real data, beside Transformers and the original.
 
-    python tools/benchmark_training.py FOLDER [rows] [train] [others] [launch] [accuracy]
+    python tools/benchmark_training.py FOLDER [rows] [train] [others] [compiled] [launch] [accuracy]
 
 FOLDER has the published files that docs/benchmarks.md lists. It needs tools/peers/install, for
 `others` also tools/original/install, and a machine with nothing else to do. Each program runs in a
@@ -28,7 +28,7 @@ from measure import Measured, Program, in_turns, measure
 MODEL = "google-t5/t5-small"
 MESHRUN = [sys.executable, "-m", "meshrun"]
 TIMED_ON = ("SST-2", "MRPC", "newstest2013")
-WARM_UP, TIMED, LAUNCHES = 2, 10, 3
+WARM_UP, TIMED, LAUNCHES = 2, 8, 3  # Only a run of up to ten steps prints each.
 STEPS = WARM_UP + TIMED
 OUR_LINE, PEERS_LINE = "  loss ", "step done"
 HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # meshrun sets this by itself.
@@ -85,7 +85,7 @@ class Bench:
             print(f"| Geometric mean | Transformers, with {name} | | {mean:.2f}x |", flush=True)
 
     def others(self) -> None:
-        """LoRA beside PEFT, and all weights beside compiled Transformers and the original."""
+        """LoRA beside PEFT, and all weights beside the original."""
         lora = ["--lora", "--optimizer=adamw"]
         peers = {"PEFT": lora, "PEFT, in 2 microbatches": [*lora, "--microbatches=2"]}
         self._compare("MRPC, LoRA", "MRPC", {"meshrun": ["--lora_rank=8"]}, peers)
@@ -95,13 +95,12 @@ class Bench:
             f"run.train_steps = {STEPS}",
         ]
         command = the_original.benchmark_command(self.folder / "theirs", [], bindings)
-        self._compare(
-            "MRPC",
-            "MRPC",
-            {"meshrun": [], "meshrun, AdamW": ["--optimizer=adamw"]},
-            {"Transformers, compiled": ["--compile"]},
-            {"the original": (Program(command, self.environment), "tf_loss")},
-        )
+        original = {"the original": (Program(command, self.environment), "tf_loss")}
+        self._compare("MRPC", "MRPC", {"meshrun": []}, {}, original)
+
+    def compiled(self) -> None:
+        """Transformers under torch.compile, which takes minutes to compile."""
+        self._compare("MRPC", "MRPC", {"meshrun": []}, {"Transformers, compiled": ["--compile"]})
 
     def launch(self) -> None:
         """The same command again, into a new directory, in turns with Transformers' script."""
@@ -124,14 +123,14 @@ class Bench:
             row(f"Reporting a wrong {what}", {"meshrun": spread([r.lines[-1][0] for r in runs])})
 
     def accuracy(self) -> None:
-        """One epoch of SST-2 in shaped rows and in round ones, ten steps of each in turn."""
+        """One epoch of SST-2 in shaped rows and in round ones, half a minute of each in turn."""
         round_lengths = ["--input_sequence_length=96", "--target_sequence_length=32"]
         runs = {
             "meshrun": self._ours("SST-2", "--epochs=1"),
             "meshrun, with lengths 96/32": self._ours("SST-2", "--epochs=1", *round_lengths),
         }
         programs = {name: (Program(c, self.environment), OUR_LINE) for name, (c, _) in runs.items()}
-        ends = {name: run.lines[-1][0] for name, run in in_turns(programs, 1, 20).items()}
+        ends = {name: run.lines[-1][0] for name, run in in_turns(programs, 1, 7).items()}
         row("An epoch of SST-2", {name: (end, f"{end:.0f} s") for name, end in ends.items()})
         models = {name: f"--model_dir={folder}" for name, (_, folder) in runs.items()}
         for name, model in (models | {"before": f"--pretrained={MODEL}"}).items():
@@ -167,7 +166,10 @@ class Bench:
             if name in folders:
                 records = (folders[name] / "metrics.jsonl").read_text().splitlines()[WARM_UP:]
                 examples = sum(json.loads(record)["examples"] for record in records)
-            seconds = np.diff(run.times_of(programs[name][1])[WARM_UP - 1 : STEPS])
+            ends = run.times_of(programs[name][1])
+            if len(ends) != STEPS:
+                raise SystemExit(f"{name} printed {len(ends)} of its {STEPS} steps.")
+            seconds = np.diff(ends[WARM_UP - 1 :])
             steps = f"steps of {seconds.min():.2f} to {seconds.max():.2f} s"
             return examples / seconds.sum(), f"{examples / seconds.sum():.2f} a second; {steps}"
 
@@ -210,7 +212,14 @@ if __name__ == "__main__":
     print(f"{os.cpu_count()} cores\n\n{HEADER}")
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(Path(sys.argv[1]), Path(scratch))
-        parts = (bench.rows, bench.train, bench.others, bench.launch, bench.accuracy)
+        parts = (
+            bench.rows,
+            bench.train,
+            bench.others,
+            bench.compiled,
+            bench.launch,
+            bench.accuracy,
+        )
         by_name = {part.__name__: part for part in parts}
         for name in sys.argv[2:] or by_name:
             by_name[name]()

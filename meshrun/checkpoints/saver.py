@@ -16,7 +16,7 @@ from meshrun.checkpoints.orbax_store import OrbaxWriter
 from meshrun.checkpoints.retention import Retention
 from meshrun.errors import MeshrunError
 from meshrun.job import Variable
-from meshrun.xla.device_mesh import copy_to_host
+from meshrun.xla.device_mesh import copy_to_host, to_host
 
 
 class Saver:
@@ -40,13 +40,23 @@ class Saver:
         self.whole_step: int | None = None  # The last that this saver has written.
 
     def start(
-        self, step: int, state: Mapping[str, Any], record: Mapping[str, Any], spare: frozenset[int]
+        self,
+        step: int,
+        state: Mapping[str, Any],
+        record: Mapping[str, Any],
+        spare: frozenset[int],
+        is_last: bool = False,
     ) -> None:
-        """All hosts call it, and may then overwrite `state`. Pruning leaves `spare` steps."""
+        """Begins a save, on all hosts. Pruning leaves the `spare` steps.
+
+        The next step may then overwrite `state`. With `is_last` there is none, which saves a copy.
+        """
         self.finish()  # So that the host holds one copy of the model at most.
         self._check_owner()  # The last save may have taken long.
-        begin = self._begin_orbax if self._uses_orbax else self._begin_bundle
-        complete = begin(step, state, record)
+        if self._uses_orbax:
+            complete = self._begin_orbax(step, state, record)
+        else:
+            complete = self._begin_bundle(step, state, record, to_host if is_last else copy_to_host)
 
         def complete_and_prune() -> None:
             complete()
@@ -58,11 +68,15 @@ class Saver:
         self._pending = self._thread.submit(complete_and_prune)
 
     def _begin_bundle(
-        self, step: int, state: Mapping[str, Any], record: Mapping[str, Any]
+        self,
+        step: int,
+        state: Mapping[str, Any],
+        record: Mapping[str, Any],
+        fetch: Callable[[Any], np.ndarray],
     ) -> Callable[[], None]:
         arrays = {}
         for name, dtype in self._dtypes.items():
-            whole = copy_to_host(state[name])
+            whole = fetch(state[name])
             if hosts.is_first():
                 arrays[name] = np.asarray(whole, dtype)
 

@@ -13,9 +13,11 @@ from meshrun.layout.batching import round_up
 from meshrun.layout.row_cost import RowCost
 
 USUAL_LIMIT = 512  # Of a length that nobody chose.
-# What a length is a multiple of, and the tile that attention rounds it up to, by platform. Tensor
-# cores take multiples of 8, the fused kernels have blocks of 64, and a TPU has 128 lanes.
-_TILES = {"cpu": (2, 1), "gpu": (8, 64), "tpu": (8, 128)}
+# Tensor cores take multiples of 8. On a CPU, attention is a sixth slower at other lengths, which
+# only very short rows make up for.
+_MULTIPLE, _SHORT = 8, 32
+_SHORT_MULTIPLES = {"cpu": 2, "gpu": 8, "tpu": 8}
+_ATTENTION_TILES = {"cpu": 8, "gpu": 64, "tpu": 128}  # A vector, a kernel's block, a TPU's lanes.
 _TOLERANCE = 0.15  # By which the examples in a row may differ from a plain row's.
 _CHOICES = 9  # Of each length.
 _WORTH_A_CHANGE = 0.1  # So 10% more or fewer examples in a row must save 1% of the FLOPs.
@@ -57,26 +59,27 @@ def choose(
     A batch is a number of rows, so a row is to hold about as many examples as one of the `plain`
     lengths does.
     """
-    multiple, attention_tile = _TILES[platform]
     sizes = packing.sizes_in_rows(examples, [most for _, most in ranges.values()])
     # A small file is repeated, so that its last row does not decide.
     order = np.random.default_rng(0).permutation(len(sizes))
     sizes = sizes[np.resize(order, tight_packing.LANE_EXAMPLES)]
     plain_rows = len(packing.first_fit(sizes, list(plain.values())))
     choices = [
-        _near(tokens / plain_rows, *limits, multiple)
+        _near(tokens / plain_rows, *limits, _SHORT_MULTIPLES[platform])
         for tokens, limits in zip(sizes.sum(axis=0), ranges.values(), strict=True)
     ]
     candidates = np.array(list(itertools.product(*choices)))
     rows = tight_packing.rows_needed(sizes, candidates)
-    flops = rows * cost.flops(candidates[:, 0], candidates[:, -1], attention_tile)
+    flops = rows * cost.flops(candidates[:, 0], candidates[:, -1], _ATTENTION_TILES[platform])
     change = np.abs(plain_rows / rows - 1)
     allowed = change <= max(_TOLERANCE, change.min())
     best = np.where(allowed, flops * (1 + _WORTH_A_CHANGE * change), np.inf).argmin()
     return dict(zip(ranges, candidates[best].tolist(), strict=True))
 
 
-def _near(tokens: float, least: int, most: int, multiple: int) -> list[int]:
+def _near(tokens: float, least: int, most: int, short_multiple: int) -> list[int]:
     """Returns lengths around the tokens in a plain row, with room to spare for padding."""
     spread = tokens * np.linspace(1 - _TOLERANCE, 1 + 2 * _TOLERANCE, _CHOICES)
-    return sorted({min(most, round_up(max(least, int(length)), multiple)) for length in spread})
+    lengths = (max(least, int(length)) for length in spread)
+    rounded = (round_up(n, short_multiple if n <= _SHORT else _MULTIPLE) for n in lengths)
+    return sorted({min(most, length) for length in rounded})

@@ -261,7 +261,7 @@ class TrainLoop:
                 record[only_as] = True
             self._run.lock.check()
             self._monitor.upload()
-            self._saver.start(number, self._state, record, self._spared)
+            self._saver.start(number, self._state, record, self._spared, number == self._last)
         self._saved_step = number
         self._clock.restart()
 
