@@ -4,7 +4,7 @@
 
 FOLDER has the published files that docs/benchmarks.md lists. It needs tools/peers/install, for
 `others` also tools/original/install, and a machine with nothing else to do. Each program runs in a
-process of its own. They take turns, a step each, while the others are stopped.
+process of its own. They take turns of a few steps, while the others are stopped.
 """
 
 import json
@@ -28,8 +28,11 @@ from measure import Measured, Program, in_turns, measure
 MODEL = "google-t5/t5-small"
 MESHRUN = [sys.executable, "-m", "meshrun"]
 TIMED_ON = ("SST-2", "MRPC", "newstest2013")
-WARM_UP, TIMED, LAUNCHES = 2, 8, 3  # Only a run of up to ten steps prints each.
-STEPS = WARM_UP + TIMED
+# A turn's first step is not timed: a virtual machine takes back the memory that a stopped program
+# has freed, and getting it again adds up to a quarter. Only a run of up to ten steps prints each.
+ROUNDS, TURN, LAUNCHES = 2, 5, 3
+STEPS = ROUNDS * TURN
+TIMED = [step for step in range(STEPS) if step % TURN]
 OUR_LINE, PEERS_LINE = "  loss ", "step done"
 HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # meshrun sets this by itself.
 SMALL_BATCH = 12  # Smaller batches hold less padding, and their logits less memory.
@@ -108,7 +111,7 @@ class Bench:
         def first_step(command: list[object], line: str) -> float:
             return measure(command, self.environment | HUGE_PAGES).times_of(line)[0]
 
-        peer = self._peer("MRPC", 0, 1)
+        peer = self._peer("MRPC", 1, 1)
         shutil.rmtree(self.folder / "cache", ignore_errors=True)
         cold = first_step(self._ours("MRPC", "--steps=1")[0], OUR_LINE)
         row("Cold launch to first step", {"meshrun": (cold, f"{cold:.1f} s")})
@@ -133,7 +136,7 @@ class Bench:
         ends = {name: run.lines[-1][0] for name, run in in_turns(programs, 1, 7).items()}
         row("An epoch of SST-2", {name: (end, f"{end:.0f} s") for name, end in ends.items()})
         models = {name: f"--model_dir={folder}" for name, (_, folder) in runs.items()}
-        for name, model in (models | {"before": f"--pretrained={MODEL}"}).items():
+        for name, model in models.items():
             file = self.folder / "scores.json"
             self._run(
                 "eval", model, f"--eval_file={self.files['SST-2 dev']}", f"--output_file={file}"
@@ -156,20 +159,20 @@ class Bench:
             command, folders[name] = self._ours(data, f"--steps={STEPS}", "--log_every=1", *flags)
             programs[name] = Program(command, self.environment), OUR_LINE
         for name, flags in peers.items():
-            command = self._peer(data, WARM_UP, TIMED, *flags)
+            command = self._peer(data, ROUNDS, TURN, *flags)
             programs[name] = Program(command, self.environment | HUGE_PAGES), PEERS_LINE
         programs |= more or {}
-        runs = in_turns(programs, WARM_UP, TIMED)
+        runs = in_turns(programs, 0, ROUNDS, TURN)
 
         def rate(name: str, run: Measured) -> Figure:
-            examples = self._batch(data) * TIMED
+            examples = self._batch(data) * len(TIMED)
             if name in folders:
-                records = (folders[name] / "metrics.jsonl").read_text().splitlines()[WARM_UP:]
-                examples = sum(json.loads(record)["examples"] for record in records)
+                records = (folders[name] / "metrics.jsonl").read_text().splitlines()
+                examples = sum(json.loads(records[step])["examples"] for step in TIMED)
             ends = run.times_of(programs[name][1])
             if len(ends) != STEPS:
                 raise SystemExit(f"{name} printed {len(ends)} of its {STEPS} steps.")
-            seconds = np.diff(ends[WARM_UP - 1 :])
+            seconds = np.diff(ends, prepend=0)[TIMED]
             steps = f"steps of {seconds.min():.2f} to {seconds.max():.2f} s"
             return examples / seconds.sum(), f"{examples / seconds.sum():.2f} a second; {steps}"
 
@@ -184,8 +187,8 @@ class Bench:
         places = [f"--train_file={self.files[data]}", f"--model_dir={folder}", "--device=cpu"]
         return [*MESHRUN, "train", f"--pretrained={MODEL}", *places, *flags], folder
 
-    def _peer(self, data: str, warm_up: int, timed: int, *flags: str) -> list[object]:
-        sizes = self._batch(data), warm_up, timed
+    def _peer(self, data: str, rounds: int, turn: int, *flags: str) -> list[object]:
+        sizes = self._batch(data), rounds, turn
         return peer_environment.command("train.py", MODEL, self.files[data], *sizes, *flags)
 
     def _batch(self, data: str) -> int:

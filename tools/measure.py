@@ -69,16 +69,17 @@ def measure(
 
 
 def in_turns(
-    programs: Mapping[str, tuple[Program, str]], warm_up: int, rounds: int
+    programs: Mapping[str, tuple[Program, str]], warm_up: int, rounds: int, steps: int = 1
 ) -> dict[str, Measured]:
-    """Each program prints its text after every step, and takes one step in each round."""
+    """Each program prints its text after every step, and takes `steps` of them in each round."""
     try:
         for program, text in programs.values():
             for _ in range(warm_up):
                 program.run_until(text)
         for _ in range(rounds):
             for program, text in programs.values():
-                program.run_until(text)
+                for _ in range(steps):
+                    program.run_until(text)
         return {name: program.finish() for name, (program, _) in programs.items()}
     finally:
         for program, _ in programs.values():

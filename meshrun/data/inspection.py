@@ -139,7 +139,7 @@ class _Tally:
         )
         if is_training and not self._is_text:
             flags = (f"--{name[:-1]}_sequence_length {n}" for name, n in suggested.items())
-            console.say(f"Lengths that hold 99% of it: {' '.join(flags)}")
+            console.say(f"Training chooses its lengths. To hold only 99% of it: {' '.join(flags)}")
         return {
             "features": features,
             "duplicates": repeats,

@@ -1,8 +1,8 @@
 """Fine-tunes T5 in Transformers, printing a line after each step. Runs in .venv-peers.
 
 Batches are grouped by length as `Trainer` groups them, and padded to their longest example. The
-first step takes the longest batch, as in `Trainer`. The timed ones are spread evenly over an
-epoch's batches by size, so that a few of them cost what the epoch does on average.
+first step takes the longest batch, as in `Trainer`. Each turn's first step is not timed. The others
+are spread evenly over an epoch's batches by size, so that they cost about what an average one does.
 """
 
 import argparse
@@ -17,7 +17,7 @@ MAX_LENGTH = 512
 Batch = list[dict]
 
 
-def grouped_batches(examples: list[dict], size: int, warm_up: int, timed: int) -> list[Batch]:
+def grouped_batches(examples: list[dict], size: int, rounds: int, turn: int) -> list[Batch]:
     lengths = [len(example["input_ids"]) for example in examples]
     order = get_length_grouped_indices(lengths, size, generator=torch.manual_seed(0))
     starts = range(0, len(order) - size + 1, size)
@@ -26,16 +26,16 @@ def grouped_batches(examples: list[dict], size: int, warm_up: int, timed: int) -
     def padded_tokens(batch: Batch) -> int:
         return sum(max(len(example[key]) for example in batch) for key in ("input_ids", "labels"))
 
-    by_size = sorted(batches, key=padded_tokens)
+    by_size, timed = sorted(batches, key=padded_tokens), rounds * (turn - 1)
     spread = [by_size[int((step + 0.5) * len(by_size) / timed)] for step in range(timed)]
-    return batches[:warm_up] + [spread[i] for i in np.random.default_rng(0).permutation(timed)]
+    return [batch for index in range(rounds) for batch in [batches[index], *spread[index::rounds]]]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("pairs", type=Path, help="a TSV with a header")
-    for name in ("batch", "warm_up", "timed"):
+    for name in ("batch", "rounds", "turn"):
         parser.add_argument(name, type=int)
     parser.add_argument("--optimizer", choices=("adafactor", "adamw"), default="adafactor")
     parser.add_argument("--microbatches", type=int, default=1)
@@ -66,7 +66,7 @@ def main() -> None:
     )
     examples = [{"input_ids": a, "labels": b} for a, b in zip(inputs, targets, strict=True)]
     collate = transformers.DataCollatorForSeq2Seq(tokenizer)
-    for batch in grouped_batches(examples, flags.batch, flags.warm_up, flags.timed):
+    for batch in grouped_batches(examples, flags.batch, flags.rounds, flags.turn):
         for part in np.array_split(batch, flags.microbatches):
             loss = forward(**collate(list(part)), use_cache=False).loss
             (loss / flags.microbatches).backward()
