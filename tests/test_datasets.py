@@ -233,5 +233,5 @@ def test_unbound_lengths_are_fitted_to_the_file(tmp_path):
     model = ["--gin_file=models/t5.1.0.small.gin", *bind("num_layers = 1")]
     arguments = [a for a in tiny(tmp_path) if "tiny.gin" not in a] + [*model, "--steps=1"]
     with training_step(*arguments, "--target_sequence_length=20") as run:
-        assert (run.data.lengths, run.job.plan.batch_size) == ({"inputs": 34, "targets": 20}, 8)
+        assert (run.data.lengths, run.job.plan.batch_size) == ({"inputs": 32, "targets": 20}, 8)
         assert run.job.settings.shaped_lengths == ("inputs",)

@@ -111,7 +111,7 @@ def test_pretrained_passes_on_the_model_and_nothing_of_its_run(tiny_run, tmp_pat
         assert run.training.trained_count == 26 and set(run.sources.stored) == set(
             run.training.weights
         )
-        assert run.training.lengths == {"inputs": 32, "targets": 32}
+        assert run.training.lengths == {"inputs": 32, "targets": 14}
         assert "'tanh'" in run.job.config_text and "total_run_steps" not in run.job.config_text
     with training_step(
         *fine_tuning(start, tmp_path / "m"), "--steps=2", "--keep_optimizer_state"

@@ -204,6 +204,8 @@ def test_a_run_outlives_the_terminal_until_it_is_stopped(
         env=support.environment(PYTHONPATH=str(ROOT)),
         stdout=subprocess.PIPE,
         start_new_session=True,
+        # Tests that a shell runs in the background inherit an ignored SIGINT.
+        preexec_fn=lambda: signal.signal(number, signal.SIG_DFL),
     ) as terminal:
         for _ in cloud.homes:
             assert b"begun\n" in terminal.stdout

@@ -118,7 +118,7 @@ class _SessionRunner(Runner):
     def at_hand(self, kind: ProgramKind) -> list[ProgramRequest]:
         return [request for request in self._built if request.kind == kind]
 
-    def run(self, kind: ProgramKind, features: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    def _run(self, kind: ProgramKind, features: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         lengths = tuple((name, features[name].shape[1]) for name in kind.features)
         rows = len(features[kind.features[0]])
         program = self._program(ProgramRequest(kind, self.job.plan.mesh, rows, lengths))
