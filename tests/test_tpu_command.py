@@ -197,6 +197,9 @@ def test_a_run_outlives_the_terminal_until_it_is_stopped(
 ):
     cloud.holds(kind)
     request.addfinalizer(lambda: tpu("--stop"))
+    # Tests that a shell runs in the background ignore SIGINT, and so would the child.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     # With -S there are no installed packages, as on a laptop that has only the checkout.
     command = [sys.executable, "-S", "-m", "meshrun.tpu", *TPU, "--skip_setup", "--"]
     with subprocess.Popen(
@@ -204,8 +207,6 @@ def test_a_run_outlives_the_terminal_until_it_is_stopped(
         env=support.environment(PYTHONPATH=str(ROOT)),
         stdout=subprocess.PIPE,
         start_new_session=True,
-        # Tests that a shell runs in the background inherit an ignored SIGINT.
-        preexec_fn=lambda: signal.signal(number, signal.SIG_DFL),
     ) as terminal:
         for _ in cloud.homes:
             assert b"begun\n" in terminal.stdout
