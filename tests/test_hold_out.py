@@ -100,11 +100,11 @@ def test_a_resume_cannot_move_examples_across(before, now, message, tmp_path):
         next(opened(tmp_path, **now).batches(4, position))
 
 
-def test_on_other_files_only_another_split_gets_a_warning(tmp_path, capsys):
+def test_on_other_files_the_split_must_stay_too(tmp_path):
     position = next(opened(tmp_path, hold_out=0.1).batches(4, None)).position
-    for share, is_warned in ((0.1, False), (0.2, True)):
-        next(opened(tmp_path, ROWS[:900], hold_out=share).batches(4, position))
-        assert ("that it has trained on" in capsys.readouterr().out) == is_warned
+    next(opened(tmp_path, ROWS[:900], hold_out=0.1).batches(4, position))
+    with pytest.raises(UsageError, match="examples that it has trained on"):
+        next(opened(tmp_path, ROWS[:900], hold_out=0.2).batches(4, position))
 
 
 def test_a_run_validates_on_its_share_and_resumes_from_its_saved_config(tmp_path):

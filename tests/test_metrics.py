@@ -27,7 +27,7 @@ def values(targets, predictions, *names, **more):
 
 def test_rouge_is_the_plain_mean_of_the_librarys():
     scorer = rouge_scorer.RougeScorer(ROUGES)
-    lined = ([text.replace(" . ", " .\n") for text in texts] for texts in (TARGETS, PREDICTIONS))
+    lined = ([text.replace(". ", ".\n") for text in texts] for texts in (TARGETS, PREDICTIONS))
     scores = list(map(scorer.score, *lined))
     means = {name: 100 * sum(s[name].fmeasure for s in scores) / len(scores) for name in ROUGES}
     assert values(TARGETS, PREDICTIONS, *ROUGES) == pytest.approx(means)
@@ -128,16 +128,6 @@ def test_predictions_are_measured_without_a_model(name, content, folder):
         },
     }
     assert "1 prediction matched no class" in out and "66.67" in out and "warning" not in out
-
-
-def test_figures_that_would_mislead_come_with_a_warning(folder):
-    (folder / "p.csv").write_text("q,prediction\n2,b\n1,=a\n3,b\n4,b\n")
-    assert "Prediction 1 is for '2'" in succeed(*GOLD, "--predictions_file=p.csv")
-    (folder / "zh.csv").write_text("input,target,prediction\nx,猫在家睡觉,猫在家睡觉\n")
-    chinese = ["eval", "--eval_file=zh.csv", "--predictions_file=zh.csv", "--metrics=bleu"]
-    assert "Use --bleu_tokenizer=zh" in succeed(*chinese)
-    out = succeed(*chinese, "--bleu_tokenizer=zh")
-    assert "bleu  100  " in out and "tok:zh" in out and "warning" not in out
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,6 @@ import hashlib
 from collections.abc import Mapping
 from typing import Any
 
-from meshrun import console
 from meshrun.errors import UsageError
 from meshrun.settings import Settings
 
@@ -57,9 +56,9 @@ def check_same(
             "validation. Resume it as it began, or train in a new --model_dir."
         )
     if not is_same_content and now and asked != was:
-        console.warn(
-            f"The run had {was}, and now has {asked} on other files. If they share inputs with "
-            "the earlier ones, it may be validated on examples that it has trained on."
+        raise UsageError(
+            f"The run had {was}, and now has {asked} on other files, so it could be validated on "
+            "examples that it has trained on. Keep the split, or validate on an --eval_file."
         )
 
 

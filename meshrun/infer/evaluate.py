@@ -15,7 +15,14 @@ from meshrun.data.input_files import InputFiles
 from meshrun.data.pairs import ReadOptions
 from meshrun.data.record_output import Format, record_writer
 from meshrun.errors import UsageError
-from meshrun.infer import metric_report, program_kinds, score, text_metrics
+from meshrun.infer import (
+    metric_report,
+    program_kinds,
+    reference_rows,
+    score,
+    spelling,
+    text_metrics,
+)
 from meshrun.infer.runner import Example
 from meshrun.infer.text_metrics import Measured, Selection
 from meshrun.infer.text_model import TextModel
@@ -71,9 +78,11 @@ def _evaluate_pairs(
 ) -> tuple[int, Measured]:
     rows = list(files.to_measure_on()) if hosts.is_first() else []
     pairs = hosts.from_first([(row.input, row.target) for row in rows])
+    count = len(set(reference_rows.example_numbers(pairs)))
+    metric_report.say_how_merged(len(pairs), count)
     if selection.names == (text_metrics.LOSS,) and not predictions_file:  # Nothing is decoded.
         loss = loss_per_token(trained.model, trained.model.scored_examples(pairs))
-        return len(pairs), Measured({text_metrics.LOSS: loss})
+        return count, Measured({text_metrics.LOSS: loss})
     measured, predictions = pair_metrics(trained.model, pairs, selection)
     if predictions_file:
         form = Format.of(predictions_file)
@@ -81,23 +90,28 @@ def _evaluate_pairs(
             for row, prediction in zip(rows, predictions, strict=hosts.is_first()):
                 writer.write(row, {"prediction": prediction})
         line_output.report_written(writer.count, "prediction", predictions_file)
-    metric_report.note_pitfalls([target for _, target in pairs], predictions, selection)
-    return len(pairs), measured
+    if selection.names != (text_metrics.LOSS,):
+        metric_report.check_classes([target for _, target in pairs], predictions)
+    return count, measured
 
 
 def pair_metrics(
     model: TextModel, pairs: Sequence[tuple[str, str]], selection: Selection
 ) -> tuple[Measured, list[str]]:
-    """The metrics, with the predictions behind them.
+    """Returns the metrics, and the prediction for each pair.
 
+    Pairs that are one example share a prediction, and each counts in the loss, as in training.
     Pairs reach other hosts as JSON, with one reference each, so the first host's figures count.
     """
-    predictions = [texts[0] for texts in model.predict([text for text, _ in pairs])]
-    measured = text_metrics.measure([target for _, target in pairs], predictions, selection)
+    numbers = reference_rows.example_numbers(pairs)
+    inputs, targets = zip(*reference_rows.merged(pairs, numbers), strict=True)
+    predictions = [texts[0] for texts in model.predict(inputs)]
+    as_written = spelling.of_vocabulary(model.vocabularies.targets)
+    measured = text_metrics.measure(targets, predictions, selection, as_written)
     if text_metrics.LOSS in selection.names:
         loss = loss_per_token(model, score.examples_after_predicting(model, pairs))
         measured.values = {text_metrics.LOSS: loss, **measured.values}
-    return measured, predictions
+    return measured, [predictions[number] for number in numbers]
 
 
 def loss_per_token(model: TextModel, examples: Sequence[Example]) -> float:

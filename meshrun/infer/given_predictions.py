@@ -1,5 +1,6 @@
 """Metrics of a file of predictions, whatever made them. No model takes part."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from meshrun import console
@@ -8,7 +9,7 @@ from meshrun.data.cells import References, references
 from meshrun.data.input_files import InputFiles, line_record, lines_of
 from meshrun.data.pairs import ColumnError, ReadOptions, Record, has_table_name
 from meshrun.errors import UsageError
-from meshrun.infer import metric_report, text_metrics
+from meshrun.infer import metric_report, reference_rows, spelling, text_metrics
 from meshrun.infer.text_metrics import Selection
 from meshrun.settings import Settings
 
@@ -20,23 +21,37 @@ def evaluate_predictions(
 ) -> dict[str, Any]:
     """`meshrun eval --predictions_file`. The flags for files describe the `eval_file`."""
     gold = list(InputFiles(eval_file, ReadOptions.of(settings), needs_target=True).to_measure_on())
+    numbers = reference_rows.example_numbers((row.input, row.target) for row in gold).tolist()
+    examples = reference_rows.merged([(row.input, row.target) for row in gold], numbers)
+    metric_report.say_how_merged(len(gold), len(examples))
     given = _read(predictions_file)
+    if len(given) == len(examples):
+        first_rows = dict(zip(reversed(numbers), reversed(gold), strict=True))
+        numbers = sorted(first_rows)
+        gold = [first_rows[number] for number in numbers]
     if len(given) != len(gold):
+        rows = f" in {len(gold):,} rows" if len(gold) > len(examples) else ""
         raise UsageError(
             f"{predictions_file} has {console.counted(len(given), 'prediction')}, and {eval_file} "
-            f"has {console.counted(len(gold), 'example')}. Give one for each, in the same order."
+            f"has {console.counted(len(examples), 'example')}{rows}. Give one for each, in the "
+            "same order."
         )
-    targets, predictions = [row.target for row in gold], [row.input for row in given]
+    if not _is_plain(predictions_file):
+        _check_order(predictions_file, given, gold)
+    # An example's rows have one prediction, unless they were sampled. Then each sample counts.
+    answers = dict.fromkeys(zip(numbers, (row.input.strip() for row in given), strict=True))
+    targets = [examples[number][1] for number, _ in answers]
+    predictions = [text for _, text in answers]
     if record_output.Format.of(predictions_file) is record_output.Format.CSV:
         # On both sides, since one saved table may be both files.
         unguarded = (map(record_output.without_formula_guard, references(t)) for t in targets)
         targets = [References.of(list(texts)) for texts in unguarded]
         predictions = list(map(record_output.without_formula_guard, predictions))
-    _warn_of_other_inputs(predictions_file, given, gold)
-    measured = text_metrics.measure(targets, predictions, selection)
-    metric_report.note_pitfalls(targets, predictions, selection)
-    metric_report.show(f"{predictions_file} ({console.counted(len(gold), 'example')})", measured)
-    return {"examples": len(gold), **measured.as_json()}
+    metric_report.check_classes(targets, predictions)
+    as_written = spelling.of_predictions(predictions)
+    measured = text_metrics.measure(targets, predictions, selection, as_written)
+    metric_report.show(f"{predictions_file} ({console.counted(len(answers), 'example')})", measured)
+    return {"examples": len(answers), **measured.as_json()}
 
 
 def _read(pattern: str) -> list[Record]:
@@ -62,26 +77,34 @@ def _is_plain(pattern: str) -> bool:
     return lines[:1] != [_COLUMN] and not any("\t" in line for line in lines)
 
 
-def _is_part(cell: Any, text: str) -> bool:
-    return type(cell) is str and bool(cell.strip()) and cell.strip() in text
-
-
-def _warn_of_other_inputs(pattern: str, given: list[Record], gold: list[Record]) -> None:
-    """Rows are matched by their order, so a sorted file would get wrong figures in silence."""
-    if _is_plain(pattern):
-        return
-    for number, (row, example) in enumerate(zip(given, gold, strict=True), 1):
-        shared = (row.columns.keys() & example.columns.keys()) - {_COLUMN}
-        # A template's input is no one column, but holds the text of each that it is made from.
-        held = (name for name in shared if _is_part(example.columns[name], example.input))
-        for name in sorted(held):
-            found, wanted = (
-                record_output.without_formula_guard(str(text).strip())
-                for text in (row.columns[name], example.columns[name])
-            )
-            if found not in (wanted, example.input):
-                console.warn(
-                    f"Prediction {number:,} is for {console.quoted(found)}, and that example is "
-                    f"{console.quoted(wanted)}. Check that both files have the same order."
+def _check_order(pattern: str, given: list[Record], gold: list[Record]) -> None:
+    """Rows are matched by their order, so the columns that both files have must agree with it."""
+    for found, wanted, is_input in _shared_columns(given, gold):
+        is_reordered = sorted(found) == sorted(wanted)
+        for number, (theirs, ours) in enumerate(zip(found, wanted, strict=True), 1):
+            # A template may have put more words around an input.
+            if (is_reordered and theirs != ours) or (is_input and ours not in theirs):
+                raise UsageError(
+                    f"Prediction {number:,} of {pattern} is for {console.quoted(theirs)}, and that "
+                    f"example is {console.quoted(ours)}. Give the predictions for the --eval_file, "
+                    "in the same order."
                 )
-                return
+
+
+def _shared_columns(
+    given: list[Record], gold: list[Record]
+) -> Iterator[tuple[list[str], list[str], bool]]:
+    """Yields a column of each file, and whether the examples' inputs are made from it."""
+    inputs = [_plain(row.input) for row in gold]
+    for name in given[0].columns:
+        found = [_plain(row.columns.get(name)) for row in given]
+        if name != _COLUMN and name in gold[0].columns:
+            wanted = [_plain(row.columns.get(name)) for row in gold]
+            is_input = all(map(str.__contains__, inputs, wanted))
+            yield found, wanted, is_input and wanted != [_plain(row.target) for row in gold]
+        elif name == "input":  # `predict` writes it, whatever the column was called.
+            yield found, inputs, False
+
+
+def _plain(cell: Any) -> str:
+    return record_output.without_formula_guard(" ".join(str("" if cell is None else cell).split()))

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 
 from meshrun import console
-from meshrun.data.cells import references
-from meshrun.infer import text_metrics
-from meshrun.infer.text_metrics import Measured, Selection
+from meshrun.errors import UsageError
+from meshrun.infer.text_metrics import Measured
 
 _CLASSES_SHOWN = 50
 
@@ -25,26 +24,37 @@ def show(heading: str, measured: Measured) -> None:
         console.table(rows[:_CLASSES_SHOWN], ["class", "precision", "recall", "f1", "support"])
         if len(rows) > _CLASSES_SHOWN:
             console.notice(f"--output_file gets all {len(rows):,} classes.")
+    if strays := measured.strays:
+        console.notice(
+            f"{console.counted(len(strays), 'prediction')} matched no class and counted as "
+            f"wrong, such as {console.quoted(strays[0])}."
+        )
 
 
-def note_pitfalls(targets: Sequence[str], predictions: Sequence[str], selection: Selection) -> None:
-    """Says why a figure may be lower than expected."""
-    is_default = selection.bleu_tokenizer == text_metrics.DEFAULT_BLEU_TOKENIZER
-    if "bleu" in selection.names and is_default and text_metrics.is_unspaced(targets):
-        console.warn(
-            "BLEU splits words at spaces, which these targets' script does not use. "
-            "Use --bleu_tokenizer=zh for Chinese, or char."
+def say_how_merged(rows: int, examples: int) -> None:
+    if examples < rows:
+        console.say(
+            f"Rows with one input are one example with several references: {rows:,} rows make "
+            f"{console.counted(examples, 'example')}."
         )
-    are_words = all(any(map(str.isalpha, text)) for text in predictions)
-    if are_words and all(target.strip().isdecimal() for target in targets):
-        console.warn(
-            "Every target is a number, and no prediction is. If the numbers are classes, give "
-            "their words, as in --labels 0=negative,1=positive."
+
+
+def check_classes(targets: Sequence[str], predictions: Sequence[str]) -> None:
+    """Stops where classes are numbered in the file and named by the model, so none can match."""
+    numbers, words = ({text.strip() for text in texts} for texts in (targets, predictions))
+    if not (all(map(str.isdecimal, numbers)) and all(map(_is_a_word, words))):
+        return
+    if 1 < len(words) <= len(numbers) < len(targets):
+        raise UsageError(
+            f"The targets are numbers, and the predictions are "
+            f"{console.listed(map(console.quoted, sorted(words)))}. Say which number is which, as "
+            "in --labels 0=negative,1=positive."
         )
-    if {"macro_f1", text_metrics.PER_CLASS} & set(selection.names):
-        classes = {one.strip() for target in targets for one in references(target)}
-        if stray := [text for text in predictions if text.strip() not in classes]:
-            console.notice(
-                f"{console.counted(len(stray), 'prediction')} matched no class and counted as "
-                f"wrong, such as {console.quoted(stray[0])}."
-            )
+    console.warn(
+        "Every target is a number, and no prediction is. If the numbers are classes, give "
+        "their words, as in --labels 0=negative,1=positive."
+    )
+
+
+def _is_a_word(text: str) -> bool:
+    return any(map(str.isalpha, text))

@@ -3,11 +3,8 @@
 import collections
 import contextlib
 import dataclasses
-import functools
 import importlib.metadata
 import itertools
-import re
-import string
 import types
 from collections.abc import Iterator, Sequence
 from statistics import fmean
@@ -17,23 +14,21 @@ import numpy as np
 
 from meshrun.data.cells import references
 from meshrun.errors import UsageError, suggest
+from meshrun.infer import segmentation
+from meshrun.infer.spelling import Spelling
 
 LOSS = "loss"  # It needs the model, so it is measured elsewhere.
 PER_CLASS = "per_class"  # A table, where the others are one number each.
 _ROUGES = ("rouge1", "rouge2", "rougeL", "rougeLsum")
 NAMES = (LOSS, "exact_match", "accuracy", "macro_f1", "token_f1", "bleu", "chrf", *_ROUGES)
 DEFAULT = (LOSS, "exact_match", "bleu", "rouge1", "rouge2", "rougeLsum")
-DEFAULT_BLEU_TOKENIZER = "13a"
-# The scripts that put no spaces between words.
-_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 _Pair = tuple[Sequence[str], str]  # The references, and the prediction.
-_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
 @dataclasses.dataclass(frozen=True)
 class Selection:
     names: tuple[str, ...] = DEFAULT
-    bleu_tokenizer: str = DEFAULT_BLEU_TOKENIZER
+    bleu_tokenizer: str | None = None  # None leaves it to the references' script.
 
     @classmethod
     def checked(cls, names: Sequence[str], bleu_tokenizer: str | None) -> "Selection":
@@ -46,7 +41,7 @@ class Selection:
                 )
         if bleu_tokenizer and "bleu" not in names:
             raise UsageError("--bleu_tokenizer needs bleu. Add it to --metrics.")
-        return cls(tuple(dict.fromkeys(names)), bleu_tokenizer or DEFAULT_BLEU_TOKENIZER)
+        return cls(tuple(dict.fromkeys(names)), bleu_tokenizer)
 
 
 @dataclasses.dataclass
@@ -55,42 +50,67 @@ class Measured:
     # What a reader must know to compare a value with someone else's.
     signatures: dict[str, str] = dataclasses.field(default_factory=dict)
     per_class: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)
+    strays: list[str] = dataclasses.field(default_factory=list)  # Predictions of no class.
 
     def as_json(self) -> dict[str, Any]:
         details = {"signatures": self.signatures, PER_CLASS: self.per_class}
         return {**self.values, **{key: value for key, value in details.items() if value}}
 
 
-def measure(targets: Sequence[str], predictions: Sequence[str], selection: Selection) -> Measured:
-    """All of the selection but the loss. Of a target's references, the best match counts."""
-    pairs = [
+def measure(
+    targets: Sequence[str],
+    predictions: Sequence[str],
+    selection: Selection,
+    spelling: Spelling = str,
+) -> Measured:
+    """Measures all of the selection but the loss. Of a target's references, the best match counts.
+
+    `spelling` gives a reference as the model would write it.
+    """
+    given = [
         ([one.strip() for one in references(target)], text.strip())
         for target, text in zip(targets, predictions, strict=True)
     ]
+    written = {text for _, text in given}
+
+    def respelled(reference: str) -> str:
+        return reference if reference in written else spelling(reference).strip()
+
+    pairs = [(list(map(respelled, right)), text) for right, text in given]
     result = Measured()
     for name in selection.names:
-        if name in ("exact_match", "accuracy"):
-            result.values[name] = 100 * fmean(text in right for right, text in pairs)
-        elif name == "token_f1":
-            best = (max(_token_f1(one, text) for one in right) for right, text in pairs)
-            result.values[name] = 100 * fmean(best)
-        elif name == "macro_f1":
-            classes = _per_class(pairs)
-            result.values[name] = fmean(figures["f1"] for figures in classes.values())
-            result.signatures[name] = f"classes:{len(classes)}|from:targets"
-        elif name == PER_CLASS:
+        if name == PER_CLASS:
             result.per_class = _per_class(pairs)
-        elif name in ("bleu", "chrf"):
-            result.values[name], result.signatures[name] = _sacrebleu(name, pairs, selection)
-        elif name in _ROUGES:
-            result.values[name], result.signatures[name] = _rouge(name, pairs)
+        elif name != LOSS:
+            compared = _in_sentences(given, respelled) if name == "rougeLsum" else pairs
+            result.values[name], signature = _figure(name, compared, selection)
+            if parts := list(filter(None, [signature, "refs:normalized" * (pairs != given)])):
+                result.signatures[name] = "|".join(parts)
+    if {"macro_f1", PER_CLASS} & set(selection.names):
+        classes = {one for right, _ in pairs for one in right}
+        result.strays = [text for _, text in pairs if text not in classes]
     return result
 
 
-def is_unspaced(texts: Sequence[str]) -> bool:
-    """Whether most are in a script whose words BLEU's default tokenizer cannot find."""
-    pattern = _pattern(f"[{_UNSPACED}]")
-    return sum(bool(pattern.search(text)) for text in texts) > len(texts) / 2
+def segmenting(name: str, targets: Sequence[str]) -> list[str]:
+    """Names the rules, beyond spaces and lines, by which a metric splits these targets."""
+    texts = [one for target in targets for one in references(target)]
+    if name == "rougeLsum" and any(len(segmentation.sentences(text)) > 1 for text in texts):
+        return ["sentences"]
+    judged = {"bleu": [" ".join(texts)], "token_f1": texts}.get(name, [])
+    return ["characters"] if any(map(segmentation.is_unspaced, judged)) else []
+
+
+def _figure(name: str, pairs: Sequence[_Pair], selection: Selection) -> tuple[float, str]:
+    """Returns a metric's value and its signature."""
+    if name in ("exact_match", "accuracy"):
+        return 100 * fmean(text in right for right, text in pairs), ""
+    if name == "macro_f1":
+        classes = _per_class(pairs).values()
+        return fmean(figures["f1"] for figures in classes), f"classes:{len(classes)}|from:targets"
+    if name == "token_f1":
+        return _token_f1(pairs)
+    return _rouge(name, pairs) if name in _ROUGES else _sacrebleu(name, pairs, selection)
 
 
 def _per_class(examples: Sequence[_Pair]) -> dict[str, dict[str, float]]:
@@ -110,29 +130,34 @@ def _per_class(examples: Sequence[_Pair]) -> dict[str, dict[str, float]]:
     }
 
 
-def _token_f1(target: str, prediction: str) -> float:
-    """SQuAD's: the overlap of words, without case, ASCII punctuation or English articles."""
-    wanted, given = (
-        collections.Counter(
-            re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(_NO_PUNCTUATION)).split()
+def _token_f1(pairs: Sequence[_Pair]) -> tuple[float, str]:
+    """SQuAD's: the overlap of words. Each example's script says what a word is."""
+
+    def overlap(target: str, prediction: str, by_character: bool) -> float:
+        wanted, given = (
+            collections.Counter(segmentation.answer_words(text, by_character))
+            for text in (target, prediction)
         )
-        for text in (target, prediction)
+        total = wanted.total() + given.total()
+        return 2 * (wanted & given).total() / total if total else 1.0
+
+    unspaced = [any(map(segmentation.is_unspaced, right)) for right, _ in pairs]
+    best = (
+        max(overlap(one, text, by_character) for one in right)
+        for (right, text), by_character in zip(pairs, unspaced, strict=True)
     )
-    total = wanted.total() + given.total()
-    return 2 * (wanted & given).total() / total if total else 1.0
+    return 100 * fmean(best), f"tok:squad{'+char' * any(unspaced)}"
 
 
 def _sacrebleu(name: str, pairs: Sequence[_Pair], selection: Selection) -> tuple[float, str]:
     import sacrebleu  # These libraries take a second, which a run's first step need not wait for.
 
-    # `force` only stops a complaint about text that looks tokenized.
-    is_bleu = name == "bleu"
-    metric = (
-        sacrebleu.BLEU(force=True, tokenize=selection.bleu_tokenizer)
-        if is_bleu
-        else sacrebleu.CHRF()
-    )
     targets, predictions = zip(*pairs, strict=True)
+    metric: Any = sacrebleu.CHRF()
+    if name == "bleu":
+        chosen = selection.bleu_tokenizer or segmentation.bleu_tokenizer(itertools.chain(*targets))
+        # `force` only stops a complaint about text that looks tokenized.
+        metric = sacrebleu.BLEU(force=True, tokenize=chosen)
     streams = list(itertools.zip_longest(*targets))  # sacrebleu takes None for a missing one.
     return float(metric.corpus_score(predictions, streams).score), str(metric.get_signature())
 
@@ -140,26 +165,22 @@ def _sacrebleu(name: str, pairs: Sequence[_Pair], selection: Selection) -> tuple
 def _rouge(name: str, pairs: Sequence[_Pair]) -> tuple[float, str]:
     from rouge_score import rouge_scorer
 
-    scorer = rouge_scorer.RougeScorer([name], tokenizer=types.SimpleNamespace(tokenize=_words))
-    # rougeLsum takes each line for a sentence. T5 writes no line breaks, so t5 splits at " . ".
-    lined = ([one.replace(" . ", " .\n") for one in (*right, text)] for right, text in pairs)
-    value = 100 * fmean(scorer.score_multi(right, text)[name].fmeasure for *right, text in lined)
+    tokenizer = types.SimpleNamespace(tokenize=segmentation.words)
+    scorer = rouge_scorer.RougeScorer([name], tokenizer=tokenizer)
+    value = 100 * fmean(scorer.score_multi(right, text)[name].fmeasure for right, text in pairs)
+    by_character = any(segmentation.has_unspaced(one) for right, _ in pairs for one in right)
+    rules = f"tok:unicode{'+char' * by_character}{'|sent:punct' * (name == 'rougeLsum')}"
     version = importlib.metadata.version("rouge_score")
-    return value, f"mean:f1|case:lower|tok:unicode|stem:no|rouge_score:{version}"
+    return value, f"mean:f1|case:lower|{rules}|stem:no|rouge_score:{version}"
 
 
-def _words(text: str) -> list[str]:
-    """On ASCII these are rouge_score's own tokens. That library drops every other character."""
-    letter = r"\p{L}\p{M}\p{N}"
-    pattern = _pattern(rf"[[{_UNSPACED}]&&[{letter}]]\p{{M}}*|[[{letter}]--[{_UNSPACED}]]+")
-    return list(pattern.findall(text.lower()))
+def _in_sentences(pairs: Sequence[_Pair], spelling: Spelling) -> list[_Pair]:
+    """Puts each sentence on a line, for rouge_score. Spelling first could lose the line breaks."""
 
+    def lined(text: str, respell: Spelling = str) -> str:
+        return "\n".join(map(respell, segmentation.sentences(text)))
 
-@functools.cache
-def _pattern(text: str) -> Any:
-    import regex  # Python's own module knows nothing of scripts.
-
-    return regex.compile(text, regex.VERSION1)
+    return [([lined(one, spelling) for one in right], lined(text)) for right, text in pairs]
 
 
 @contextlib.contextmanager

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from meshrun import console, hosts
-from meshrun.data import objectives, packing
+from meshrun.data import cells, objectives, packing
 from meshrun.data.file_data import FileData
 from meshrun.data.input_files import pairs_of
 from meshrun.data.token_store import Examples, TokenStore
-from meshrun.infer import evaluate, text_metrics
+from meshrun.infer import evaluate, reference_rows, spelling, text_metrics
 from meshrun.infer.evaluate import Metrics
 from meshrun.infer.text_model import TextModel
 from meshrun.job import Job
@@ -64,27 +64,39 @@ def spread(examples: list[Any], limit: int, source: str) -> list[Any]:
     return _spread(examples, len(examples), limit, source)
 
 
-def _spread(examples: Iterable[Any], count: int, limit: int, source: str) -> list[Any]:
+def _spread(
+    rows: Iterable[Any], count: int, limit: int, source: str, numbers: Iterable[int] | None = None
+) -> list[Any]:
+    """`numbers` gives each row's example, where the `count` examples have several rows."""
     if count <= limit:
-        return list(examples)
+        return list(rows)
     console.say(
         f"Validating on {limit:,} of the {count:,} examples of {source}, evenly spaced. "
         "--eval_examples allows more."
     )
     wanted = {index * count // limit for index in range(limit)}
-    return [example for index, example in enumerate(examples) if index in wanted]
+    numbered = enumerate(rows) if numbers is None else zip(numbers, rows, strict=True)
+    return [row for number, row in numbered if number in wanted]
+
+
+def _spread_pairs(read: Callable[[], Iterable[Any]], limit: int, source: str) -> list[Any]:
+    """The rows of at most `limit` examples, so that each keeps all of its references."""
+    numbers = reference_rows.example_numbers(read())
+    count = int(numbers.max(initial=-1)) + 1
+    return hosts.from_first(_spread(read(), count, limit, source, numbers))
 
 
 def _from_store(job: Job, model: TextModel, store: TokenStore) -> HeldOut:
     assert job.training is not None and job.training.files is not None
     settings, lengths = job.settings, job.training.lengths
     source = f"the held-out part of {store.name}"
-    chosen = _spread(store.held_out(), store.summary["held_out"], settings.eval_examples, source)
-    chosen = hosts.from_first(chosen)
     words = model.vocabularies.targets
     objective = objectives.named(job.training.files.objective, lengths, words, settings)
     if objective is None:
-        return _of_pairs(model, chosen, source, settings)
+        pairs = _spread_pairs(store.held_out, settings.eval_examples, source)
+        return _of_pairs(model, pairs, source, settings)
+    chosen = _spread(store.held_out(), store.summary["held_out"], settings.eval_examples, source)
+    chosen = hosts.from_first(chosen)
     lines = Examples.of([[ids] for ids in words.encode([text for (text,) in chosen])])
     # The same noise every time.
     examples = objective(lines, np.arange(len(chosen)), np.random.default_rng(0))
@@ -93,8 +105,8 @@ def _from_store(job: Job, model: TextModel, store: TokenStore) -> HeldOut:
 
 
 def _from_pairs(model: TextModel, pattern: str, settings: Settings) -> HeldOut:
-    pairs = list(pairs_of(pattern, settings)) if hosts.is_first() else []
-    pairs = hosts.from_first(spread(pairs, settings.eval_examples, pattern))
+    rows = list(pairs_of(pattern, settings)) if hosts.is_first() else []
+    pairs = _spread_pairs(lambda: rows, settings.eval_examples, pattern)
     return _of_pairs(model, pairs, pattern, settings)
 
 
@@ -109,8 +121,19 @@ def _of_pairs(
         triples = [(*pair, text) for pair, text in zip(pairs, predictions, strict=True)]
         return measured.values, triples
 
-    description = f"{console.counted(len(pairs), 'example')} of {source}"
-    return HeldOut(description, pairs, lambda: list(text_metrics.NAMES), measure)
+    examples = reference_rows.merged(pairs, reference_rows.example_numbers(pairs))
+    rows = f" in {len(pairs):,} rows" if len(examples) < len(pairs) else ""
+    description = f"{console.counted(len(examples), 'example')}{rows} of {source}"
+    content = pairs if deciding == text_metrics.LOSS else _as_compared(model, examples, deciding)
+    return HeldOut(description, content, lambda: list(text_metrics.NAMES), measure)
+
+
+def _as_compared(model: TextModel, examples: list[tuple[str, str]], metric: str) -> list[object]:
+    """The examples as the metric sees them: a resumed run must not compare unlike scores."""
+    respell = spelling.of_vocabulary(model.vocabularies.targets)
+    spelled = [(text, list(map(respell, cells.references(target)))) for text, target in examples]
+    rules = text_metrics.segmenting(metric, [target for _, target in examples])
+    return [*((text, *every) for text, every in spelled), *rules]
 
 
 def _from_text(model: TextModel, pattern: str, objective: str, settings: Settings) -> HeldOut:
