@@ -8,7 +8,13 @@ import sys
 from collections.abc import Iterator
 from typing import Any, TextIO
 
+from meshrun.errors import MeshrunError, summarize
+
 _READER_IS_GONE = (errno.EPIPE, errno.ECONNRESET, errno.EIO)  # A closed terminal gives the last.
+
+
+class ReaderGoneError(BaseException):
+    """Nobody reads the results any more, as after `predict | head`. Nothing has gone wrong."""
 
 
 @contextlib.contextmanager
@@ -19,8 +25,13 @@ def dropped_if_unread(stream: TextIO) -> Iterator[None]:
     except OSError as error:
         if error.errno not in _READER_IS_GONE:
             raise
-        with contextlib.suppress(OSError), open(os.devnull, "wb") as nowhere:
-            os.dup2(nowhere.fileno(), stream.fileno())
+        _discard(stream)
+
+
+def _discard(stream: Any) -> None:
+    """Sends the stream nowhere, so that what it still holds cannot fail again as Python exits."""
+    with contextlib.suppress(OSError), open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def escape_unencodable() -> None:
@@ -36,10 +47,11 @@ def outlive_readers() -> None:
 
 
 class _Lenient:
-    """Results are written to `buffer`, which still fails, so that `predict | head` ends."""
+    """A stream of messages. Results are written to its `buffer`."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
+        self.buffer = _Results(stream.buffer)
 
     def write(self, text: str) -> int:
         with dropped_if_unread(self._stream):
@@ -52,3 +64,33 @@ class _Lenient:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
+
+
+class _Results:
+    """Ends the command when a write fails, since its results would be lost."""
+
+    def __init__(self, buffer: Any) -> None:
+        self._buffer = buffer
+
+    def write(self, content: bytes) -> int:
+        with self._ending_on_failure():
+            return int(self._buffer.write(content))
+
+    def flush(self) -> None:
+        with self._ending_on_failure():
+            self._buffer.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._buffer, name)
+
+    @contextlib.contextmanager
+    def _ending_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            _discard(self._buffer)
+            if isinstance(error, ConnectionError):
+                raise ReaderGoneError from error
+            raise MeshrunError(
+                f"Cannot write the results: {summarize(error)}. Check where the output goes."
+            ) from error

@@ -20,7 +20,7 @@ from meshrun import console, jax_support, job_files, quiet, storage, versions
 from meshrun.checkpoints.directory import JOB_FOLDER
 from meshrun.cli import eval_flags
 from meshrun.cli.flags import settings_of
-from meshrun.data import line_output
+from meshrun.data import line_output, overwriting
 from meshrun.data.line_output import STANDARD_OUTPUT
 from meshrun.data.text_lines import STANDARD_INPUT
 from meshrun.devices import specs
@@ -38,6 +38,8 @@ Command = Sequence[str]
 _WITHOUT_A_MODEL = ("data", "report", "doctor")
 _WITHOUT_TENSORFLOW = (*_WITHOUT_A_MODEL, "predict", "score", "evaluate")
 _DECODING_FLAGS = (*SEARCH_FIELDS, "n_best", "num_samples")
+_OUTPUT_FLAGS = ("output_file", "save_predictions", "save_program")
+_FLAGS_OF_MODELS = ("model_dir", "pretrained", "lora_base", "vocabulary", "job")
 
 
 def act(action: str, flags: Flags, command: Command) -> None:
@@ -48,11 +50,27 @@ def act(action: str, flags: Flags, command: Command) -> None:
             f"{jax_support.full_install_command()}), or run `meshrun prepare` elsewhere and "
             "`meshrun train --job` here."
         )
+    if action not in ("original", "report"):  # These two choose their files' endings.
+        _check_outputs(_given(flags))
     wants_estimator = versions.has_estimator() or getattr(flags, "engine", None) == "estimator"
     if wants_estimator and action not in _WITHOUT_A_MODEL:
         _with_estimator(action, flags, command)  # That environment's jax cannot run the rest.
     else:
         globals()[action](flags, command)
+
+
+def _check_outputs(given: dict[str, Any]) -> None:
+    """No output may replace a file of a model, or one that describes it or trains it."""
+
+    def paths(*names: str) -> list[str]:
+        values = (given.get(name, []) for name in names)
+        return [path for one in values for path in ([one] if isinstance(one, str) else one)]
+
+    described = filter(storage.is_file, paths("gin_file", "vocabulary"))
+    read = [*described, *paths("train_file", "eval_file")]
+    for output in set(paths(*_OUTPUT_FLAGS)) - {STANDARD_OUTPUT, ""}:
+        overwriting.protect_models(output, filter(storage.is_local, paths(*_FLAGS_OF_MODELS)))
+        line_output.check_destination(output, read)
 
 
 def original(flags: Flags, command: Command) -> None:

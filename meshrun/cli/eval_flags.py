@@ -38,11 +38,9 @@ def check(given: Given) -> None:
         )
     if saved == line_output.STANDARD_OUTPUT:
         raise UsageError("--save_predictions cannot be standard output. Name a file.")
-    if saved:
-        line_output.check_destination(saved, files)
     if output := given.get("output_file"):
         others = [given[name] for name in _FOR_ONE_FILE if name in given]
-        line_output.check_destination(output, [*files, *others])
+        line_output.check_destination(output, others)
 
 
 def selection(flags: argparse.Namespace) -> Selection | None:

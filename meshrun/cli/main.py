@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import os
+import signal
 import sys
 import traceback
 from collections.abc import Callable, Sequence
@@ -96,6 +97,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             actions.act(command.action, parsed, ["meshrun", *arguments])
     except KeyboardInterrupt:
         return _fail("interrupted", 130)
+    except streams.ReaderGoneError:
+        return _exit(128 + signal.SIGPIPE)  # As `cat` and `grep` end there.
     except MeshrunError as error:
         if verbose:
             traceback.print_exc()
@@ -123,6 +126,10 @@ def _fail_among_hosts(error: Exception, verbose: bool) -> int:
 
 def _fail(message: str, code: int, is_shared: bool = False) -> int:
     print(f"meshrun: {message}", file=sys.stderr, flush=True)
+    return _exit(code, is_shared)
+
+
+def _exit(code: int, is_shared: bool = False) -> int:
     if hosts.share().count > 1 and not is_shared:
         sys.stdout.flush()
         os._exit(code)  # An orderly exit would wait for hosts that are waiting for this one.
