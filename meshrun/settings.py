@@ -15,6 +15,8 @@ PREFIX = "meshrun/"
 TAB_SPELLINGS = ("tab", r"\t")
 _AUTO = ("auto", "yes", "no")
 MOST_BEAMS, MOST_ROWS, MOST_TOKENS = 1024, 2**20, 2**20  # In a search, a batch and a row.
+MOST_STEPS = 10**9  # A run's are added to its checkpoint's, and the sum is an int32.
+_LARGEST = 10**15  # Of a number that states no limit. A float holds it exactly.
 _SEVERAL = tuple  # The type of a setting that takes one text, or a list of them.
 _SHARE = {"least": 0, "most": 0.999999}
 
@@ -117,7 +119,9 @@ class Settings:
     coordinator_address: str | None = _launch(
         None, str, "devices", "HOST:PORT of process 0, for several hosts"
     )
-    num_processes: int | None = _launch(None, int, "devices", "the number of hosts", least=1)
+    num_processes: int | None = _launch(
+        None, int, "devices", "the number of hosts", least=1, most=2**16
+    )
     process_id: int | None = _launch(None, int, "devices", "this host, from 0", least=0)
     tpu: str | None = _launch(None, str, "devices", "'local', or this TPU VM's name")
     tpu_zone: str | None = _launch(None, str, "devices", "the TPU's zone")
@@ -160,7 +164,12 @@ class Settings:
 
     # This is saved as the absolute run.train_steps, which the original reads too.
     steps: int | None = _launch(
-        None, int, "training", "steps, counted from the pretrained checkpoint", least=1
+        None,
+        int,
+        "training",
+        "steps, counted from the pretrained checkpoint",
+        least=1,
+        most=MOST_STEPS,
     )
     epochs: int | None = _run(None, int, "training", "passes over --train_file", least=1)
     keep_optimizer_state: bool = _run(
@@ -178,7 +187,7 @@ class Settings:
     )
     log_every: int = _run(10, int, "training", "steps between lines of metrics", least=1)
     stall_seconds: float = _launch(
-        300.0, float, "training", "say what a run waits for after this long", least=0.01
+        300.0, float, "training", "say what a run waits for after this long", least=0.01, most=1e9
     )
 
     optimizer: str | None = _run(
@@ -195,7 +204,9 @@ class Settings:
         "how the rate falls from --learning_rate after the warm-up",
         choices=("constant", "linear", "cosine", "rsqrt"),
     )
-    warmup_steps: int = _run(0, int, "optimizer", "counted from this run's start", least=0)
+    warmup_steps: int = _run(
+        0, int, "optimizer", "counted from this run's start", least=0, most=MOST_STEPS
+    )
     weight_decay: float = _run(
         0.0, float, "optimizer", "decoupled; norms and biases are spared", least=0, most=1e6
     )
@@ -348,7 +359,7 @@ def checked(name: str, value: Any, where: object) -> Any:
     if value is None and field.default in (None, ()):
         return field.default
     if type(value) is int and (value_type is float or name.endswith(("_column", "_limit"))):
-        value = value_type(value)
+        value = float(str(value)) if value_type is float else str(value)  # Even past 1e308.
     if value_type is _SEVERAL and isinstance(value, str | list | tuple):
         value = tuple(filter(None, [value] if isinstance(value, str) else value))
     expected = None
@@ -361,8 +372,8 @@ def checked(name: str, value: Any, where: object) -> Any:
         expected = f"one of {', '.join(rules['choices'])}"
     elif "least" in rules and not value >= rules["least"]:
         expected = f"at least {rules['least']}"
-    elif "most" in rules and value > rules["most"]:
-        expected = f"at most {rules['most']}"
+    elif value_type in (int, float) and value > (most := rules.get("most", _LARGEST)):
+        expected = f"at most {most}"
     elif name == "encoding" and not _is_encoding(value):
         expected = "an encoding that Python knows, such as cp1251"
     elif name == "delimiter" and not (value in TAB_SPELLINGS or re.fullmatch('[^"\r\n]?', value)):
@@ -385,11 +396,12 @@ def _bytes(text: Any) -> int | None:
     if not match:
         return None
     power = " KMGT".index((match[2] or " ").upper())
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+    size = float(match[1]) * (1024 if match[3] else 1000) ** power
+    return int(size) if size <= _LARGEST else None
 
 
 def _range(text: Any) -> tuple[int, int] | None:
-    match = re.fullmatch(r"(\d+):(\d+)", text)
+    match = re.fullmatch(r"(\d{1,10}):(\d{1,10})", text)
     return (int(match[1]), int(match[2])) if match and int(match[1]) <= int(match[2]) else None
 
 

@@ -4,11 +4,12 @@ import argparse
 import csv
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NoReturn
 
 from meshrun import console, settings
-from meshrun.errors import UsageError, suggest
+from meshrun.cli import transformers_names
+from meshrun.errors import UsageError
 from meshrun.layout.precision import DTYPES
 from meshrun.tpu import flags as tpu_flags
 
@@ -29,7 +30,7 @@ class Parser(argparse.ArgumentParser):
         flags, unknown = self.parse_known_args(map(self._from_absl, arguments), flags)
         if unknown:
             name = unknown[0].partition("=")[0]
-            hint = suggest(name, self._option_string_actions)
+            hint = transformers_names.hint(name, self._option_string_actions)
             if self.takes_command and not name.startswith("-"):
                 self.error("Put -- between the flags and the command to run")
             raise UsageError(f"{self.prog} has no flag {name}.{hint} See `{self.prog} --help`.")
@@ -42,7 +43,7 @@ class Parser(argparse.ArgumentParser):
         arguments = []
         for name, value in keywords.items():
             if name not in actions:
-                raise UsageError(f"{function} has no keyword {name}.{suggest(name, actions)}")
+                raise unknown_keyword(function, name, actions)
             is_list = isinstance(value, list | tuple)
             if is_list and not isinstance(actions[name], argparse._AppendAction):
                 raise UsageError(f"{function} takes one value as {name}, not {value!r}.")
@@ -69,31 +70,36 @@ class Parser(argparse.ArgumentParser):
         return f"-{argument}" if f"-{argument.partition('=')[0]}" in known else argument
 
 
-def count(text: str) -> int:
+def unknown_keyword(function: str, name: str, known: Collection[str]) -> UsageError:
+    return UsageError(f"{function} has no keyword {name}.{transformers_names.hint(name, known)}")
+
+
+def count(text: str, most: int = settings.MOST_STEPS) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {text!r}")
+    if int(text) > most:
+        raise argparse.ArgumentTypeError(f"must be at most {most:,}, not {text}")
     return int(text)
 
 
 def count_up_to(most: int) -> Callable[[str], int]:
-    def checked(text: str) -> int:
-        if count(text) > most:
-            raise argparse.ArgumentTypeError(f"must be at most {most:,}, not {text}")
-        return int(text)
-
-    return checked
+    return lambda text: count(text, most)
 
 
 _TOKENS: dict[str, Any] = {"type": count_up_to(settings.MOST_TOKENS), "metavar": "N"}
 
 
 def amount(text: str) -> float:
+    """A rate or a temperature."""
     try:
-        if 0 <= float(text) < math.inf:
-            return float(text)
+        value = float(text)
     except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"must be a number of at least 0, not {text!r}")
+        value = math.nan
+    if not value >= 0:
+        raise argparse.ArgumentTypeError(f"must be a number of at least 0, not {text!r}")
+    if value and not 1e-30 <= value <= 1e9:  # Its products would overflow float32.
+        raise argparse.ArgumentTypeError(f"must be 0 or from 1e-30 to 1e9, not {text}")
+    return value
 
 
 def comma_list(text: str) -> list[str]:
@@ -110,7 +116,7 @@ def _csv_row(text: str) -> list[str]:
 
 
 def _step(text: str) -> int | str:
-    if not re.fullmatch(r"best|-?\d+", text):
+    if not re.fullmatch(r"best|-?\d{1,18}", text):
         raise argparse.ArgumentTypeError(f"must be a step or 'best', not {text!r}")
     return text if text == "best" else int(text)
 
@@ -259,7 +265,7 @@ def add_eval(parser: Parser) -> None:
     add = parser.add_argument_group("metrics of a file").add_argument
     add("--metrics", type=comma_list, metavar="A,B", help="such as accuracy,macro_f1,per_class")
     tokenizers = ("13a", "intl", "zh", "char", "none")
-    add("--bleu_tokenizer", choices=tokenizers, help="one of sacrebleu's (default: 13a)")
+    add("--bleu_tokenizer", choices=tokenizers, help="one of sacrebleu's (default: by the script)")
     add("--save_predictions", metavar="FILE", help="write them too, as predict would")
     add("--predictions_file", metavar="FILE", help="measure these predictions, with no model")
     add_settings(parser, "objective", "files")

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from meshrun import storage
-from meshrun.data import cells, class_names, limits
+from meshrun.data import cells, class_names, columnar_batches, limits
 from meshrun.data.class_names import ClassNames
 from meshrun.data.table import Rows, Table
 from meshrun.errors import UsageError, summarize
@@ -18,8 +18,6 @@ from meshrun.errors import UsageError, summarize
 _PARQUET_ENDINGS = (".parquet", ".pq", ".parquet.gzip")
 ENDINGS = (*_PARQUET_ENDINGS, ".arrow", ".arrows", ".feather")
 _INFO = "dataset_info.json"
-_BATCH_ROWS = 256
-_BUFFER_BYTES = 2**20  # Without a buffer, pyarrow reads a column's whole row group at once.
 
 
 def is_columnar(path: str) -> bool:
@@ -34,29 +32,13 @@ def info_beside(path: str) -> str | None:
 
 class ColumnarFile:
     def __init__(self, path: str, file: Any) -> None:
-        import pyarrow.ipc  # Slow to import, and only these formats need it.
-        import pyarrow.parquet
-
         self._path = path
-        self._parquet: Any = None
-        self._batches: Iterator[Any] = iter(())
-        start = file.read(6)
-        file.seek(0)
-        if start.startswith(b"PAR1") or path.lower().endswith(_PARQUET_ENDINGS):
-            self._parquet = pyarrow.parquet.ParquetFile(
-                file, buffer_size=_BUFFER_BYTES, pre_buffer=False
-            )
-            self._schema = self._parquet.schema_arrow
-            groups = map(self._parquet.metadata.row_group, range(self._parquet.num_row_groups))
-            expanded = sum(group.total_byte_size for group in groups)
-            limits.check_expansion(path, storage.size_of(path), expanded)
-        elif start == b"ARROW1":
-            whole = pyarrow.ipc.open_file(file)
-            self._schema = whole.schema
-            self._batches = map(whole.get_batch, range(whole.num_record_batches))
-        else:
-            stream = pyarrow.ipc.open_stream(file)
-            self._schema, self._batches = stream.schema, iter(stream)
+        is_parquet = file.read(4) == b"PAR1" or path.lower().endswith(_PARQUET_ENDINGS)
+        self._stored: columnar_batches.Parquet | columnar_batches.Arrow
+        self._stored = (columnar_batches.Parquet if is_parquet else columnar_batches.Arrow)(
+            path, file
+        )
+        self._schema = self._stored.schema
         self.names: list[str] = self._schema.names
         limits.check_columns(path, len(self.names))
         if repeated := [name for name in self.names if self.names.count(name) > 1]:
@@ -75,9 +57,8 @@ class ColumnarFile:
                 return {field.name: None for field in kind}
             return "text" if "string" in str(kind) and not types.is_nested(kind) else None
 
-        form = "Arrow" if self._parquet is None else "Parquet"
         sample = {field.name: stand_in(field.type) for field in self._schema}
-        return Table(form, self.names, [sample], numbered, self.class_names())
+        return Table(self._stored.form, self.names, [sample], numbered, self.class_names())
 
     def class_names(self) -> ClassNames:
         recorded = (self._schema.metadata or {}).get(b"huggingface")
@@ -88,26 +69,21 @@ class ColumnarFile:
 
     def rows(self, names: Sequence[str]) -> Iterator[dict[str, Any]]:
         """With these columns alone."""
-        batches = self._batches
-        if self._parquet is not None:
-            batches = self._parquet.iter_batches(_BATCH_ROWS, columns=names, use_threads=False)
         converters = [_converter(self._schema.field(name).type) for name in names]
-        for batch in batches:
-            for start in range(0, batch.num_rows, _BATCH_ROWS):
-                part = batch.slice(start, _BATCH_ROWS)
-                columns = [
-                    map(convert, part.column(name).to_pylist())
-                    for name, convert in zip(names, converters, strict=True)
-                ]
-                for values in zip(*columns, strict=True):
-                    yield dict(zip(names, values, strict=True))
+        for batch in self._stored.batches(names):
+            columns = [
+                map(convert, batch.column(name).to_pylist())
+                for name, convert in zip(names, converters, strict=True)
+            ]
+            for values in zip(*columns, strict=True):
+                yield dict(zip(names, values, strict=True))
 
 
 @contextlib.contextmanager
 def opened(path: str) -> Iterator[ColumnarFile]:
     """A failure of the format, now or while rows are read, becomes one message."""
     try:
-        import pyarrow
+        import pyarrow  # Slow to import, and only these formats need it.
     except ImportError as error:
         raise UsageError(f"Reading {path} needs pyarrow. Run: pip install pyarrow") from error
 

@@ -12,6 +12,7 @@ COLUMNS = 10_000
 NESTING = 100
 EXPANSION = 500  # Times the compressed size. Real text expands 3 to 20 times.
 FREE_EXPANSION_BYTES = 2**25  # So that a small, repetitive file is never refused.
+_FREE_BATCH_BYTES, _BATCH_EXPANSION = 2**28, 30
 _SAMPLE_ROWS, _SAMPLE_CHARACTERS = 200, 2**22
 Item = TypeVar("Item")
 
@@ -44,11 +45,20 @@ def check_columns(place: str, count: int) -> None:
         )
 
 
-def check_expansion(path: str, compressed: int, expanded: int) -> None:
+def check_expansion(path: str, compressed: int, expanded: float) -> None:
     if expanded > FREE_EXPANSION_BYTES + EXPANSION * compressed:
         raise UsageError(
             f"{path} expands to more than {EXPANSION} times its size, the limit. If that is "
-            "right, give it uncompressed."
+            "right, give it as uncompressed text, such as JSON Lines."
+        )
+
+
+def check_batch(path: str, compressed: int, expanded: int) -> None:
+    """An Arrow file's batch is expanded whole, so its limit is lower than a file's."""
+    if expanded > _FREE_BATCH_BYTES + _BATCH_EXPANSION * compressed:
+        raise UsageError(
+            f"{path} has a batch that expands to more than {_BATCH_EXPANSION} times its size, the "
+            "limit. Write it in batches of fewer rows."
         )
 
 
