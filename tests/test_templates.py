@@ -210,7 +210,8 @@ def test_given_predictions(tmp_path):
     answers = "--target_column=answers.text"
     out = evaluated("p.csv", "question,prediction\nwho?,she\nwhy?,he\n", answers)
     assert "exact_match  50" in out and "warning" not in out
-    assert "same order" in evaluated("p.csv", "question,prediction\nwhy?,a\nwho?,b\n", answers)
+    with pytest.raises(AssertionError, match="same order"):
+        evaluated("p.csv", "question,prediction\nwhy?,a\nwho?,b\n", answers)
     assert "give their words" in evaluated("p.txt", "yes\nno\n", "--target_column=id")
     out = evaluated("p.txt", "yes\nno\n", "--target_column=id", "--labels=7=no")
     assert "exact_match  50" in out and "warning" not in out

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Never, Protocol
 
 from meshrun import console, settings, storage
 from meshrun.api import arguments, messages
@@ -64,11 +64,14 @@ class Model:
         length_penalty: float | None = None,
         seed: int | None = None,
         choices: Iterable[str] | None = None,
+        **unknown: Never,
     ) -> list[str]:
         """A prediction for each input, in order. With `choices`, the likeliest of those.
 
         The keywords are the flags of `meshrun predict`, and hold for this call alone.
         """
+        for name in unknown:
+            raise cli_flags.unknown_keyword("predict", name, Model.predict.__kwdefaults__ or ())
         given = _checked_decoding(
             beam_size=beam_size,
             temperature=temperature,

@@ -27,11 +27,8 @@ def text_writer(path: str, inputs: Iterable[str] = ()) -> Iterator[Callable[[str
             file = stack.enter_context(open(os.devnull, "wb"))
         elif path == STANDARD_OUTPUT:
             file = sys.stdout.buffer
-        elif os.path.exists(path) and (os.path.islink(path) or not os.path.isfile(path)):
-            stack.enter_context(storage.writing(path))
-            file = stack.enter_context(open(path, "wb"))  # A pipe or a link must not be replaced.
         else:
-            file = stack.enter_context(storage.replacing(path))
+            file = stack.enter_context(overwriting.output_file(path))
 
         def write(text: str) -> None:
             # Only JSON can bring half of a surrogate pair, which goes back as its escape.

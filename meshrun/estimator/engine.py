@@ -66,7 +66,8 @@ def _refuse_what_it_would_drop(config: Config) -> None:
         asked += [f"{name} outside training" for name in given("validation")]
     elif settings.tpu:  # It takes many steps in one call, and its workers read the files whole.
         held_out = ["hold_out"] if settings.hold_out else []
-        asked += [f"{name} on a TPU" for name in given("validation") + held_out]
+        wanted = [n for n in given("validation") if getattr(settings, n) != FIELDS[n].default]
+        asked += [f"{name} on a TPU" for name in wanted + held_out]
         if config.bindings.origin(PREFIX + "save_every_minutes").is_users:
             asked.append("save_every_minutes on a TPU")
     if buckets.kind_of(config.request.model_dir or "") == "s3":  # TensorFlow reads it too.
@@ -78,6 +79,12 @@ def _refuse_what_it_would_drop(config: Config) -> None:
     if asked:
         raise UsageError(
             f"The estimator engine has no --{asked[0]}. Drop it, or use the default engine."
+        )
+    if trains and settings.tpu and (settings.keep_best or settings.early_stopping):
+        raise UsageError(
+            "This engine cannot validate on a TPU, so an earlier step would stay the best. Give "
+            "--keep_best=false --gin_param='meshrun/early_stopping = None', or use the default "
+            "engine."
         )
     if trains and settings.tpu and settings.validates:
         console.notice("The saved config asks for validation, which this engine skips on a TPU.")

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from meshrun import console
 from meshrun.compat import mesh_transformer
 from meshrun.errors import UsageError
-from meshrun.infer import evaluate, text_metrics
+from meshrun.infer import evaluate, spelling, text_metrics
 from meshrun.infer.evaluate import Metrics
 from meshrun.infer.text_metrics import Selection
 from meshrun.infer.text_model import TextModel
@@ -65,5 +65,6 @@ def held_out(config: Config, model: TextModel) -> HeldOut:
 
 def _task_metrics(task: TaskExamples, predictions: list[str]) -> Metrics:
     if not task.metric_functions:
-        return text_metrics.measure(task.texts("targets"), predictions, Selection()).values
+        written = spelling.of_vocabulary(task.vocabularies.targets)
+        return text_metrics.measure(task.texts("targets"), predictions, Selection(), written).values
     return task.metrics(task.postprocessed(predictions), are_scores=False)[0]

@@ -34,7 +34,8 @@ class Validation:
         self._metric = self._checked_metric()
         gap = max(1, math.ceil((training.last_step - training.first_step) / _TIMES_IN_A_RUN))
         self._every = self._settings.eval_every or min(gap, _LONGEST_GAP)
-        self._data_id = hashlib.sha256(repr(self._held_out.content).encode()).hexdigest()[:16]
+        digest = hashlib.sha256(repr(self._held_out.content).encode())
+        self._data_id = hosts.from_first(digest.hexdigest()[:16])  # The others have it as JSON.
         self._scores = self._earlier_scores(run.start)
         self._has_run = False
 
@@ -130,5 +131,8 @@ class Validation:
             if record.get("data") == self._data_id and self._metric in record.get("metrics", {})
         }
         if records and records[-1]["step"] not in scores:
-            console.notice("The validation data has changed, so earlier results do not count.")
+            console.notice(
+                "The validation data, or how its metric reads it, has changed, so earlier results "
+                "do not count."
+            )
         return scores
