@@ -101,8 +101,11 @@ class Search:
     # Transformers' exponent, which also brings its beam search. None keeps Mesh-TF's, with `alpha`.
     length_penalty: float | None = None
     alpha: float = 0.6
-    length_multiplier: float = 1.5  # These two limit Mesh-TF's beams by their input's length.
+    length_multiplier: float = 1.5  # These two give the length that an input's beams may expect.
     length_constant: float = 10
+    ends_at_expected_length: bool = False  # As the original's beams do.
+    early_stopping: bool | str = False  # Transformers' key, for its beam search.
+    cuts_at_limit: bool = False  # Whether somebody chose `max_length`.
 
     @property
     def is_greedy(self) -> bool:
@@ -110,7 +113,7 @@ class Search:
 
     @property
     def is_limited_by_input(self) -> bool:
-        return self.beam_size > 1 and self.length_penalty is None
+        return self.ends_at_expected_length and self.beam_size > 1 and self.length_penalty is None
 
     @property
     def controls(self) -> dict[str, float]:
@@ -195,6 +198,7 @@ class InferenceSpec:
     has_predict_fn: bool
     # What keeps meshrun's decoding loop from the model, which Mesh-TF's loop then decodes.
     obstacle: str | None = "a job that version 0.2 prepared"
+    cuts: tuple[str, ...] = ()  # The features that are cut to `lengths`. Others are refused there.
 
     @property
     def own_loop(self) -> bool:

@@ -63,6 +63,11 @@ class Settings:
     shaped_lengths: tuple[str, ...] = _run(
         (), _SEVERAL, "internal", "the features whose lengths were chosen to fill together"
     )
+    cut_inputs_at: int | None = _model(None, int, "internal", "if training cut any", least=1)
+    cut_targets_at: int | None = _model(None, int, "internal", "if training cut any", least=1)
+    generation_config: str | None = _model(
+        None, str, "run", "JSON in place of the model's generation_config.json, such as '{}'"
+    )
     tfds_data_dir: str | None = _run(None, str, "internal", "--t5_tfds_data_dir")
     task_cache_dirs: tuple[str, ...] = _run(
         (), _SEVERAL, "internal", "--additional_task_cache_dirs"
@@ -156,7 +161,7 @@ class Settings:
 
     log_probs: bool = _launch(False, bool, "predictions", "add each prediction's log-probability")
     n_best: int = _launch(1, int, "predictions", "keep this many beams", least=1, most=MOST_BEAMS)
-    num_samples: int = _launch(1, int, "predictions", "samples for each input", least=1, most=2**16)
+    num_samples: int = _launch(1, int, "predictions", "samples for each input", least=1, most=1024)
 
     # This is saved as the absolute run.train_steps, which the original reads too.
     steps: int | None = _launch(

@@ -1,7 +1,6 @@
 """A trained model that stays loaded between calls."""
 
 import contextlib
-import dataclasses
 import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,6 +15,7 @@ from meshrun.cli import flags as cli_flags
 from meshrun.data.read_options import ReadOptions
 from meshrun.errors import UsageError
 from meshrun.infer import choices as choosing
+from meshrun.infer import search_rules
 
 if TYPE_CHECKING:  # It imports jax, which must not load before its logs are silenced.
     from meshrun.infer.text_model import TextModel
@@ -67,7 +67,8 @@ class Model:
     ) -> list[str]:
         """A prediction for each input, in order. With `choices`, the likeliest of those.
 
-        The keywords are the flags of `meshrun predict`, and hold for this call alone.
+        The keywords are the flags of `meshrun predict`, and hold for this call alone. Calls
+        that sample go on drawing new samples, unless they have a `seed`.
         """
         given = _checked_decoding(
             beam_size=beam_size,
@@ -81,14 +82,15 @@ class Model:
             length_penalty=length_penalty,
             seed=seed,
         )
-        seed = given.pop("seed", self._model.seed)
+        seed = given.pop("seed", None)
         if choices is not None:
             options = choosing.checked(arguments.texts("choices", choices), list(given))
             return list(map(choosing.likeliest, self.choice_probabilities(inputs, options)))
         texts = self._texts(inputs)
         changes = {settings.SEARCH_FIELDS[name]: value for name, value in given.items()}
         with messages.for_python(self._verbose):
-            model = self._model.searching(dataclasses.replace(self._model.search, **changes), seed)
+            search = search_rules.overridden(self._model.search, changes)
+            model = self._model.searching(search, seed)
         with self._call(model):
             windows = model.runner.windows(texts)
             return [found[0] for window in windows for found in model.stream(window, 1, 1)]

@@ -9,7 +9,8 @@ from meshrun.observations import observed
 
 _CONFIG = "config.json"
 _ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-_SMALL_FILES = (_CONFIG, _ADAPTER_CONFIG, *huggingface_tokenizer.FILES)
+_USAGE = ("generation_config.json", "meshrun_usage.json")
+_SMALL_FILES = (_CONFIG, _ADAPTER_CONFIG, *_USAGE, *huggingface_tokenizer.FILES)
 _SAFETENSORS = ("model*.safetensors", "model.safetensors.index.json", _ADAPTER_WEIGHTS)
 _PICKLES = ("pytorch_model.bin", "pytorch_model-*.bin", "pytorch_model.bin.index.json")
 

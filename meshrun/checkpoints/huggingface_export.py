@@ -9,14 +9,13 @@ import numpy as np
 import safetensors.numpy
 
 from meshrun import storage
-from meshrun.checkpoints import huggingface, huggingface_tokenizer
+from meshrun.checkpoints import generation_config, huggingface, huggingface_tokenizer
 from meshrun.checkpoints.huggingface import EMBEDDING, LOGITS
 from meshrun.data.vocabulary import Vocabulary
 from meshrun.errors import UsageError
 from meshrun.layout.tensors import TensorSpec
 
 _IN_LAYER = re.compile(r"(encoder|decoder)/block_(\d+)/layer_(\d+)/(.+?)(/kernel)?")
-_SPECIAL_IDS = {"pad_token_id": 0, "eos_token_id": 1, "decoder_start_token_id": 0}
 
 
 def key_of(variable: str) -> str | None:
@@ -61,14 +60,8 @@ def config_for(
         "tie_word_embeddings": LOGITS not in variables,
         "dropout_rate": dropout_rate,
         "layer_norm_epsilon": epsilon,
-        **_SPECIAL_IDS,
+        **generation_config.SPECIAL_IDS,
     }
-
-
-def write_generation_config(folder: str, target_length: int) -> None:
-    """Without a length, Transformers stops after 20 tokens. It counts the start token too."""
-    content = _SPECIAL_IDS | {"max_length": target_length + 1}
-    storage.write_json(os.path.join(folder, "generation_config.json"), content)
 
 
 NOT_A_T5 = (

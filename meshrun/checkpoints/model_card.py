@@ -1,56 +1,97 @@
-"""The README.md of an exported model, with the header that the Hugging Face hub reads."""
+"""The README.md of an exported model: the hub's header, and code that predicts as meshrun does."""
 
+import math
 import os
 import textwrap
-from collections.abc import Mapping
-
-import numpy as np
 
 from meshrun import __version__, storage
-from meshrun.checkpoints import locate
+from meshrun.checkpoints import locate, peft, usage
 from meshrun.checkpoints.directory import ModelDirectory
 from meshrun.checkpoints.huggingface import HuggingFaceModel
-from meshrun.checkpoints.weights import Weights
+from meshrun.checkpoints.weights import Weights, is_slot
+from meshrun.data.templates import Template, parse_labels
+from meshrun.job import Search
 from meshrun.settings import Settings
 
-_USE = """## Use
-
-```python
+_LOAD_MODEL = """\
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
-tokenizer = AutoTokenizer.from_pretrained(".")
 model = AutoModelForSeq2SeqLM.from_pretrained(".")
-ids = model.generate(**tokenizer("your input", return_tensors="pt"))
-print(tokenizer.decode(ids[0], skip_special_tokens=True))
-```
+tokenizer = AutoTokenizer.from_pretrained(".")
+"""
+_LOAD_ADAPTERS = """\
+from peft import AutoPeftModelForSeq2SeqLM
+from transformers import AutoTokenizer, GenerationConfig
+
+model = AutoPeftModelForSeq2SeqLM.from_pretrained(".")
+model.generation_config = GenerationConfig.from_pretrained(".")
+tokenizer = AutoTokenizer.from_pretrained({tokenizer})
+"""
+_WHOLE = """\
+    text = "".join(pieces).strip()
+    ids = tokenizer(text).input_ids
+"""
+# Each field is a range of the whole text's tokens, so that a cut changes no other token.
+_CUT = """\
+    # As in training, the longest field loses its end until there are {limit} tokens.
+    starts = ("".join(pieces[:n]).strip() for n in range(1, len(pieces)))
+    edges = [len(tokenizer(start).input_ids) - 1 for start in starts]
+    fields = sorted((list(range(*span)) for span in zip(edges[::2], edges[1::2])), key=len)
+    dropped = {{max(fields, key=len).pop() for _ in range(len(ids) - {limit})}}
+    ids = [token for index, token in enumerate(ids) if index not in dropped]
+"""
+_GENERATE = """\
+    output = model.generate(input_ids=torch.tensor([ids]))
+    return tokenizer.decode(output[0], skip_special_tokens=True, clean_up_tokenization_spaces=False)
 """
 
 
-def write(
-    folder: str,
-    checkpoint: Weights,
-    weights: Mapping[str, np.ndarray],
-    lengths: Mapping[str, int],
-    settings: Settings,
-) -> None:
+def write_with_usage(folder: str, checkpoint: Weights, used: Settings, search: Search) -> None:
+    """Adds to an exported model all that says how to use it: its settings, and its card."""
+    usage.write(folder, used, search)
+    is_adapter = storage.is_file(os.path.join(folder, peft.CONFIG))
     base = _base_model(checkpoint)
-    lines = ["---", "library_name: transformers", "tags:", "- t5", "- text2text-generation"]
+    lines = ["---", f"library_name: {'peft' if is_adapter else 'transformers'}"]
+    lines += ["tags:", "- t5", "- text2text-generation"]
     lines += [f"base_model: {base}"] if base else []
     lines += ["---", "", f"# {os.path.basename(storage.absolute(folder).rstrip('/'))}", ""]
-    parameters = sum(value.size for value in weights.values())
+    size = sum(math.prod(s) for name, s in checkpoint.shapes.items() if s and not is_slot(name))
     lines.append(
-        f"A T5 with {parameters:,} parameters{f', from `{base}`' if base else ''}, exported by "
-        f"meshrun {__version__} at step {checkpoint.step:,}. There it takes inputs of up to "
-        f"{lengths['inputs']:,} tokens and targets of up to {lengths['targets']:,}."
+        f"{'LoRA adapters for a' if is_adapter else 'A'} T5 with {size:,} parameters"
+        f"{f', from `{base}`' if base else ''}, exported by meshrun {__version__} at step "
+        f"{checkpoint.step:,}. Decoding: {search}."
     )
     for words, text in (
-        ("Its inputs have this form:", settings.input_template),
-        ("Its targets have this form:", settings.target_template),
-        ("It writes these words for the labels:", settings.labels),
+        ("Its inputs have this form:", used.input_template),
+        ("Its targets have this form:", used.target_template),
+        ("It writes these words for the labels:", used.labels),
     ):
         if text:  # Indented, since a user's text could close a fence.
             lines += ["", words, "", textwrap.indent(text, "    ")]
-    storage.write(os.path.join(folder, "README.md"), "\n".join([*lines, "", _USE]))
+    lines += ["", "## Use", "", "```python", _code(folder, used, is_adapter), "```", ""]
+    storage.write(os.path.join(folder, "README.md"), "\n".join(lines))
+
+
+def _code(folder: str, used: Settings, is_adapter: bool) -> str:
+    """The user's texts appear as Python's literals, which have no line breaks."""
+    load = _LOAD_MODEL
+    if is_adapter:
+        has_own = storage.is_file(os.path.join(folder, "tokenizer_config.json"))
+        base = 'model.peft_config["default"].base_model_name_or_path'
+        load = _LOAD_ADAPTERS.format(tokenizer='"."' if has_own else base)
+    template = Template.parse(used.input_template or "{text}", "input_template")
+    pieces = [repr(template.texts[0])]
+    for slot, text in zip(template.slots, template.texts[1:], strict=True):
+        value = f"row.get({slot[:-1]!r}, '')" if slot.endswith("?") else f"row[{slot!r}]"
+        pieces += [f"str({value}).strip()", repr(text)]
+    example = {name.removesuffix("?"): f"your {name.removesuffix('?')}" for name in template.fields}
+    code = [f"import torch\n{load}\n\ndef predict(row):\n    pieces = [{', '.join(pieces)}]\n"]
+    code += [_WHOLE, _CUT.format(limit=used.cut_inputs_at) if used.cut_inputs_at else ""]
+    code += [_GENERATE, f"\n\nprediction = predict({example!r})\n"]
+    if not used.labels:
+        return "".join([*code, "print(prediction)"])
+    classes = {word: label for label, word in parse_labels(used.labels).items()}
+    return "".join([*code, f"labels = {classes!r}\nprint(prediction, labels.get(prediction))"])
 
 
 def _base_model(checkpoint: Weights) -> str | None:
@@ -61,4 +102,4 @@ def _base_model(checkpoint: Weights) -> str | None:
         name = (ModelDirectory(checkpoint.folder).record(checkpoint.step) or {}).get(
             "started_from", ""
         )
-    return name if name and locate.is_hub_name(name) else None
+    return name.partition("@")[0] if name and locate.is_hub_name(name) else None

@@ -110,23 +110,24 @@ def plan(flags: Flags, command: Command) -> None:
 
 
 def predict(flags: Flags, command: Command) -> None:
-    if flags.input_file == STANDARD_INPUT and sys.stdin.isatty():
+    files = flags.input_file or [STANDARD_INPUT]
+    if STANDARD_INPUT in files and sys.stdin.isatty():
         raise UsageError("There is nothing to predict from. Give --input_file, or pipe lines in.")
     if flags.choices is not None:
         decoding = [name for name in _given(flags) if name in _DECODING_FLAGS]
         flags.choices = choices.checked(flags.choices, decoding)
-    with _trained_model("predict", flags, command, [flags.input_file], False) as trained:
+    with _trained_model("predict", flags, command, files, False) as trained:
         from meshrun.infer.predict import predict_file
 
-        predict_file(trained, flags.input_file, flags.output_file, flags.choices)
+        predict_file(trained, files, flags.output_file, flags.choices)
 
 
 def score(flags: Flags, command: Command) -> None:
-    files = list(filter(None, [flags.input_file, flags.target_file]))
+    files = [*flags.input_file, *(flags.target_file or ())]
     with _trained_model("score", flags, command, files, not flags.target_file) as trained:
         from meshrun.infer.score import score_file
 
-        score_file(trained, flags.input_file, flags.target_file, flags.output_file)
+        score_file(trained, flags.input_file, flags.target_file or (), flags.output_file)
 
 
 def evaluate(flags: Flags, command: Command) -> None:
@@ -154,7 +155,8 @@ def evaluate(flags: Flags, command: Command) -> None:
         from meshrun.launch.original import dispatch
 
         with console.stdout_reserved(flags.output_file == STANDARD_OUTPUT):
-            records = dispatch.run_mode("eval", shorthand.inference_request(flags, command, "eval"))
+            request = shorthand.inference_request(flags, command, "eval")
+            records = dispatch.run_mode("eval", request, as_original=False)
     if flags.output_file:
         line_output.write_lines(flags.output_file, map(line_output.json_line, records))
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
-from meshrun import console, settings
+from meshrun import settings
 from meshrun.errors import UsageError, suggest
 from meshrun.layout.precision import DTYPES
 from meshrun.tpu import flags as tpu_flags
@@ -33,7 +33,7 @@ class Parser(argparse.ArgumentParser):
             if self.takes_command and not name.startswith("-"):
                 self.error("Put -- between the flags and the command to run")
             raise UsageError(f"{self.prog} has no flag {name}.{hint} See `{self.prog} --help`.")
-        self._warn_of_repeats(arguments)
+        self._refuse_repeats(arguments)
         return flags
 
     def arguments_for(self, keywords: Mapping[str, Any], function: str) -> list[str]:
@@ -50,15 +50,15 @@ class Parser(argparse.ArgumentParser):
             arguments += [f"--{name}={one}" for one in values if one is not None]
         return arguments
 
-    def _warn_of_repeats(self, arguments: Sequence[str]) -> None:
-        """argparse would keep the last in silence, and the other file would never be read."""
-        names = [argument.partition("=")[0] for argument in arguments]
-        for name in ("--input_file", "--target_file"):
-            if names.count(name) > 1:
-                with console.stdout_reserved():  # It may be about to carry predictions.
-                    console.warn(
-                        f"Only the last {name} is read. A pattern such as 'a/*.txt' names several."
-                    )
+    def _refuse_repeats(self, arguments: Sequence[str]) -> None:
+        """argparse would keep the last in silence, and the other file would never be used."""
+        names = [self._from_absl(argument).partition("=")[0] for argument in arguments]
+        for name, action in self._option_string_actions.items():
+            takes_one_file = name.endswith(("_file", "save_predictions")) and not isinstance(
+                action, argparse._AppendAction
+            )
+            if takes_one_file and names.count(name) > 1:
+                raise UsageError(f"{name} is repeated, and takes only one file. Give it once.")
 
     def _from_absl(self, argument: str) -> str:
         """The original's flags may also be written -flag and, for switches, --noflag."""
@@ -225,9 +225,8 @@ def add_search(parser: Parser) -> None:
 
 
 def add_predict(parser: Parser) -> None:
-    parser.add_argument(
-        "--input_file", default="-", help="a table, or one input a line (default: standard input)"
-    )
+    text = "a table, or one input a line; may be repeated (default: standard input)"
+    parser.add_argument("--input_file", action="append", help=text)
     _add_output(parser)
     parser.add_argument(
         "--choices",
@@ -244,8 +243,9 @@ def _add_output(parser: Parser) -> None:
 
 
 def add_score(parser: Parser) -> None:
-    parser.add_argument("--input_file", required=True, help="pairs, or inputs for --target_file")
-    parser.add_argument("--target_file", help="one target a line")
+    text = "pairs, or inputs for --target_file; may be repeated"
+    parser.add_argument("--input_file", action="append", required=True, help=text)
+    parser.add_argument("--target_file", action="append", help="one target a line; may be repeated")
     _add_output(parser)
     add_settings(parser, "files")
 

@@ -14,6 +14,7 @@ class Request:
     data_files: Sequence[str] = ()  # What a command other than training reads.
     use_saved_config: bool = False  # Start from the model directory's operative config.
     needs_weights: bool = True  # A plan does without, and opens only what is on this machine.
+    as_original: bool = False  # One of the original's modes, which keeps its limits on texts.
     # These four are applied in this order, after the saved or pretrained settings.
     defaults: Sequence[Assignment] = ()
     gin_files: Sequence[str] = ()

@@ -15,6 +15,13 @@ from meshrun.errors import UsageError
 STANDARD_OUTPUT = "-"
 # Everything that some reader takes for the end of a line.
 _LINE_BREAK = re.compile("\r\n|[\n\r\v\f\x1c-\x1e\x85\u2028\u2029]")
+_ESCAPES = {"\n": "n", "\r": "r"} | {
+    character: f"u{ord(character):04x}" for character in "\v\f\x1c\x1d\x1e\x85\u2028\u2029"
+}
+_ESCAPED = {letters: character for character, letters in _ESCAPES.items()}
+# A whole run of backslashes, and the line break or the letters of an escape that follow it.
+_BEFORE_ESCAPING = re.compile(rf"(?<!\\)(\\*)({'|'.join([*_ESCAPES, *_ESCAPED])})")
+_AFTER_ESCAPING = re.compile(rf"(?<!\\)(\\+)({'|'.join(_ESCAPED)})")
 
 
 @contextlib.contextmanager
@@ -61,17 +68,38 @@ def report_written(count: int, noun: str, path: str) -> None:
     console.say(f"Wrote {console.counted(count, noun)} to {place}.")
 
 
+def escaped(text: str) -> str:
+    """Returns the text on one line, from which `unescaped` gives it back.
+
+    Only backslashes that would read as an escape are doubled, so most text is left as it is.
+    """
+
+    def escape(match: re.Match[str]) -> str:
+        return match[1] * 2 + (f"\\{_ESCAPES[match[2]]}" if match[2] in _ESCAPES else match[2])
+
+    return _BEFORE_ESCAPING.sub(escape, text)
+
+
+def unescaped(line: str) -> str:
+    def restore(match: re.Match[str]) -> str:
+        pairs, is_escape = divmod(len(match[1]), 2)
+        return "\\" * pairs + (_ESCAPED[match[2]] if is_escape else match[2])
+
+    return _AFTER_ESCAPING.sub(restore, line)
+
+
 def write_lines(path: str, values: Iterable[object]) -> None:
+    """Writes a file in the original's form, which has a space for each line break."""
     with text_writer(path) as write:
-        write("".join(f"{one_line(value)}\n" for value in values))
+        write("".join(f"{_one_line(value)}\n" for value in values))
 
 
-def one_line(value: object) -> str:
+def _one_line(value: object) -> str:
     text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
     return _LINE_BREAK.sub(" ", text)
 
 
 def json_line(record: object) -> str:
-    """JSON leaves a few line breaks unescaped, which `one_line` would turn into spaces."""
+    """JSON leaves a few line breaks unescaped, which `_one_line` would turn into spaces."""
     text = json.dumps(record, ensure_ascii=False)
     return _LINE_BREAK.sub(lambda match: f"\\u{ord(match[0]):04x}", text)

@@ -47,7 +47,7 @@ class RecordWriter:
         if not hosts.is_first():
             return
         if self._form is Format.LINES:
-            self._write(line_output.one_line(next(iter(results.values()))) + "\n")
+            self._write(line_output.escaped(str(next(iter(results.values())))) + "\n")
         elif self._form is Format.JSON:
             self._write_object(record, results)
         else:

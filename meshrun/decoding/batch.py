@@ -64,6 +64,7 @@ class ContinuousBatch:
             arrivals["input_length"][slot] = len(one.ids)
             arrivals["first"][slot] = len(tokens) - 1
             arrivals["limit"][slot] = one.limit
+            arrivals["expected"][slot] = one.expected
             arrivals["key"][slot] = one.key
             arrivals["tokens"][slot, : len(tokens)] = tokens
         is_prefix = staged[0].one.is_prefix

@@ -17,6 +17,7 @@ class Input(NamedTuple):
     ids: Sequence[int]
     is_prefix: bool  # For a language model, whose own sequence starts with the input.
     limit: int  # The most tokens to decode.
+    expected: int  # The tokens that its beams are expected to have, at most.
     key: tuple[int, int]  # For its samples.
 
     @property

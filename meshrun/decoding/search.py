@@ -45,6 +45,9 @@ class Numbers(NamedTuple):
     controls: Controls
     length_exponent: jax.Array
     best: jax.Array  # How many finished beams are wanted.
+    cut_beams_compete: jax.Array  # Whether those at the limit are ranked with the finished ones.
+    stops_when_full: jax.Array  # Transformers' early_stopping=True.
+    looks_to_the_limit: jax.Array  # Its early_stopping="never".
 
     @classmethod
     def of(cls, search: Search, best: int) -> "Numbers":
@@ -63,6 +66,9 @@ class Numbers(NamedTuple):
             ),
             number(exponent, "float32"),
             number(best, "int32"),
+            number(not search.is_limited_by_input, "bool"),
+            number(search.early_stopping is True, "bool"),
+            number(search.early_stopping == "never" and exponent > 0, "bool"),
         )
 
 
@@ -73,6 +79,7 @@ class Sequences(NamedTuple):
     position: jax.Array  # Of the last token, which the next step reads.
     first: jax.Array  # The position before the first token that is decoded.
     limit: jax.Array  # The most tokens to decode.
+    expected: jax.Array  # The length up to which the original's beams may hope to gain.
     key: jax.Array  # Two words, from which its samples are drawn.
     input_length: jax.Array
     tokens: jax.Array  # [slots, beams, positions + 1]
@@ -90,6 +97,7 @@ class Arrivals(NamedTuple):
     input_length: jax.Array
     first: jax.Array
     limit: jax.Array
+    expected: jax.Array
     key: jax.Array
     tokens: jax.Array  # [slots, positions + 1]
 
@@ -102,6 +110,7 @@ def begun(arrivals: Arrivals, beams: int) -> Sequences:
         position=arrivals.first,
         first=arrivals.first,
         limit=arrivals.limit,
+        expected=arrivals.expected,
         key=arrivals.key,
         input_length=arrivals.input_length,
         tokens=tokens,
@@ -173,16 +182,19 @@ def _grow_beams(
         return base.astype("float32")[:, None] ** numbers.length_exponent
 
     length = old.position + 1 - old.first
-    finishes = ends = chosen == EOS
+    ends = chosen == EOS
+    finishes = ends | ((length >= old.limit) & numbers.cut_beams_compete)[:, None]
     if method.ranks_as_transformers:
-        finishes = (ends | (length >= old.limit)[:, None]) & (jnp.arange(2 * beams) < beams)
+        finishes &= jnp.arange(2 * beams) < beams
     scores = jnp.where(finishes, totals / penalty(length), -jnp.inf)
     finished_scores, kept = lax.top_k(jnp.hstack([old.finished_scores, scores]), beams)
     alive, going_on = lax.top_k(jnp.where(ends, -jnp.inf, totals), beams)
-    if method.ranks_as_transformers:  # Its rule of thumb, which judges by the present length.
-        is_over = finished_scores[:, -1] >= (alive / penalty(length))[:, 0]
-    else:  # No beam that goes on can overtake those that are wanted.
-        reach = alive / jnp.maximum(penalty(old.limit), penalty(length))
+    if method.ranks_as_transformers:  # Its rule of thumb judges by the present length.
+        reach = alive / penalty(jnp.where(numbers.looks_to_the_limit, old.limit, length))
+        is_full = jnp.isfinite(finished_scores[:, -1])
+        is_over = (finished_scores[:, -1] >= reach[:, 0]) | (is_full & numbers.stops_when_full)
+    else:  # No beam that goes on can overtake those that are wanted, at the length expected.
+        reach = alive / jnp.maximum(penalty(old.expected), penalty(length))
         is_over = finished_scores[:, numbers.best - 1] > reach[:, 0]
     # A beam writes its own entries from here on, whichever it grew from.
     is_past = jnp.arange(old.origins.shape[-1]) <= old.position[:, None, None]

@@ -3,6 +3,7 @@
 import dataclasses
 
 from meshrun.job import PACKED_INPUTS, Job, ProgramKind, ProgramRequest
+from meshrun.layout import long_rows
 from meshrun.layout.batching import round_up
 
 # A step reads its whole caches, and most texts are short. Longer ones get larger caches.
@@ -50,6 +51,10 @@ class Shape:
 
 def step_kind(beams: int) -> ProgramKind:
     return ProgramKind("step", ("inputs", "targets"), beams=beams)
+
+
+def most_slots(job: Job, input_room: int) -> int:
+    return long_rows.rows_at(input_room, job.plan.microbatch_size, job.plan.mesh.replicas, 1)
 
 
 def input_room(length: int, limit: int) -> int:

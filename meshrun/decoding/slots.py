@@ -67,6 +67,7 @@ class Slots(PlacedProgram):
             input_length=zeros(),
             first=zeros(),
             limit=zeros(),
+            expected=zeros(),
             key=zeros(2, dtype="uint32"),
             tokens=zeros(self.positions + 1),
         )

@@ -22,9 +22,7 @@ _PARTS = ("keys", "values")
 
 def obstacle(model: Model) -> str | None:
     """What in the model these graphs do not cover; None if they cover all of it."""
-    network = model.build()
-    network = getattr(network, "student", network)
-    stacks = [network.encoder, network.decoder] if model.has_encoder else [network]
+    stacks = _stacks(model)
     if any(stack.ensemble_dim for stack in stacks):
         return "ensembles"
     if transformer.get_vocab_embedding_cls().__name__ != "VocabEmbedding":
@@ -35,6 +33,17 @@ def obstacle(model: Model) -> str | None:
     if not any(type(layer) is (_CROSS if model.has_encoder else _SELF) for layer in layers):
         return "a decoder without attention to its input"
     return next(filter(None, map(_layer_obstacle, layers)), None)
+
+
+def has_absolute_positions(model: Model) -> bool:
+    """Such a model knows only the positions that it was trained with."""
+    return any(stack.positional_embedding for stack in _stacks(model))
+
+
+def _stacks(model: Model) -> list[Any]:
+    network = model.build()
+    network = getattr(network, "student", network)
+    return [network.encoder, network.decoder] if model.has_encoder else [network]
 
 
 def _layer_obstacle(layer: Any) -> str | None:

@@ -60,11 +60,13 @@ def decoding(
     all_beams: bool = False,
     search: Search | None = None,
 ) -> Computation:
-    """Mesh-TF's own loop. Without a `search`, it decodes as gin has it."""
+    """Mesh-TF's own loop. Without a `search`, it decodes as gin has it, up to `decode_length`."""
     sampling = (
         {"temperature": search.temperature, "sampling_keep_top_k": search.top_k} if search else {}
     )
     beams = {"beam_size": search.beam_size} if search else {}
+    if not (search and search.is_limited_by_input):
+        beams |= {"decode_length_multiplier": 0, "decode_length_constant": decode_length}
 
     def build(_mesh: Any, features: Tensors) -> Tensors:
         network, inputs, dtype = model.build(), features["inputs"], model.variable_dtype

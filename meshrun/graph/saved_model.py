@@ -1,12 +1,13 @@
 """A computation as a SavedModel with text in and out, in plain TensorFlow ops on one device."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow_text
 
 from meshrun.compat import mtf_utils, seqio, tf
+from meshrun.graph import served_limits
 from meshrun.graph.functional_mesh import run_computation
 from meshrun.graph.summary import GraphSummary
 
@@ -51,6 +52,7 @@ def save(
     weights: Mapping[str, np.ndarray],
     vocabularies: Mapping[str, Any],
     add_eos: bool,
+    cuts: Collection[str],
 ) -> None:
     """The signature takes any number of texts, and runs the graph on one batch at a time."""
     specs = summary.computation.inputs
@@ -78,7 +80,8 @@ def save(
 
     def serve(**texts: Any) -> dict[str, Any]:
         ids = {
-            n: root.tokenizers[n].encode(texts[n], s.shape[1], add_eos) for n, s in specs.items()
+            n: served_limits.encoded(root.tokenizers[n], n, texts[n], s.shape[1], add_eos, cuts)
+            for n, s in specs.items()
         }
         count = tf.size(next(iter(texts.values())))
         # The last batch is filled up with the last text.
@@ -96,6 +99,7 @@ def save(
         return {
             "inputs": root.tokenizers["inputs"].decode(ids["inputs"]),
             "outputs": root.tokenizers["targets"].decode(results),
+            **served_limits.endings(results, cuts),
         }
 
     arguments = {name: tf.TensorSpec([None], tf.string, name) for name in specs}

@@ -1,12 +1,14 @@
 """Decodes token ids with meshrun's own loop: picks the programs, and keeps the inputs' order."""
 
 import collections
+import dataclasses
 import hashlib
 import struct
 from collections.abc import Generator, Iterator, Sequence
 
 import numpy as np
 
+from meshrun import versions
 from meshrun.decoding import shapes
 from meshrun.decoding.batch import Beams, ContinuousBatch, side_by_side
 from meshrun.decoding.queue import Input, InputQueue
@@ -16,6 +18,8 @@ from meshrun.decoding.slots import Slots
 from meshrun.errors import not_finite
 from meshrun.infer.runner import BATCHES_WORTH_A_PROGRAM, Runner
 from meshrun.job import Job, Search
+from meshrun.layout.batching import round_up
+from meshrun.layout.long_rows import is_long
 
 # Beyond this share of outputs that outgrow their caches, a first try wastes more than it saves.
 _MOST_OUTGROWN = 0.25
@@ -33,16 +37,17 @@ class Decoder:
         return self._runner.job  # Its batch shrinks if memory runs out.
 
     def decode(
-        self, inputs: Sequence[Sequence[int]], seed: int, best: int, samples: int
+        self, inputs: Sequence[Sequence[int]], seed: int, best: int, samples: Sequence[range]
     ) -> Iterator[Beams]:
-        """For each input's samples in turn, as soon as they and all before them are done."""
+        """For each input's samples in turn, as soon as they and all before them are done.
+
+        `samples` has the numbers of each input's samples.
+        """
         is_prefix = not self._job.model.has_encoder
+        drawn = ((ids, n) for ids, numbers in zip(inputs, samples, strict=True) for n in numbers)
         numbered = [
-            Input(
-                index * samples + sample, ids, is_prefix, self._limit(ids), _key(seed, sample, ids)
-            )
-            for index, ids in enumerate(inputs)
-            for sample in range(samples)
+            Input(index, ids, is_prefix, *self._lengths(ids), _key(seed, sample, ids))
+            for index, (ids, sample) in enumerate(drawn)
         ]
         ready: dict[int, Beams] = {}
         due = 0
@@ -53,23 +58,30 @@ class Decoder:
                     yield ready.pop(due)
                     due += 1
 
-    def _limit(self, ids: Sequence[int]) -> int:
+    def _lengths(self, ids: Sequence[int]) -> tuple[int, int]:
+        """Returns the most tokens to decode, and the most that beams are expected to have."""
         search = self._search
-        if not (search.is_limited_by_input and self._job.model.has_encoder):
-            return search.max_length
         # The original's limit for a batch of one.
         grown = max(len(ids) * search.length_multiplier, search.min_length)
-        return max(1, min(search.max_length, int(grown + search.length_constant)))
+        expected = max(1, min(search.max_length, int(grown + search.length_constant)))
+        if not search.is_limited_by_input:
+            return search.max_length, expected
+        limit = expected if self._job.model.has_encoder else search.max_length
+        return limit, limit
 
     def _by_length(self, inputs: Sequence[Input]) -> Iterator[tuple[int, list[Input]]]:
-        """Groups for caches of one size. Those too few to pay for a program join the next."""
+        """Groups for caches of one size. Those too few to pay for a program join the next.
+
+        Usual inputs never join long ones, whose caches would slow each of their steps.
+        """
         by_room = collections.defaultdict(list)
         for one in inputs:
             by_room[shapes.input_room(len(one.ids), self._input_limit)].append(one)
         group: list[Input] = []
+        last_rooms = {is_long(room): room for room in sorted(by_room)}.values()
         for room in sorted(by_room):
             group += by_room[room]
-            if len(group) >= self._worth_a_program or room == max(by_room):
+            if len(group) >= self._worth_a_program or room in last_rooms:
                 yield room, group
                 group = []
 
@@ -123,12 +135,20 @@ class Decoder:
 
     def _shape(self, room: int, outgrown: int, count: int) -> Shape:
         beams = self._search.beam_size
+        slots = self._runner.rows_for(count)
+        if is_long(room):  # Each slot is costly, and a second try would cost more than it saves.
+            needed = round_up(count, self._job.plan.mesh.replicas)
+            slots = min(needed, shapes.most_slots(self._job, room))
+            outgrown = outgrown or 2 * shapes.SMALLEST_CACHE
         outputs = shapes.output_room(self._search.max_length, outgrown)
-        wanted = Shape(room, outputs, self._runner.rows_for(count), beams)
-        at_hand = map(Shape.of, self._runner.at_hand(shapes.step_kind(beams)))
-        # A prepared job may run where nothing can be built.
+        wanted = Shape(room, outputs, slots, beams)
+        at_hand = list(map(Shape.of, self._runner.at_hand(shapes.step_kind(beams))))
         makes_do = count < self._worth_a_program or bool(self._job.programs)
-        return min((s for s in at_hand if makes_do and s.holds(wanted)), default=wanted)
+        if not versions.can_prepare():  # Nothing can be built, so any number of slots will do.
+            least = dataclasses.replace(wanted, slots=1)
+            return min((s for s in at_hand if s.holds(least)), default=wanted)
+        near = (s for s in at_hand if s.inputs == room or not is_long(s.inputs))
+        return min((s for s in near if makes_do and s.holds(wanted)), default=wanted)
 
 
 def _batches_at_once(slots: Slots, inputs: int) -> int:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from meshrun import console
-from meshrun.data import record_output
+from meshrun.data import line_output, record_output
 from meshrun.data.cells import References, references
 from meshrun.data.input_files import InputFiles, line_record, lines_of
 from meshrun.data.pairs import ColumnError, ReadOptions, Record, has_table_name
@@ -42,7 +42,7 @@ def evaluate_predictions(
 def _read(pattern: str) -> list[Record]:
     """Each record's `input` is the prediction."""
     if _is_plain(pattern):
-        return list(map(line_record, lines_of(pattern, None)))
+        return [line_record(line_output.unescaped(line)) for line in lines_of(pattern, None)]
     options = ReadOptions(input_column=_COLUMN)
     try:
         with console.muted():  # The reader's notes are about a model's inputs.

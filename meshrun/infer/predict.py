@@ -6,12 +6,12 @@ from typing import Any
 
 from meshrun import console
 from meshrun.data import input_files, line_output
-from meshrun.data.input_files import InputFiles
 from meshrun.data.pairs import ReadOptions, Record
 from meshrun.data.record_output import Format, RecordWriter, record_writer
+from meshrun.data.several_inputs import SeveralInputs
 from meshrun.errors import UsageError
 from meshrun.infer import choices as choosing
-from meshrun.infer import score
+from meshrun.infer import score, search_rules
 from meshrun.infer.runner import chunks
 from meshrun.infer.text_model import TextModel
 from meshrun.infer.trained_model import TrainedModel
@@ -22,17 +22,20 @@ Predictor = Callable[[list[str]], Iterable[Result]]
 
 
 def predict_file(
-    trained: TrainedModel, input_file: str, output_file: str, choices: Sequence[str] | None = None
+    trained: TrainedModel,
+    patterns: Sequence[str],
+    output_file: str,
+    choices: Sequence[str] | None = None,
 ) -> None:
     """`meshrun predict`."""
-    model, settings = trained.model, trained.settings
+    settings = trained.settings
     form = _able_to_hold(Format.of(output_file), settings)
     predictor = _chooser(trained, choices, form) if choices else _decoder(trained)
-    files = InputFiles(input_file, ReadOptions.of(settings), needs_target=False)
+    files = SeveralInputs(patterns, ReadOptions.of(settings), needs_target=False)
     for _ in trained.each_checkpoint():
         with record_writer(output_file, form, files.column_names, files.paths) as writer:
-            empty = _write_predictions(model, predictor, files, writer)
-            line_output.require_some(writer.count, input_file)
+            empty = _write_predictions(trained, predictor, files, writer)
+            line_output.require_some(writer.count, console.listed(patterns))
         _report(writer.count, empty, output_file)
 
 
@@ -53,13 +56,13 @@ def predict_lines(trained: TrainedModel, input_file: str, output_file: str, repe
         lines = (line for one in paths for line in input_files.lines_of(one, settings.encoding))
         records = map(input_files.line_record, lines)
         with record_writer(path, form, list, paths) as writer:
-            empty = _write_predictions(trained.model, predictor, records, writer, repeats)
+            empty = _write_predictions(trained, predictor, records, writer, repeats)
             line_output.require_some(writer.count, input_file)
         _report(writer.count, empty, path)
 
 
 def _write_predictions(
-    model: TextModel,
+    trained: TrainedModel,
     predictor: Predictor,
     records: Iterable[Record],
     writer: RecordWriter,
@@ -67,7 +70,8 @@ def _write_predictions(
 ) -> int:
     """Returns how many were empty."""
     empty = 0
-    for window in score.windows_of(model, records):
+    each = trained.settings.num_samples * trained.settings.n_best * repeats
+    for window in score.windows_of(trained.model, records, each):
         results = predictor([record.input for record in window])
         repeated = (record for record in window for _ in range(repeats))
         for record, result in zip(repeated, results, strict=True):
@@ -96,12 +100,10 @@ def _decoder(trained: TrainedModel, repeats: int = 1) -> Predictor:
     model, settings = trained.model, trained.settings
     if settings.n_best > model.search.beam_size:
         raise UsageError(f"--n_best={settings.n_best} needs as many beams. Raise --beam_size.")
-    if settings.num_samples > 1 and not model.search.temperature:
-        raise UsageError("--num_samples would repeat one prediction. Set --temperature above 0.")
+    search_rules.check_samples(settings.num_samples, model.search.temperature)
     console.say(f"Decoding: {model.search}")
 
     def decode(texts: list[str]) -> Iterable[Result]:
-        # Each repeat takes further samples. Equal inputs would get equal ones.
         together = model.stream(texts, settings.n_best, settings.num_samples * repeats)
         found = (own for every in together for own in chunks(every, len(every) // repeats))
         texts = [text for text in texts for _ in range(repeats)]

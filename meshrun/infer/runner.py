@@ -1,5 +1,6 @@
 """Runs a trained model over token ids: batches them, and keeps programs and weights at hand."""
 
+import collections
 import contextlib
 import dataclasses
 import itertools
@@ -16,8 +17,9 @@ from meshrun.checkpoints import restore
 from meshrun.checkpoints.weights import Weights
 from meshrun.decoding.search import Method
 from meshrun.decoding.slots import Slots
-from meshrun.errors import MeshrunError, not_finite, summarize
+from meshrun.errors import MeshrunError, blame_input, not_finite, summarize
 from meshrun.job import ProgramKind, ProgramRequest
+from meshrun.layout import long_rows
 from meshrun.layout.batching import round_up
 from meshrun.telemetry import proof
 from meshrun.xla import out_of_memory
@@ -27,6 +29,7 @@ from meshrun.xla.programs import Encoder, InferenceProgram, PlacedProgram, Tenso
 Item = TypeVar("Item")
 Example = Mapping[str, Sequence[int]]
 Lengths = tuple[int, ...]  # In the order of a kind's features.
+Batch = tuple[list[int], Lengths]  # The indices of its examples, and what they are padded to.
 
 _WINDOW_BATCHES = 64
 _SHORTEST_INPUTS, _SHORTEST_TARGETS = 32, 8
@@ -56,9 +59,9 @@ class Runner:
         self._transposed = set()
         self._calls = 0
 
-    def windows(self, items: Iterable[Item]) -> Iterator[list[Item]]:
+    def windows(self, items: Iterable[Item], results_each: int = 1) -> Iterator[list[Item]]:
         """Bounded stretches of the input, within which rows may be sorted by length."""
-        size = self.job.plan.microbatch_size * _WINDOW_BATCHES
+        size = max(1, self.job.plan.microbatch_size * _WINDOW_BATCHES // results_each)
         windows = chunks(items if hosts.is_first() else (), size)
         # The first host's input is every host's, so none can run out before another.
         return iter(lambda: hosts.from_first(next(windows, [])), [])
@@ -72,10 +75,22 @@ class Runner:
         most_rows: int | None = None,
     ) -> list[np.ndarray]:
         """One of the program's outputs for each example, in order."""
-        while True:
-            rows = self._rows(kind, len(examples), most_rows)
-            with self.shrinking_if_out_of_memory(rows):
-                return self._map_in_batches(kind, limits, examples, output, rows)
+        groups = collections.defaultdict(list)  # Long rows go apart, in smaller batches.
+        for index, example in enumerate(examples):
+            longest = max(_buckets(kind, limits, [example])) if self._may_regroup(kind) else 0
+            groups[longest if long_rows.is_long(longest) else 0].append(index)
+        results: dict[int, np.ndarray] = {}
+        for long_length, indices in groups.items():
+            group = [examples[index] for index in indices]
+            while indices[0] not in results:
+                rows = self._rows(kind, len(group), most_rows)
+                with self.shrinking_if_out_of_memory(rows):
+                    plan = self._long_batches if long_length else self._usual_batches
+                    found = self._map_in_batches(
+                        kind, group, output, *plan(kind, limits, group, rows)
+                    )
+                    results.update(zip(indices, found, strict=True))
+        return [results[index] for index in range(len(examples))]
 
     @contextlib.contextmanager
     def shrinking_if_out_of_memory(self, rows: int) -> Iterator[None]:
@@ -115,25 +130,42 @@ class Runner:
             reason = summarize(error)[:200].rstrip(".")
             raise MeshrunError(f"Out of memory {when} ({reason}). {fix}") from error
 
+    def _may_regroup(self, kind: ProgramKind) -> bool:
+        return kind.rows_are_independent and not self.job.has_experts
+
+    def _usual_batches(
+        self, kind: ProgramKind, limits: Mapping[str, int], examples: Sequence[Example], rows: int
+    ) -> tuple[int, list[Batch]]:
+        order = list(range(len(examples)))
+        if not self._may_regroup(kind):
+            lengths = tuple(limits[name] for name in kind.features)
+            return rows, [(batch, lengths) for batch in chunks(order, rows)]
+        order.sort(key=lambda index: [-len(examples[index][name]) for name in kind.features])
+        batches = list(chunks(order, rows))
+        needs = [_buckets(kind, limits, [examples[i] for i in batch]) for batch in batches]
+        return rows, list(zip(batches, self._shared(kind, rows, needs), strict=True))
+
+    def _long_batches(
+        self, kind: ProgramKind, limits: Mapping[str, int], examples: Sequence[Example], rows: int
+    ) -> tuple[int, list[Batch]]:
+        plan, need = self.job.plan, _buckets(kind, limits, examples)
+        rows = min(rows, long_rows.rows_at(max(need), plan.microbatch_size, plan.mesh.replicas, 2))
+        at_hand = [(_lengths_of(request), request.rows) for request in self.at_hand(kind)]
+        if versions.can_prepare():  # Padding to the next size would cost more than a program.
+            at_hand = [one for one in at_hand if max(one[0]) == max(need)]
+        lengths, rows = min((one for one in at_hand if _holds(one[0], need)), default=(need, rows))
+        return rows, [(batch, lengths) for batch in chunks(range(len(examples)), rows)]
+
     def _map_in_batches(
         self,
         kind: ProgramKind,
-        limits: Mapping[str, int],
         examples: Sequence[Example],
         output: str,
         rows: int,
+        batches: Iterable[Batch],
     ) -> list[np.ndarray]:
-        may_regroup = kind.rows_are_independent and not self.job.has_experts
-        order = list(range(len(examples)))
-        if may_regroup:
-            order.sort(key=lambda index: [-len(examples[index][name]) for name in kind.features])
-        batches = list(chunks(order, rows))
-        shapes = [tuple(limits[name] for name in kind.features)] * len(batches)
-        if may_regroup:
-            needs = [_buckets(kind, limits, [examples[i] for i in batch]) for batch in batches]
-            shapes = self._shared(kind, rows, needs)
         results: dict[int, np.ndarray] = {}
-        for batch, lengths in zip(batches, shapes, strict=True):
+        for batch, lengths in batches:
             # Spare rows repeat a real one: an empty row might never stop decoding.
             filled = [examples[index] for index in batch + batch[:1] * (rows - len(batch))]
             features = {
@@ -221,7 +253,11 @@ class Runner:
                 self._placed.builder.release()
             turned = transposed & absent.keys()
             sources = restore.for_inference(self._source, absent)
-            with self._explaining("while loading the weights"):
+            unread = f"Cannot read the weights of {self._source.name}"
+            with (
+                blame_input(unread, "They must stay in place until they are first used."),
+                self._explaining("while loading the weights"),
+            ):
                 self._arrays |= sources.placed(mesh, absent, transposed=turned)
             self._transposed |= turned
         # A training run's weights, and those for an older job's programs, are as they are stored.
@@ -235,17 +271,25 @@ class Runner:
         needed = self.rows_for(count)
         if most:
             return min(needed, round_up(most, self.job.plan.mesh.replicas))
-        return min((r.rows for r in self.at_hand(kind) if r.rows >= needed), default=needed)
+        at_hand = self._usual_at_hand(kind) if self._may_regroup(kind) else self.at_hand(kind)
+        return min((r.rows for r in at_hand if r.rows >= needed), default=needed)
+
+    def _usual_at_hand(self, kind: ProgramKind) -> list[ProgramRequest]:
+        """Those for long rows are left out, unless nothing else can be built."""
+        at_hand = self.at_hand(kind)
+        if not versions.can_prepare():
+            return at_hand
+        return [request for request in at_hand if not long_rows.is_long(max(_lengths_of(request)))]
 
     def _shared(self, kind: ProgramKind, rows: int, needs: list[Lengths]) -> list[Lengths]:
         """Lengths for each batch. Compiling costs more than a few batches of extra padding."""
         longest = tuple(map(max, zip(*needs, strict=True)))
-        offered = {tuple(dict(r.lengths).values()) for r in self.at_hand(kind) if r.rows == rows}
+        offered = {_lengths_of(r) for r in self._usual_at_hand(kind) if r.rows == rows}
         if not self.job.programs:  # A prepared job may run where nothing can be built.
             offered |= {need for need in needs if needs.count(need) >= BATCHES_WORTH_A_PROGRAM}
 
         def best(need: Lengths) -> Lengths:
-            fitting = [o for o in offered if all(a >= b for a, b in zip(o, need, strict=True))]
+            fitting = [lengths for lengths in offered if _holds(lengths, need)]
             return min(fitting or [longest], key=sum)
 
         return [best(need) for need in needs]
@@ -264,6 +308,14 @@ def _buckets(kind: ProgramKind, limits: Mapping[str, int], examples: Sequence[Ex
         return min(limits[name], 2 ** math.ceil(math.log2(longest)))
 
     return tuple(map(bucket, kind.features))
+
+
+def _lengths_of(request: ProgramRequest) -> Lengths:
+    return tuple(length for _, length in request.lengths)
+
+
+def _holds(lengths: Lengths, need: Lengths) -> bool:
+    return all(a >= b for a, b in zip(lengths, need, strict=True))
 
 
 def _padded(rows: Sequence[Sequence[int]], length: int) -> np.ndarray:

@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from meshrun.data import input_files, line_output
-from meshrun.data.input_files import InputFiles
+from meshrun import console
+from meshrun.data import line_output
+from meshrun.data.input_files import lines_of, paths_of
 from meshrun.data.pairs import ReadOptions, Record
 from meshrun.data.record_output import Format, record_writer
+from meshrun.data.several_inputs import SeveralInputs
 from meshrun.errors import UsageError
 from meshrun.infer.runner import Example
 from meshrun.infer.text_model import TextModel
@@ -17,15 +19,16 @@ from meshrun.infer.trained_model import TrainedModel
 
 
 def score_file(
-    trained: TrainedModel, input_file: str, target_file: str | None, output_file: str
+    trained: TrainedModel, input_files: Sequence[str], target_files: Sequence[str], output_file: str
 ) -> None:
-    """From a table of pairs, or from inputs and a file with a target on each line."""
+    """From tables of pairs, or from inputs and files with a target on each line."""
     model, settings = trained.model, trained.settings
-    files = InputFiles(input_file, ReadOptions.of(settings), needs_target=not target_file)
+    files = SeveralInputs(input_files, ReadOptions.of(settings), needs_target=not target_files)
     records: Iterable[Record] = files
-    if target_file:
-        records = _with_targets(files, input_files.lines_of(target_file, settings.encoding))
-    read = [*files.paths, *(input_files.paths_of(target_file) if target_file else ())]
+    if target_files:
+        targets = (line for one in target_files for line in lines_of(one, settings.encoding))
+        records = _with_targets(files, targets)
+    read = [*files.paths, *(path for one in target_files for path in paths_of(one))]
     form = Format.of(output_file)
     for _ in trained.each_checkpoint():
         with record_writer(output_file, form, files.column_names, read) as writer:
@@ -36,16 +39,19 @@ def score_file(
                     results: dict[str, Any] = {"log_prob": value, "tokens": token_count(example)}
                     if form is Format.LINES:
                         results = {"log_prob": np.float32(value)}  # No digits beyond its precision.
-                    elif target_file:
+                    elif target_files:
                         results = {"target": record.target, **results}
                     writer.write(record, results)
-            line_output.require_some(writer.count, input_file)
+            line_output.require_some(writer.count, console.listed(input_files))
         line_output.report_written(writer.count, "score", output_file)
 
 
-def windows_of(model: TextModel, records: Iterable[Record]) -> Iterator[list[Record]]:
+def windows_of(
+    model: TextModel, records: Iterable[Record], results_each: int = 1
+) -> Iterator[list[Record]]:
     # Records reach the other hosts as JSON, and so as lists.
-    return ([Record(*row) for row in window] for window in model.runner.windows(records))
+    windows = model.runner.windows(records, results_each)
+    return ([Record(*row) for row in window] for window in windows)
 
 
 def token_count(example: Example) -> int:

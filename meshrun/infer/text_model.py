@@ -11,13 +11,16 @@ from meshrun import console, versions
 from meshrun.data import statistics
 from meshrun.data.vocabulary import EOS, Vocabularies
 from meshrun.decoding.batch import Beams
+from meshrun.errors import UsageError
 from meshrun.infer import mesh_tf_loop, program_kinds, search_rules
 from meshrun.infer.decoder import Decoder
 from meshrun.infer.runner import Example, Runner, chunks
+from meshrun.infer.sample_numbers import SampleNumbers
 from meshrun.job import InferenceSpec, ProgramKind, Search
 from meshrun.layout.batching import round_up
 
 _CHOICE_TOKENS = 1024  # In a replica's batch. Each has logits for the whole vocabulary.
+_LOOP_TOKENS = 16
 
 
 class TextModel:
@@ -29,6 +32,7 @@ class TextModel:
         self._spec = spec
         self._configured = spec.search  # Mesh-TF's loop reads its settings from the config.
         self.seed = runner.job.settings.seed
+        self._sample_numbers = SampleNumbers()
         self.counts: collections.Counter[str] = collections.Counter()
 
     @property
@@ -36,28 +40,36 @@ class TextModel:
         assert self._spec.search is not None
         return self._spec.search
 
-    def searching(self, search: Search, seed: int) -> "TextModel":
-        """The same weights, programs and counts, with other settings for decoding."""
+    def searching(self, search: Search, seed: int | None = None) -> "TextModel":
+        """The same weights, programs and counts, with other settings for decoding.
+
+        With a `seed`, samples begin at its first. Without one, they go on from this model's.
+        """
         other = copy.copy(self)
         other._spec = dataclasses.replace(self._spec, search=search)
-        other.seed = seed
+        if seed is not None:
+            other.seed = seed
+            other.restart_samples()
         search_rules.check(other._spec, self.model)
         return other
+
+    def restart_samples(self) -> None:
+        self._sample_numbers = SampleNumbers()
 
     def scoring(self, use_predict_fn: bool = False) -> ProgramKind:
         return program_kinds.scoring(self.model, use_predict_fn and self._spec.has_predict_fn)
 
     def predict(self, texts: Sequence[str], best: int = 1) -> list[list[str]]:
-        """For each text, its prediction, or up to `best` beams."""
+        """For each text, its prediction, or up to `best` beams. Each call draws alike."""
+        self.restart_samples()
         return list(self.stream(texts, best))
 
     def predict_ids(self, inputs: Sequence[Sequence[int]]) -> list[list[str]]:
+        self.restart_samples()
         return list(map(self._texts, self.decode_ids(inputs)))
 
     def stream(self, texts: Sequence[str], best: int = 1, samples: int = 1) -> Iterator[list[str]]:
         """For each text in order, as soon as it is ready: up to `best` beams, or its samples."""
-        if self.search.temperature and self._spec.own_loop:
-            self.counts["sampled alike"] += len(texts) - len(set(texts))
         found = map(self._texts, self.decode_ids(self.encode("inputs", texts), best, samples))
         return ([text for one in own for text in one] for own in chunks(found, samples))
 
@@ -66,16 +78,37 @@ class TextModel:
     ) -> Iterator[Beams]:
         if self._spec.own_loop:
             decoder = Decoder(self.runner, self.search, self.lengths["inputs"])
-            return decoder.decode(inputs, self.seed, best, samples)
+            numbers = [range(samples)] * len(inputs)
+            if self.search.temperature:
+                numbers = [self._sample_numbers.take(ids, samples) for ids in inputs]
+            return decoder.decode(inputs, self.seed, best, numbers)
         self.runner.seed = self.seed
         repeated = [ids for ids in inputs for _ in range(samples)]
         return iter(mesh_tf_loop.decode(self.runner, self._spec, self._configured, repeated, best))
 
     def _texts(self, beams: Beams) -> list[str]:
-        if EOS not in beams[0]:
-            is_short = self.search.is_limited_by_input and len(beams[0]) < self.search.max_length
-            self.counts["cut by input" if is_short else "unfinished"] += 1
+        if EOS not in beams[0] and self.model.model_type != "aligned":
+            self._count_unfinished(beams[0])
         return [self.vocabularies.targets.decode(ids) for ids in beams]
+
+    def _count_unfinished(self, ids: list[int]) -> None:
+        """Stops the run at a limit that nobody chose, unless no limit would end the prediction."""
+        search = self.search
+        if search.is_limited_by_input and len(ids) < search.max_length:
+            self.counts["cut by input"] += 1
+        elif search.cuts_at_limit or self._is_validation or _is_in_a_loop(ids):
+            self.counts["unfinished"] += 1
+        else:
+            start = console.quoted(self.vocabularies.targets.decode(ids), 40)
+            raise UsageError(
+                f"The prediction {start} did not end within {search.max_length:,} tokens, the "
+                "default limit. Give --max_decode_length, at which predictions are then cut."
+            )
+
+    @property
+    def _is_validation(self) -> bool:
+        """One held-out example must not end a training run."""
+        return self.runner.job.mode == "train"
 
     def choice_probabilities(self, texts: Sequence[str], choices: Sequence[str]) -> np.ndarray:
         """[text, choice]. Each row sums to 1."""
@@ -112,7 +145,8 @@ class TextModel:
             return [{"inputs": i, "targets": t} for i, t in zip(*columns, strict=True)]
         # Negative ids are read but not scored.
         prefixes, rests = map(self.vocabularies.targets.encode, (inputs, targets))
-        joined = ([-i for i in prefix] + ids for prefix, ids in zip(prefixes, rests, strict=True))
+        joined = [[-i for i in prefix] + ids for prefix, ids in zip(prefixes, rests, strict=True)]
+        self._require_room("targets", joined, add_eos=False)
         return [{"targets": self._fit("targets", ids, add_eos=False)} for ids in joined]
 
     def score(self, examples: Sequence[Example], use_predict_fn: bool = False) -> list[float]:
@@ -122,6 +156,7 @@ class TextModel:
     def encode(self, feature: str, texts: Sequence[str], add_eos: bool = True) -> list[list[int]]:
         vocabulary = getattr(self.vocabularies, feature)
         encoded = vocabulary.encode([text.strip() for text in texts])
+        self._require_room(feature, encoded, add_eos and self.model.model_type != "lm")
         self.counts["tokens"] += sum(map(len, encoded))
         self.counts["unknown tokens"] += sum(ids.count(vocabulary.unk_id) for ids in encoded)
         # A plain language model continues its input, which therefore must not end.
@@ -143,9 +178,12 @@ class TextModel:
 
     def _report_decoding(self, search: Search) -> None:
         if count := self.counts["unfinished"]:
+            cause = "without ending. Raise max_decode_length"
+            if not search.cuts_at_limit:
+                cause = "in a loop of repeated words, which --no_repeat_ngram_size would prevent"
             console.warn(
                 f"{console.counted(count, 'prediction')} reached the limit of "
-                f"{search.max_length} tokens without ending. Raise max_decode_length."
+                f"{search.max_length} tokens {cause}."
             )
         if count := self.counts["cut by input"]:
             console.warn(
@@ -154,13 +192,26 @@ class TextModel:
                 f"{search.length_constant:g}, without ending. Raise "
                 "Bitransformer.decode.decode_length_constant, or set a length_penalty."
             )
-        if count := self.counts["sampled alike"]:
-            console.notice(
-                f"{console.counted(count, 'repeated input')} got the same sample again. "
-                "For others, use --num_samples or another seed."
+
+    def _require_room(self, feature: str, rows: Sequence[list[int]], add_eos: bool) -> None:
+        """Stops the run at a text that a limit would cut, if nobody chose that limit."""
+        longest = max(rows, key=len, default=[])
+        noun, size, limit = feature[:-1], len(longest) + add_eos, self.lengths[feature]
+        if size > limit and not (feature in self._spec.cuts or self._is_validation):
+            start = getattr(self.vocabularies, feature).decode([abs(i) for i in longest[:40]])
+            raise UsageError(
+                f"The {noun} {console.quoted(start, 40)} has {size:,} tokens, and the limit is "
+                f"{limit:,}. --{noun}_sequence_length={size} reads it whole, and a lower value "
+                "cuts it."
             )
 
     def _fit(self, feature: str, ids: list[int], add_eos: bool) -> list[int]:
         room = self.lengths[feature] - add_eos
         self.counts[feature] += len(ids) > room
         return [*ids[:room], EOS] if add_eos else ids[:room]
+
+
+def _is_in_a_loop(ids: list[int]) -> bool:
+    """Whether the last tokens have come before, in the same order."""
+    size = min(_LOOP_TOKENS, len(ids) // 2)
+    return any(ids[start : start + size] == ids[-size:] for start in range(len(ids) - size))

@@ -33,6 +33,7 @@ class TrainedModel:
         """Puts each checkpoint's weights in place in turn, and yields its step."""
         for step, weights in self.checkpoints:
             self.model.runner.use(weights)
+            self.model.restart_samples()
             yield step
             self.model.report_counts()
 

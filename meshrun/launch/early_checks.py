@@ -14,6 +14,7 @@ from meshrun.config.statements import Import, Macro, Reference, leaves
 from meshrun.data import dataset_folders
 from meshrun.data.first_look import check_files, check_files_for_use
 from meshrun.data.read_options import ReadOptions
+from meshrun.infer import search_rules
 from meshrun.job import TRAIN_FILE
 from meshrun.prepare import inheritance
 from meshrun.prepare.inheritance import Statements, last_assignment, last_value
@@ -42,6 +43,10 @@ def check(request: Request, reads_pairs: bool = False) -> Findings:
         else:
             with console.muted():
                 check_files_for_use(request.mode, request.data_files, known, reads_pairs)
+    if known and request.mode == "predict":
+        names = ("Bitransformer.decode", "Unitransformer.sample_autoregressive")
+        temperatures = [last_value(statements, f"{name}.temperature") for name in names]
+        search_rules.check_samples_early(known, temperatures)
     modules = [statement.module for statement in statements if isinstance(statement, Import)]
     has_own_code = any(module.partition(".")[0] not in LIBRARIES for module in modules)
     return Findings(

@@ -83,16 +83,18 @@ def _export(config: Config, folder: str, kind: str) -> str:
     place = (drafted.checkpoints, request.model_dir, request.pretrained)
     checkpoint = next(trained_model.checkpoints(*place, True, config.settings.lora_base))
     if kind == "peft":
+        search = drafted.search_for_transformers()
         _write_adapters(drafted, checkpoint, folder)
+        model_card.write_with_usage(folder, checkpoint.weights, drafted.usage, search)
     elif kind == "bundle":
         _write_bundle(drafted, checkpoint, folder)
     elif kind == "huggingface":
+        search = drafted.search_for_transformers()
         graph = _logits(Model.of(drafted.model))
         weights = _weights(checkpoint, graph)
         described = _huggingface_config(drafted, graph)
         huggingface_export.write(folder, described, weights, drafted.vocabularies.targets)
-        huggingface_export.write_generation_config(folder, drafted.decode_length)
-        model_card.write(folder, checkpoint.weights, weights, drafted.lengths, config.settings)
+        model_card.write_with_usage(folder, checkpoint.weights, drafted.usage, search)
     else:
         _write_saved_model(drafted, checkpoint, folder, scores=kind == "scoring")
     config.bindings.report_unread()
@@ -154,7 +156,7 @@ def _write_saved_model(drafted: Draft, checkpoint: Checkpoint, folder: str, scor
     vocabularies = {name: to_seqio(one) for name, one in drafted.vocabularies._asdict().items()}
     with storage.writing(folder), tempfile.TemporaryDirectory() as staging:
         local = folder if storage.is_local(folder) else staging  # TensorFlow has no s3://.
-        saved_model.save(local, graph, weights, vocabularies, model.model_type != "lm")
+        saved_model.save(local, graph, weights, vocabularies, model.model_type != "lm", spec.cuts)
         if local == staging:
             storage.move(staging, folder)
 

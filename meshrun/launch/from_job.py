@@ -6,13 +6,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from meshrun import console, jax_support, job_files, saved_config, settings, storage, versions
-from meshrun.checkpoints import locate, saved_values, stores, vocabulary_files
+from meshrun.checkpoints import locate, stores, vocabulary_files
 from meshrun.data import dataset_folders, first_look, text_lines
-from meshrun.data.read_options import SAVED_WITH_MODEL, SIDES
+from meshrun.data.read_options import SAVED_WITH_MODEL
 from meshrun.data.vocabulary import Vocabularies, from_spec
 from meshrun.errors import UsageError
+from meshrun.infer import search_rules
 from meshrun.job import TRAIN_FILE, CheckpointChoice, Job
-from meshrun.launch import job_fit, running
+from meshrun.launch import job_fit, job_usage, running
 from meshrun.launch.builder import LazyBuilder
 from meshrun.launch.site import Site
 from meshrun.setting_kinds import Kind
@@ -35,6 +36,7 @@ _FOR_USING = {
     *("input_file", "target_file", "output_file", "eval_file", "checkpoint_step", "seed"),
     *("log_probs", "num_samples", *settings.names_of(Kind.DATA), *SAVED_WITH_MODEL),
     *("choices", "metrics", "bleu_tokenizer", "save_predictions", "n_best"),
+    *("input_sequence_length", "target_sequence_length", "generation_config"),
     *settings.SEARCH_FIELDS,
 }
 Flags = Mapping[str, Any]  # Only those that were given.
@@ -79,9 +81,9 @@ def trained_model(
     if model_dir and pretrained and stores.steps_in(model_dir):
         console.notice(running.own_weights_notice(model_dir, pretrained))
         pretrained = None
-    job = _with_models_templates(
-        _for_using(job, mode, flags, files), pretrained or model_dir, flags
-    )
+    job = _for_using(job, mode, flags, files)
+    job, search = job_usage.for_model(job, pretrained, model_dir, flags)
+    search_rules.check_samples(job.settings.num_samples, search.temperature)
     first_look.check_files_for_use(mode, files, job.settings, reads_pairs)
     with jax_support.running_a_job(), Site(model_dir, command) as site:
         job = job_fit.on_devices(job, site)
@@ -89,34 +91,7 @@ def trained_model(
         if not pretrained:
             job_fit.check_same_model(job, site.directory)
         trained = running.trained_model(site, job, later_builder or LazyBuilder(site), pretrained)
-        yield _with_search(trained, flags)
-
-
-def _with_models_templates(job: Job, folder: Any, flags: Flags) -> Job:
-    """A job can run any model of its shape, and each of those has its own templates and labels."""
-    values = {name: getattr(job.settings, name) for name in SAVED_WITH_MODEL}
-    saved = saved_values.read(folder, saved_values.OF_READING)
-    for name in values.keys() - flags.keys():
-        values[name] = saved.get(settings.PREFIX + name, values[name])
-    for side in SIDES:  # Of a column and a template, the one that is given now counts.
-        column, template = f"{side}_column", f"{side}_template"
-        if flags.get(template) and column not in flags:
-            values[column] = None
-        elif getattr(job.settings, column) and values[template] and template not in flags:
-            console.notice(f"--{column} takes the place of the model's {side} template.")
-            values[template] = None
-    return dataclasses.replace(job, settings=dataclasses.replace(job.settings, **values))
-
-
-def _with_search(trained: "TrainedModel", flags: Flags) -> "TrainedModel":
-    changes = {
-        field: flags[name] for name, field in settings.SEARCH_FIELDS.items() if name in flags
-    }
-    if not changes:
-        return trained
-    model = trained.model
-    search = dataclasses.replace(model.search, **changes)
-    return dataclasses.replace(trained, model=model.searching(search, model.seed))
+        yield dataclasses.replace(trained, model=trained.model.searching(search))
 
 
 def _open(folder: str, flags: Flags, also_allowed: set[str]) -> Job:

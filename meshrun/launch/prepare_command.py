@@ -14,6 +14,7 @@ from meshrun.job import InferenceSpec, Job, Program, ProgramKind, ProgramRequest
 from meshrun.launch import early_checks
 from meshrun.launch.builder import LazyBuilder
 from meshrun.launch.site import Site
+from meshrun.layout.long_rows import USUAL_LENGTH, rows_at
 from meshrun.layout.tensors import feature_lengths
 from meshrun.prepare.situation import Look, Situation
 from meshrun.settings import Settings
@@ -73,7 +74,7 @@ def _complete(job: Job, builder: LazyBuilder, request: Request, target: Target |
         for needed in [each.train_request(), *_for_validation(each)]:
             programs[needed] = programs.get(needed) or find_program(job, needed, builder)
     try:
-        for wanted in _for_later_use(job, later_use):
+        for wanted in [] if job.needs_tensorflow else _for_texts(job, later_use, True):
             programs[wanted] = programs.get(wanted) or find_program(job, wanted, builder)
     except UsageError as error:
         console.warn(f"The job will train, but cannot predict or score. {error}")
@@ -100,31 +101,31 @@ def _for_validation(job: Job) -> Iterator[ProgramRequest]:
     if training.files and training.files.objective != "pairs":  # `meshrun eval` uses this too.
         yield _request(job, program_kinds.perplexity(training.features), training.lengths)
     elif training.validation and not job.needs_tensorflow:
-        for kind in _kinds(job, training.validation, with_predict_fn=False):
-            yield _request(job, kind, training.validation.lengths)
-        yield from _for_own_loop(job, training.validation)
+        yield from _for_texts(job, training.validation, with_predict_fn=False)
 
 
-def _for_later_use(job: Job, spec: InferenceSpec) -> Iterator[ProgramRequest]:
-    """At the limits, and at training's lengths, which are quicker for the texts that fit them."""
-    assert job.training is not None
-    for kind in [] if job.needs_tensorflow else _kinds(job, spec, with_predict_fn=True):
-        yield _request(job, kind, spec.lengths)
-        if kind.rows_are_independent and not job.has_experts:
-            yield _request(job, kind, spec.lengths | job.training.lengths)
-    if not job.needs_tensorflow:
-        yield from _for_own_loop(job, spec)
-
-
-def _for_own_loop(job: Job, spec: InferenceSpec) -> Iterator[ProgramRequest]:
-    """With small caches, and with the largest that any text can need."""
+def _for_texts(job: Job, spec: InferenceSpec, with_predict_fn: bool) -> Iterator[ProgramRequest]:
+    """At training's lengths, which are quickest, at the usual length, and at the limit."""
     from meshrun.decoding import shapes
 
     assert job.training is not None and spec.search is not None
-    longest, most = spec.lengths["inputs"], spec.search.max_length
-    usual = shapes.input_room(min(longest, job.training.lengths.get("inputs", longest)), longest)
-    for rooms in [(usual, shapes.output_room(most)), (longest, most)] if spec.own_loop else []:
-        shape = shapes.Shape(*rooms, job.plan.microbatch_size, spec.search.beam_size)
+    limits, plan = spec.lengths, job.plan
+    trained = {name: min(n, job.training.lengths.get(name, n)) for name, n in limits.items()}
+    usual = {name: min(n, max(trained[name], USUAL_LENGTH)) for name, n in limits.items()}
+    for kind in _kinds(job, spec, with_predict_fn):
+        if not kind.rows_are_independent or job.has_experts:
+            yield _request(job, kind, limits)
+            continue
+        longest = usual | {name: limits[name] for name in kind.features[:1]}
+        for lengths in (trained, usual, longest):
+            length = max(lengths[name] for name in kind.features)
+            rows = rows_at(length, plan.microbatch_size, plan.mesh.replicas, 2)
+            yield dataclasses.replace(_request(job, kind, lengths), rows=rows)
+    most = spec.search.max_length
+    smallest = shapes.input_room(trained["inputs"], limits["inputs"]), shapes.output_room(most)
+    rooms = [smallest, (usual["inputs"], most), (limits["inputs"], most)]
+    for inputs, outputs in rooms if spec.own_loop else []:
+        shape = shapes.Shape(inputs, outputs, shapes.most_slots(job, inputs), spec.search.beam_size)
         yield shape.encoder(job)
         yield shape.step(job)
 

@@ -5,11 +5,12 @@ from collections.abc import Iterable
 from typing import Any
 
 from meshrun import console
-from meshrun.checkpoints import locate, selection, stores
+from meshrun.checkpoints import generation_config, locate, selection, stores
 from meshrun.checkpoints.directory import ModelDirectory
 from meshrun.checkpoints.weights import Weights
+from meshrun.config.origin import CHOSEN
 from meshrun.config.run_config import is_count
-from meshrun.data import packing, statistics
+from meshrun.data import packing
 from meshrun.data.vocabulary import Vocabularies
 from meshrun.errors import UsageError, blame_input
 from meshrun.graph import decoding, inference
@@ -18,14 +19,15 @@ from meshrun.graph.summary import BUILD_FAILED, summarize_graph
 from meshrun.infer import program_kinds, search_rules
 from meshrun.job import CheckpointChoice, InferenceSpec, Job, ModelSpec, ProgramKind, Search
 from meshrun.layout import batching
+from meshrun.layout.long_rows import USUAL_LENGTH
 from meshrun.layout.plan import make_plan
-from meshrun.prepare import training_data
+from meshrun.prepare import text_limits, training_data
 from meshrun.prepare.configure import DECODER, SAMPLER, Config
 from meshrun.prepare.machine_settings import Machine, plan_request, settle_machine
-from meshrun.prepare.row_lengths import LENGTHS
 from meshrun.prepare.situation import Look
-from meshrun.prepare.training_data import DEFAULT_LENGTH
+from meshrun.prepare.text_limits import Limits
 from meshrun.prepare.vocabulary_choice import choose_vocabularies
+from meshrun.settings import PREFIX, SEARCH_FIELDS, Settings
 
 _DEFAULT_BATCH = ("sequences_per_replica", 32)
 # Settings of Mesh-TF's loop that meshrun's has only these values of.
@@ -48,12 +50,38 @@ class Draft:
     checkpoints: CheckpointChoice
     vocabularies: Vocabularies
     model: ModelSpec
-    lengths: dict[str, int]  # The most tokens of inputs and of targets.
-    decode_length: int  # Unless max_decode_length is bound.
+    limits: Limits
+    takes_any_length: bool
+
+    @property
+    def lengths(self) -> dict[str, int]:
+        return self.limits.lengths
+
+    @property
+    def usage(self) -> Settings:
+        """The settings that an export keeps, with the lengths that texts are cut to now."""
+        inputs, targets = (
+            self.lengths[name] if name in self.limits.cuts else None
+            for name in ("inputs", "targets")
+        )
+        settings = self.config.settings
+        return dataclasses.replace(settings, cut_inputs_at=inputs, cut_targets_at=targets)
+
+    def holding(self, lengths: dict[str, int]) -> "Draft":
+        """Returns the draft for examples of these lengths. The original decodes no further."""
+        longest = max(lengths.values())
+        if not self.config.request.as_original:
+            longest = max(self.limits.decode_length, lengths["targets"])
+        return dataclasses.replace(self, limits=Limits(lengths, longest, self.limits.cuts))
 
     def spec(self, decodes: bool) -> InferenceSpec:
-        length = self.decode_length if decodes else None
-        return inference_spec(self.config, self.model, self.lengths, length)
+        return _inference_spec(self.config, self.model, self.limits, decodes)
+
+    def search_for_transformers(self) -> Search:
+        search = _search(self.config, self.model, self.limits)
+        search_rules.check(InferenceSpec(self.lengths, search, False, None), self.model)
+        generation_config.check_expressible(search)
+        return search
 
     def for_decoding(self, all_beams: bool = False) -> Job:
         spec = self.spec(decodes=True)
@@ -70,8 +98,11 @@ class Draft:
     def _job(self, spec: InferenceSpec, kind: ProgramKind) -> Job:
         """With a plan for the kind of program that it will run first."""
         config, predict_fn = self.config, self.config.values.function("run.predict_fn")
+        lengths = spec.lengths
+        if self.takes_any_length and kind.name != "perplexity":  # Longer rows get smaller batches.
+            lengths = {name: min(length, USUAL_LENGTH) for name, length in lengths.items()}
         probe = summarize_graph(
-            inference.of_kind(kind, Model.of(self.model), 1, spec.lengths, predict_fn)
+            inference.of_kind(kind, Model.of(self.model), 1, lengths, predict_fn)
         )
         footprint = probe.footprint(tuple(probe.variables.values()))
         batch = config.values.batch_size
@@ -81,7 +112,7 @@ class Draft:
             and (kind.rows_are_independent or (kind.name == "decode" and spec.own_loop))
         ):
             batch = _DEFAULT_BATCH  # An inherited batch was sized for training.
-        limits = {name: length for name, length in spec.lengths.items() if name in kind.features}
+        limits = {name: length for name, length in lengths.items() if name in kind.features}
         request = plan_request(config, self.machine, batch, limits)
         # Rows do not affect each other's results, so a batch may grow to fit the mesh.
         replicas = request.meshes()[0].replicas
@@ -111,7 +142,9 @@ def draft(config: Config, look: Look, task: Any = None) -> Draft:
     vocabularies = choose_vocabularies(config, task, _weights(config, choice))
     sizes = (vocabularies.inputs.size, vocabularies.targets.size)
     model = ModelSpec(config.values.model_type, *sizes, machine.precision)
-    return Draft(config, machine, choice, vocabularies, model, *_lengths(config, model))
+    longest = None if config.request.as_original else _longest_readable(config, model)
+    limits = text_limits.for_use(config, model, longest)
+    return Draft(config, machine, choice, vocabularies, model, limits, longest is not None)
 
 
 def prepare_for_files(config: Config, look: Look) -> Job:
@@ -130,18 +163,41 @@ def prepare_for_files(config: Config, look: Look) -> Job:
     if settings.objective == "span_corruption":
         lengths = training_data.with_noises_targets(config, lengths)
     features = ["targets"] if settings.objective == "lm" else ["inputs", "targets"]
-    drafted = dataclasses.replace(drafted, lengths={"inputs": lengths["targets"], **lengths})
+    drafted = drafted.holding({"inputs": lengths["targets"], **lengths})
     return drafted.for_perplexity(packing.feature_names(dict.fromkeys(features, 0)))
 
 
-def inference_spec(
-    config: Config, model: ModelSpec, lengths: dict[str, int], decode_length: int | None
+def after_training(config: Config, job: Job) -> InferenceSpec:
+    """Returns how predict and score will use the model that a training job makes."""
+    assert job.training is not None
+    longest = _longest_readable(config, job.model)
+    limits = text_limits.after_training(job.model, job.training.lengths, job.settings, longest)
+    return _inference_spec(config, job.model, limits, decodes=True)
+
+
+def for_validation(
+    config: Config, model: ModelSpec, data: training_data.Data, settings: Settings
+) -> InferenceSpec | None:
+    if not settings.validates:
+        return None
+    config.values.use_settings("validation", "files")
+    reads_files = bool(settings.eval_file or settings.hold_out)
+    reads_pairs = reads_files and (data.files is None or data.files.objective == "pairs")
+    longest = _longest_readable(config, model)
+    limits = text_limits.for_validation(model, data.lengths, settings, longest, reads_pairs)
+    return _inference_spec(config, model, limits, decodes=True)
+
+
+def _inference_spec(
+    config: Config, model: ModelSpec, limits: Limits, decodes: bool
 ) -> InferenceSpec:
-    """Without a `decode_length`, the settings for decoding are not read."""
-    search = _search(config, model, decode_length) if decode_length else None
+    """Unless it `decodes`, the settings for decoding are not read."""
+    search = _search(config, model, limits) if decodes else None
     has_predict_fn = config.values.function("run.predict_fn") is not None
-    obstacle = "run.predict_fn" if has_predict_fn else _obstacle(config, model)
-    spec = InferenceSpec(lengths, search, has_predict_fn, obstacle)
+    is_served = config.request.mode == "export" and not has_predict_fn
+    obstacle = "a SavedModel" if is_served else _obstacle(config, model)
+    cuts = (*limits.cuts, *(["outputs"] if search and search.cuts_at_limit else []))
+    spec = InferenceSpec(limits.lengths, search, has_predict_fn, obstacle, tuple(sorted({*cuts})))
     if search:
         search_rules.check(spec, model)
     if search and obstacle and config.request.mode != "export" and model.model_type != "aligned":
@@ -153,8 +209,8 @@ def inference_spec(
 
 
 def _obstacle(config: Config, model: ModelSpec) -> str | None:
-    if config.request.mode == "export":
-        return "a SavedModel"
+    if config.values.function("run.predict_fn") is not None:
+        return "run.predict_fn"
     if model.model_type == "aligned":
         return "model_type 'aligned'"
     for name, usual in _USUAL_IN_MESH_TF.items():
@@ -164,32 +220,11 @@ def _obstacle(config: Config, model: ModelSpec) -> str | None:
         return decoding.obstacle(Model.of(model))
 
 
-def limits_after_training(
-    model: ModelSpec, lengths: dict[str, int], were_fitted: bool
-) -> tuple[dict[str, int], int]:
-    """The limits on inputs and targets, and on decoding, for a model trained at these lengths."""
-    lengths = {"inputs": lengths["targets"], **lengths}
-    if not model.has_encoder:
-        return lengths, lengths["targets"]
-    longest = max(lengths.values())
-    if were_fitted:  # They fitted one file, and are no limit of the model's.
-        longest = statistics.round_length(longest)
-        return dict.fromkeys(lengths, max(longest, DEFAULT_LENGTH)), longest
-    return {"inputs": lengths["inputs"], "targets": longest}, longest
-
-
-def _lengths(config: Config, model: ModelSpec) -> tuple[dict[str, int], int]:
-    lengths = training_data.sequence_lengths(config) or {"targets": DEFAULT_LENGTH}
-    lengths = {"inputs": lengths["targets"], **lengths}
-    input_flag, target_flag = config.request.lengths
-    if not model.has_encoder:
-        return lengths, lengths["targets"]
-    if not (config.request.use_saved_config and config.bindings.origin(LENGTHS).is_inherited):
-        # The original decodes as many tokens as the inputs have room for.
-        return lengths, target_flag or lengths["inputs"]
-    limits, longest = limits_after_training(model, lengths, config.settings.fitted_lengths)
-    limits = {"inputs": input_flag or limits["inputs"], "targets": target_flag or limits["targets"]}
-    return limits, target_flag or longest
+def _longest_readable(config: Config, model: ModelSpec) -> int | None:
+    """Returns the default limit on a text, or None if the model may be tied to its lengths."""
+    if _obstacle(config, model) or decoding.has_absolute_positions(Model.of(model)):
+        return None
+    return text_limits.longest_for(config)
 
 
 def _checkpoint_choice(config: Config) -> CheckpointChoice:
@@ -223,8 +258,9 @@ def _weights(config: Config, choice: CheckpointChoice) -> Weights | None:
     return directory.checkpoint(next(selection.select(directory, named)))
 
 
-def _search(config: Config, model: ModelSpec, default_length: int) -> Search:
-    values = config.values
+def _search(config: Config, model: ModelSpec, limits: Limits) -> Search:
+    """Returns the model's own defaults, with whatever gin and the flags bind over them."""
+    values, as_original = config.values, config.request.as_original
     for setting in ("temperature", "sampling_keep_top_k"):
         config.bindings.mark_read(f"{DECODER}.{setting}", f"{SAMPLER}.{setting}")
     owner = SAMPLER if model.is_language_model else DECODER
@@ -239,20 +275,29 @@ def _search(config: Config, model: ModelSpec, default_length: int) -> Search:
         return float(values.value(f"{DECODER}.{name}", default, _is_number, "a number"))
 
     values.use_settings("controls")
-    settings = config.settings
-    return Search(
-        values.count(f"{DECODER}.beam_size", 1),
-        float(values.value(f"{owner}.temperature", 0.0, is_temperature, "0 or more")),
-        values.value(f"{owner}.sampling_keep_top_k", -1, is_top_k, "-1 or a count"),
-        values.count(f"{DECODER}.max_decode_length", default_length),
-        settings.top_p,
-        settings.repetition_penalty,
-        settings.no_repeat_ngram_size,
-        settings.min_decode_length,
-        settings.length_penalty,
-        number("alpha", Search.alpha),
-        number("decode_length_multiplier", Search.length_multiplier),
-        number("decode_length_constant", Search.length_constant),
+    given = {
+        "beam_size": values.count(f"{DECODER}.beam_size", None),
+        "temperature": values.value(f"{owner}.temperature", None, is_temperature, "0 or more"),
+        "top_k": values.value(f"{owner}.sampling_keep_top_k", None, is_top_k, "-1 or a count"),
+        "max_length": values.count(f"{DECODER}.max_decode_length", None),
+    }
+    for name, field in SEARCH_FIELDS.items():
+        if field not in given and config.bindings.is_bound(PREFIX + name):
+            given[field] = getattr(config.settings, name)
+    own = None if as_original else config.settings.generation_config
+    defaults = generation_config.default_search(own, limits.decode_length, "outputs" in limits.cuts)
+    generation_config.announce(own)
+    if config.bindings.origin(f"{DECODER}.beam_size") == CHOSEN and not as_original:  # By --n_best.
+        given["beam_size"] = max(given["beam_size"], defaults.beam_size)
+    changes = {field: value for field, value in given.items() if value is not None}
+    by_input = (f"{DECODER}.decode_length_{part}" for part in ("multiplier", "constant"))
+    return dataclasses.replace(
+        search_rules.overridden(defaults, changes),
+        alpha=number("alpha", Search.alpha),
+        length_multiplier=number("decode_length_multiplier", Search.length_multiplier),
+        length_constant=number("decode_length_constant", Search.length_constant),
+        ends_at_expected_length=as_original
+        or any(config.bindings.origin(name).is_users for name in by_input),
     )
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from meshrun import console, observations, saved_config, settings, storage
-from meshrun.checkpoints import huggingface, locate, peft, stores
+from meshrun.checkpoints import huggingface, locate, peft, stores, usage
 from meshrun.checkpoints.adapters import Adapted
 from meshrun.checkpoints.directory import OPERATIVE_CONFIG, ModelDirectory
 from meshrun.checkpoints.huggingface import HuggingFaceModel
@@ -174,13 +174,16 @@ def _of_pretrained(
 ) -> Statements:
     if isinstance(weights, Adapted) and isinstance(weights.adapters, peft.PeftAdapters):
         origin = Origin(Source.SAVED, f"{weights.name}'s {peft.CONFIG}")
-        lora = weights.adapters.settings.items()
+        own = usage.in_folder(weights.adapters.folder, request.trains)
+        lora = (weights.adapters.settings | own).items()
         of_base = _of_pretrained(request, files, weights.open_base(False))
         return [*of_base, *(Assignment(settings.PREFIX + n, value, origin) for n, value in lora)]
     if isinstance(weights, HuggingFaceModel):
         origin = Origin(Source.SAVED, f"{weights.name}'s {huggingface.CONFIG}")
         with blame_input(f"{weights.name} lacks a setting in its {huggingface.CONFIG}"):
             bindings = huggingface.bindings_for(weights.config, Macro)
+        own = usage.in_folder(weights.folder, request.trains)
+        bindings |= {settings.PREFIX + name: value for name, value in own.items()}
         return [Assignment(name, value, origin) for name, value in bindings.items()]
     folder = weights.folder if weights else request.pretrained
     saved = _saved(files, folder)

@@ -70,10 +70,7 @@ class Preparer:
 
     def later_use(self, job: Job) -> InferenceSpec:
         """How predict and score will use the model that a training job makes."""
-        assert job.training is not None
-        fitted = job.settings.fitted_lengths
-        limits = inference_job.limits_after_training(job.model, job.training.lengths, fitted)
-        return inference_job.inference_spec(self._config_of(job), job.model, *limits)
+        return inference_job.after_training(self._config_of(job), job)
 
     def program(self, job: Job, request: ProgramRequest) -> Program:
         config, platform = self._config_of(job), job.target.platform

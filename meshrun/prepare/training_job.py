@@ -11,7 +11,7 @@ from meshrun.checkpoints.directory import ModelDirectory
 from meshrun.checkpoints.resume import ResumePoint
 from meshrun.compat import tf, tf1
 from meshrun.config.origin import CHOSEN
-from meshrun.data import packing, statistics
+from meshrun.data import packing
 from meshrun.data.file_data import FileData
 from meshrun.data.vocabulary import Vocabularies
 from meshrun.errors import UsageError, blame_input
@@ -21,7 +21,6 @@ from meshrun.graph.summary import GraphSummary
 from meshrun.graph.training import TrainingGraphs, gradient_specs
 from meshrun.graph.update import Update, one_row_gradients, smallest_graphs
 from meshrun.job import (
-    InferenceSpec,
     Initializer,
     Job,
     Load,
@@ -40,6 +39,7 @@ from meshrun.prepare import (
     row_lengths,
     same_model,
     steps,
+    text_limits,
     training_data,
     warm_start,
 )
@@ -93,6 +93,8 @@ def prepare_training(config: Config, look: Look) -> tuple[Job, Data]:
     _check_divides_over_hosts(plan, graphs)
 
     settings = data.rows.applied_to(config.settings) if data.rows else config.settings
+    cuts = text_limits.cuts_in_training(data)
+    settings = dataclasses.replace(settings, **cuts)  # type: ignore[arg-type]
     first = steps.beginning(config, graphs.model, (gradients, update), initial, resumed, saved_text)
     if config.settings.lora_rank:
         first = _for_adapters(config, first, gradients, resumed)
@@ -108,6 +110,8 @@ def prepare_training(config: Config, look: Look) -> tuple[Job, Data]:
     resolved |= {"run.mode": "train", "run.train_steps": last}
     resolved["get_variable_dtype.master_dtype"] = model.precision.stored
     omitted = [row_lengths.SHAPED, *([] if training_data.epochs(config) else ["meshrun/epochs"])]
+    resolved |= {f"meshrun/{name}": length for name, length in cuts.items() if length}
+    omitted += [f"meshrun/{name}" for name in cuts]
     text = config.as_text(resolved, omitted)
     if resumed and config.request.needs_weights:
         with observations.recording(None):
@@ -138,7 +142,7 @@ def prepare_training(config: Config, look: Look) -> tuple[Job, Data]:
         keep_checkpoints=values.count("run.keep_checkpoint_max", None, least=0),
         steps_ahead=_steps_ahead(config),
         model_info_file=values.text("tpu_estimator_model_fn.model_info_file"),
-        validation=_validation(config, model, data.lengths, settings.shaped_lengths),
+        validation=inference_job.for_validation(config, model, data, settings),
         origins=_origins(config, found),
         row_use=row_use,
     )
@@ -309,18 +313,6 @@ def _steps_ahead(config: Config) -> int | None:
     name = "run.iterations_per_loop"
     bound = config.values.count(name, None)
     return None if config.bindings.origin(name).is_inherited else bound
-
-
-def _validation(
-    config: Config, model: ModelSpec, lengths: dict[str, int], shaped: tuple[str, ...]
-) -> InferenceSpec | None:
-    if not config.settings.validates:
-        return None
-    config.values.use_settings("validation", "files")
-    # Shaped rows just hold the training data, and other examples may be a little longer.
-    roomy = {name: statistics.round_length(lengths[name]) for name in shaped}
-    lengths = {"inputs": lengths["targets"], **lengths, **roomy}
-    return inference_job.inference_spec(config, model, lengths, lengths["targets"])
 
 
 def _origins(config: Config, found: Mapping[str, Any]) -> tuple[dict[str, str], ...]:

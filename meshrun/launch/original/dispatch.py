@@ -1,5 +1,6 @@
 """The original's `run.mode` values."""
 
+import dataclasses
 import importlib
 from typing import Any
 
@@ -33,9 +34,10 @@ def configured_mode(request: Request) -> str:
     return mode
 
 
-def run_mode(mode: str, request: Request) -> Any:
+def run_mode(mode: str, request: Request, as_original: bool = True) -> Any:
     """Imports the mode only now, since training on files needs no TensorFlow in this process."""
     module, function, *arguments = _MODES[mode]
+    request = dataclasses.replace(request, as_original=as_original and mode != "train")
     with quiet.importing():
         imported = importlib.import_module(f"meshrun.launch.{module}")
     return getattr(imported, function)(request, *arguments)

@@ -1,6 +1,5 @@
 """The modes `eval`, `score_eval` and `perplexity_eval`."""
 
-import dataclasses
 import functools
 import itertools
 import os
@@ -33,14 +32,14 @@ def evaluate_tasks(request: Request, with_scores: bool = False) -> list[dict[str
         folder = launch.folder(config.values.text("run.eval_summary_dir"), f"{split}_eval")
         writes_examples = config.bindings.get("run.output_eval_examples", True)
         drafted = launch.draft(function.task)
-        is_unbound = training_data.sequence_lengths(config) is None
-        lengths = None if is_unbound else drafted.lengths
+        # The task would cut its examples to any lengths that it is given.
+        is_whole = training_data.sequence_lengths(config) is None
+        if not request.as_original:
+            is_whole = drafted.takes_any_length and not drafted.limits.cuts
+        lengths = None if is_whole else drafted.lengths
         tasks = function.load(drafted.vocabularies, split, lengths, needs_metrics=True)
-        if is_unbound:
-            fitted = {name: task_examples.longest(tasks, name) for name in drafted.lengths}
-            drafted = dataclasses.replace(
-                drafted, lengths=fitted, decode_length=max(fitted.values())
-            )
+        if is_whole:
+            drafted = drafted.holding({n: task_examples.longest(tasks, n) for n in drafted.lengths})
         trained = launch.start(drafted.for_scoring() if with_scores else drafted.for_decoding())
         model = trained.model
         console.say(
