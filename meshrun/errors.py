@@ -42,6 +42,7 @@ class StoppedError(MeshrunError):
     def __init__(self, signal_number: int, step: int) -> None:
         name = signal.Signals(signal_number).name
         super().__init__(f"Stopped by {name} after saving step {step}. The same command resumes.")
+        self.signal_number = signal_number
         self.exit_code = 128 + signal_number
 
 

@@ -203,11 +203,10 @@ class InferenceSpec:
 
 @dataclasses.dataclass(frozen=True)
 class CheckpointChoice:
-    """Which checkpoints to use: `steps` is a step, a list, -1, "best", "all", or None to follow."""
+    """Which checkpoints to use: `steps` is a step, a list, -1, "auto", "best", "all", or None."""
 
     steps: Any = -1
     setting: str = "--checkpoint_step"
-    is_users: bool = False
     skip_until: int = 0
     stop_after: int | None = None
     paths: tuple[str, ...] = ()  # These take the place of all the above.
@@ -275,6 +274,7 @@ class TrainingSpec:
     validation: InferenceSpec | None
     origins: tuple[dict[str, str], ...]  # Each gin binding and where it came from.
     row_use: RowUse | None = None  # Known only of files.
+    is_original: bool = False  # The original's entry points leave a finished run without a word.
 
     @property
     def weights(self) -> dict[str, Variable]:
@@ -301,6 +301,8 @@ class Job:
     # What `meshrun prepare` adds. Without them, programs are built as they are needed.
     programs: tuple[Program, ...] = ()
     command: tuple[str, ...] = ()
+    # Set when a job is read from a folder, whose config may import only these of the user's.
+    trusted_modules: tuple[str, ...] | None = None
 
     @property
     def memory(self) -> int | None:

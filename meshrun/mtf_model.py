@@ -237,6 +237,7 @@ class MtfModel:
             self.request,
             pretrained=pretrained,
             use_saved_config=True,
+            is_original=True,
             defaults=[
                 *(Assignment(n, v, CHOSEN) for n, v in defaults.items()),
                 *callers_bindings(),

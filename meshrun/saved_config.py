@@ -8,8 +8,14 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from meshrun.setting_kinds import Kind, kind_of_gin_name, matches
+
 _BINDING = re.compile(r"^([\w./]+) *= *(.*(?:\n[ \t]+\S.*)*)", re.MULTILINE)
 _MODULE_PATH = re.compile(r"(@(?:\w+/)*)(?:\w+\.)+(\w+)")
+_TEXT = re.compile(r"""'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)\"""")
+# t5's public bucket is nobody's secret, and the original finds its vocabulary there.
+_PRIVATE_PATH = re.compile(r"/|~|(?!gs://t5-data/)\w+://")
+_SOURCES = r"meshrun/eval_file|\w+\.(teacher_checkpoint|sentencepiece_model_file)"
 
 
 class SavedBinding(NamedTuple):
@@ -65,6 +71,24 @@ def with_values(text: str, values: Mapping[str, object]) -> str:
 
     text = _BINDING.sub(replace, text)
     return text + "".join(f"{name} = {value!r}\n" for name, value in missing.items())
+
+
+def without_paths(text: str) -> str:
+    """Returns the config with None in place of the paths of its run's data and first weights."""
+    values = values_in(text)
+    of_run = {n for n in values if kind_of_gin_name(n) is not Kind.MODEL or matches(_SOURCES, n)}
+    macros = {macro for name in of_run for macro in re.findall(r"%([\w./]+)", values[name])}
+    private = [
+        name
+        for name in sorted(of_run | (macros & values.keys()))
+        if any(map(_PRIVATE_PATH.match, texts_in(values[name])))
+    ]
+    return with_values(text, dict.fromkeys(private))
+
+
+def texts_in(value: str) -> list[str]:
+    """Returns the strings in a value, with their escapes as they are written."""
+    return ["".join(quoted) for quoted in _TEXT.findall(value.replace("' '", ""))]
 
 
 def values_in(text: str) -> dict[str, str]:

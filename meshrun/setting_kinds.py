@@ -18,6 +18,7 @@ TASK = (
     r"MIXTURE_NAME|run\.(train_dataset_fn|dataset_split)|meshrun/(tfds_data_dir|task_cache_dirs)"
     r"|(mesh_\w+_dataset_fn|tsv_dataset_fn|pack_dataset|packed_parallel_tsv_dataset)\.\w+"
 )
+DECODING = r"(decode|sample_autoregressive)\.\w+"
 _SCHEDULES = (
     r"(learning_rate_schedule_noam|product_learning_rate|slanted_triangular|truncated_rsqrt"
     r"|constant|constant_learning_rate|linear_decay|linear_decay_learning_rate|linear_warmup"
@@ -29,7 +30,7 @@ _WARM_START = (
 )
 # A model passes these on, yet they leave its weights' meaning as it is.
 _LEAVE_WEIGHTS_ALONE = (
-    r"(\w+\.)?dropout_rate|get_variable_dtype\.\w+|(decode|sample_autoregressive)\.\w+"
+    rf"(\w+\.)?dropout_rate|get_variable_dtype\.\w+|{DECODING}"
     r"|run\.(layout_rules|vocabulary|predict_fn)|get_vocabulary\.\w+"
 )
 # The first match decides.

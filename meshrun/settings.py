@@ -255,7 +255,11 @@ class Settings:
     )
     keep_best: bool = _run(False, bool, "validation", "save and keep the best checkpoint")
     early_stopping: int | None = _run(
-        None, int, "validation", "stop after this many validations with no improvement", least=1
+        None,
+        int,
+        "validation",
+        "keep the best, and stop after this many that are no better",
+        least=1,
     )
     profile_steps: str | None = _launch(None, str, "profiling", "A:B traces the run's steps A to B")
 

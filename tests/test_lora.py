@@ -94,7 +94,8 @@ def test_it_has_pefts_losses_on_a_mesh_with_microbatches(home, tmp_path, more):
 @pytest.mark.parametrize("kind", ["peft", "huggingface", "bundle"])
 def test_an_export_scores_alike(home, tmp_path, kind):
     succeed("export", f"--model_dir={home}/run", f"--format={kind}", f"--export_dir={tmp_path}")
-    ours = scores(home, f"--pretrained={tmp_path}")
+    base = [f"--lora_base={home}/base"] if kind == "peft" else []
+    ours = scores(home, f"--pretrained={tmp_path}", *base)
     np.testing.assert_allclose(ours, EXPECTED["Scores in PEFT"], atol=1e-3)
     if kind == "peft":
         found, pefts = (

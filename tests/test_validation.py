@@ -93,7 +93,7 @@ def test_the_best_checkpoint_outlives_pruning_and_later_runs(scripted, tmp_path)
     out = succeed(*export, f"--export_dir={tmp_path / 'a'}", "--checkpoint_step=best")
     assert "Exported step 3 " in out
     out = succeed(*export, f"--export_dir={tmp_path / 'b'}")
-    assert "Exported step 8 " in out and "--checkpoint_step=best uses step 3" in out
+    assert "Exported step 8 " in out and "best" not in out.replace(str(tmp_path), "")
 
 
 def test_a_beaten_best_goes_unless_it_was_saved_anyway(scripted, tmp_path):
@@ -108,7 +108,8 @@ def test_early_stopping_ends_the_run_for_the_same_command_and_for_followers(scri
     arguments = [*tiny(tmp_path), "--steps=50", "--eval_every=2", *HELD_OUT]
     out = succeed(*arguments, "--early_stopping=2")
     assert "Stopping early: loss has not improved in 2 validations since step 4." in out
-    assert steps_in(tmp_path) == [8] == list(selection.select(ModelDirectory(str(tmp_path)), None))
+    assert steps_in(tmp_path) == [4, 8]
+    assert list(selection.select(ModelDirectory(str(tmp_path)), None)) == [8]
     assert "Nothing to do" in succeed(*arguments, "--early_stopping=2")
     scripted += [5]
     assert "Finished at step 10." in succeed(*arguments, "--early_stopping=3")
@@ -121,7 +122,7 @@ def test_nan_ranks_worst_also_after_a_resume(metric, sign, scripted, tmp_path):
     arguments = [*tiny(tmp_path), *flags, *HELD_OUT]
     assert f"No checkpoint is the best, since {metric} was NaN" in succeed(*arguments, "--steps=1")
     out = succeed(*arguments, "--steps=9")
-    assert f"The best {metric} was {90 * sign}, at step 4. --checkpoint_step=best uses it." in out
+    assert f"The best {metric} was {90 * sign}, at step 4. Predicting and exporting use" in out
     assert "Stopping early" in out and steps_in(tmp_path) == [1, 4, 6]
     assert [record["step"] for record in validations(tmp_path) if record["kept"]] == [2, 3, 4]
     succeed("report", tmp_path)

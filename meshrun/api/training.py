@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from meshrun import job_files, storage, versions
 from meshrun.api import arguments, messages
 from meshrun.api.model import DataFrame, Model, load
-from meshrun.checkpoints import stores
+from meshrun.checkpoints.directory import DATA_FOLDER
 from meshrun.cli import actions
 from meshrun.cli.flags import settings_of
 from meshrun.cli.main import parser_for
@@ -18,12 +18,13 @@ from meshrun.data import line_output
 from meshrun.data.pairs import ReadOptions
 from meshrun.errors import UsageError
 from meshrun.telemetry import metrics
+from meshrun.training import stop_requests
 
-_DATA_FOLDER = "data"
 # A saved config does not have these, and the trained model needs them too.
 _KEPT_FOR_LOADING = {
     *("job", "module_import", "verbose", "device", "cpu_devices", "placement", "memory_limit"),
     *("tpu", "tpu_zone", "gcp_project", "coordinator_address", "num_processes", "process_id"),
+    "lora_base",
 }
 
 
@@ -32,7 +33,7 @@ Data = str | os.PathLike[str] | DataFrame | Iterable[Any]
 
 class TrainResult(NamedTuple):
     metrics: dict[str, float]  # `step`, `loss`, `loss_per_token`, and each `validation/NAME`.
-    model: Model  # The checkpoint of that step: the best with `keep_best`, or else the last.
+    model: Model  # The checkpoint of that step: the best if the run keeps it, or else the last.
 
 
 def train(
@@ -47,6 +48,8 @@ def train(
     `data` and `validation_data` are each a list of (input, target) pairs, a list of dicts, a
     DataFrame or a file's path. `flags` are those of `meshrun train`, such as
     `pretrained="google/flan-t5-small"`, `epochs=3` or `learning_rate=1e-3`.
+
+    Ctrl-C saves, and then raises KeyboardInterrupt.
     """
     if not (isinstance(model_dir, str | os.PathLike) and os.fspath(model_dir)):
         raise UsageError(f"meshrun.train needs a path as model_dir, not {model_dir!r}.")
@@ -73,7 +76,7 @@ def train(
         text = "".join(line_output.json_line(row) + "\n" for row in rows)
         # Named by its content, so that the same call resumes and other data replaces nothing.
         digest = hashlib.sha256(text.encode()).hexdigest()[:16]
-        path = os.path.join(folder, _DATA_FOLDER, f"{flag.removesuffix('_file')}-{digest}.jsonl")
+        path = os.path.join(folder, DATA_FOLDER, f"{flag.removesuffix('_file')}-{digest}.jsonl")
         copies[path] = text
         flags[flag] = path
         if not parsed.job:  # Another objective would take the copy's JSON for plain text.
@@ -81,12 +84,11 @@ def train(
     for path, text in copies.items():
         storage.write(path, text)
     words = parser.arguments_for({"model_dir": folder, **flags}, "meshrun.train")
-    with messages.for_python(bool(parsed.verbose)):
+    with stop_requests.passed_on(), messages.for_python(bool(parsed.verbose)):
         actions.act("train", parser.parse(words), ["meshrun", "train", *words])
-    steps = stores.steps_in(folder)
-    step = metrics.best_step(folder, steps) or steps[-1]
     kept = {name: value for name, value in flags.items() if name in _KEPT_FOR_LOADING}
-    return TrainResult(_metrics_at(folder, step), load(folder, checkpoint_step=step, **kept))
+    model = load(folder, **kept)
+    return TrainResult(_metrics_at(folder, model.step), model)
 
 
 def _reading_options(parsed: argparse.Namespace, folder: str) -> ReadOptions:

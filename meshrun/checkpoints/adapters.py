@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from meshrun import console
+from meshrun.checkpoints import digests
 from meshrun.checkpoints.weights import Weights, is_slot
 from meshrun.errors import UsageError
 
@@ -52,7 +53,7 @@ class Adapted:
     @functools.cached_property
     def base(self) -> Weights:
         base = self.open_base(True)
-        if self.record.base_identity not in (None, base.identity):
+        if not digests.matches(self.record.base_identity, base):
             raise UsageError(
                 f"The adapters of {self.name} were trained on other weights than those now in "
                 f"{base.name}. Name the right ones with --lora_base."

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from meshrun import __version__, console, storage
-from meshrun.checkpoints import adapters, bundle, orbax_store, stores
+from meshrun.checkpoints import adapters, bundle, orbax_store, step_logs, stores
 from meshrun.checkpoints.weights import STEP, Weights
 from meshrun.errors import UsageError
 
@@ -22,9 +22,12 @@ _FORMAT_OF_BUNDLES, _FORMAT_OF_ORBAX, _FORMAT_OF_ADAPTERS = 1, 2, 3
 FORMAT_FILE = "meshrun.json"
 OPERATIVE_CONFIG = "operative_config.gin"
 JOB_FOLDER = "job"  # A copy of the prepared job that trained here.
+COMMANDS_FOLDER = "commands"
+DATA_FOLDER = "data"  # Copies of the lists and DataFrames that `meshrun.train` was given.
 # Keys of a checkpoint's record.
 ONLY_AS_BEST = "only_as_best"
 ONLY_AS_NEWEST = "only_as_newest"
+WRITTEN_IN = "model_dir"  # Where the directory was then.
 STEPS_TO_REPLAY = "steps_to_replay"  # Only in a stand-in: the steps since its `data`.
 _RECORD = re.compile(r"model\.ckpt-(\d+)\.meshrun\.json")
 _SAVING = ".saving-"
@@ -65,8 +68,29 @@ class ModelDirectory:
     def checkpoint(self, step: int) -> Weights:
         return stores.open_checkpoint(self.prefix(step))
 
-    def config_text(self) -> str | None:
-        path = self.file(OPERATIVE_CONFIG)
+    def best_step(self) -> int | None:
+        """Returns the checkpoint that validation kept as the best, if there is one."""
+        lines = step_logs.lines(self.file(step_logs.VALIDATION))
+        kept = {record["step"] for _, record in lines if record and record.get("kept")}
+        return max(kept.intersection(self.steps()), default=None)
+
+    def config_file(self, step: int | None = None) -> str:
+        """Returns the config that this step was trained with, or else the latest launch's."""
+        own = f"{self.prefix(step or 0)}.{OPERATIVE_CONFIG}"
+        return own if step is not None and storage.is_file(own) else self.file(OPERATIVE_CONFIG)
+
+    def replace_config(self, text: str) -> None:
+        """Saves a launch's config. The checkpoints so far first get a copy of the one before."""
+        before = self.config_text()
+        if before and before != text:
+            names = set(storage.names_in(self.path))
+            for path in (f"{self.prefix(step)}.{OPERATIVE_CONFIG}" for step in self.steps()):
+                if os.path.basename(path) not in names:
+                    storage.write(path, before)
+        storage.write(self.file(OPERATIVE_CONFIG), text)
+
+    def config_text(self, step: int | None = None) -> str | None:
+        path = self.config_file(step)
         content = storage.read_bytes(path) if storage.is_file(path) else b""
         return content.strip(b"\0").decode(errors="replace") or None
 

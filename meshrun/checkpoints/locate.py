@@ -4,7 +4,7 @@ import os
 import re
 
 from meshrun import console, storage
-from meshrun.checkpoints import adapters, huggingface, peft, stores
+from meshrun.checkpoints import adapters, huggingface, moves, peft, selection, stores
 from meshrun.checkpoints.adapters import Adapted, AdapterRecord
 from meshrun.checkpoints.directory import ModelDirectory
 from meshrun.checkpoints.hub import download
@@ -30,7 +30,7 @@ def with_base(stored: Weights, moved_to: str | None = None) -> Weights:
         return stored
 
     def open_base(with_weights: bool) -> Weights:
-        name = moved_to or record.base
+        name = moves.same_checkpoint(moved_to, record.base) if moved_to else record.base
         if not name:
             raise UsageError(f"{stored.name} names no base model. Name it with --lora_base.")
         try:
@@ -65,7 +65,7 @@ def _adapter_record(stored: Weights) -> AdapterRecord | None:
     record = directory.record(stored.step) or directory.run_record()
     fix = f"Copy its {stores.RECORD_SUFFIX} file with it."
     with blame_input(f"{stored.name} holds adapters, and nothing says for which model", fix):
-        return AdapterRecord(**record[adapters.RECORD_KEY])
+        return moves.adapter_record(directory, record)
 
 
 def _in_huggingface_format(folder: str, name: str) -> Weights:
@@ -82,8 +82,8 @@ def _open_stored(name: str, with_weights: bool) -> Weights:
     if stores.exists(prefix):
         return stores.open_checkpoint(prefix)
     if storage.is_folder(path):
-        if steps := stores.steps_in(path):
-            return stores.open_checkpoint(stores.prefix_of(path, steps[-1]))
+        if stores.steps_in(path):
+            return stores.open_checkpoint(selection.default_checkpoint(path))
         if {huggingface.CONFIG, peft.CONFIG} & set(storage.names_in(path)):
             return _in_huggingface_format(path, name)
         stores.refuse_if_index_is_missing(path)

@@ -7,12 +7,17 @@ from pathlib import Path
 
 import filelock
 
-from meshrun import hosts, storage
-from meshrun.checkpoints import lease
-from meshrun.checkpoints.directory import ModelDirectory
+from meshrun import console, hosts, storage
+from meshrun.checkpoints import lease, step_logs
+from meshrun.checkpoints.directory import COMMANDS_FOLDER, JOB_FOLDER, ModelDirectory
 from meshrun.errors import UsageError
 
 LOCK_FILE = ".lock"
+# Other files are replaced whole, which leaves a link's target alone.
+_WRITTEN_THROUGH = (
+    *(COMMANDS_FOLDER, JOB_FOLDER, LOCK_FILE, ".leases", "damaged", "plugins"),
+    *(name + step_logs.PARTS for name in (step_logs.TRAINING, step_logs.VALIDATION)),
+)
 Check = Callable[[bool], None]  # See `DirectoryLock.check`.
 
 
@@ -26,6 +31,7 @@ class DirectoryLock:
         self._is_held = not hosts.is_first()
         self._check: Check = lambda _: None
         path = directory.path
+        _refuse_links(directory)
         if not storage.is_local(path):
             storage.check_writable(path)
         if not storage.is_local(path) or os.access(storage.absolute(path), os.W_OK):
@@ -48,6 +54,16 @@ class DirectoryLock:
         if not self._is_held:
             self._check = self._cleanup.enter_context(exclusive(self._directory.path))
         self._is_held = True
+
+
+def _refuse_links(directory: ModelDirectory) -> None:
+    """A downloaded directory may hold links to anywhere."""
+    paths = [storage.absolute(directory.file(name)) for name in _WRITTEN_THROUGH]
+    if links := list(filter(os.path.islink, paths)):
+        raise UsageError(
+            f"Training would write through a symbolic link: {console.listed(links)}. Remove it, "
+            "or train in a new --model_dir."
+        )
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ import safetensors
 import safetensors.numpy
 
 from meshrun import console, storage
-from meshrun.checkpoints import adapters, huggingface
+from meshrun.checkpoints import adapters, digests, huggingface
 from meshrun.checkpoints.adapters import DOWN, UP, Adapted, AdapterRecord
 from meshrun.checkpoints.huggingface_export import NOT_A_T5, key_of
 from meshrun.errors import UsageError, blame_input
@@ -130,7 +130,7 @@ def write(folder: str, model: Adapted) -> None:
     storage.write(os.path.join(folder, WEIGHTS), content)
     is_huggingface = isinstance(model.base, huggingface.HuggingFaceModel)
     if is_huggingface:
-        storage.write_json(os.path.join(folder, _BASE_RECORD), {"identity": model.base.identity})
+        storage.write_json(os.path.join(folder, _BASE_RECORD), {"identity": digests.of(model.base)})
     else:
         console.notice(
             f"PEFT cannot read the base, {model.base.name}. Export that with --format=huggingface."
@@ -138,10 +138,13 @@ def write(folder: str, model: Adapted) -> None:
     ends = {module.rpartition(".")[2] for module in modules.values()}
     others = (key_of(name) or "" for name in model.shapes.keys() - modules.keys())
     ends_say_it = not any(key.endswith(tuple(f".{e}.weight" for e in ends)) for key in others)
+    # An export is for sharing, so it names a base on the hub and never a path.
+    base = model.record.base or ""
+    is_on_hub = is_huggingface and storage.is_local(base) and not os.path.isabs(base)
     config = {
         "peft_type": "LORA",
         "task_type": "SEQ_2_SEQ_LM",
-        "base_model_name_or_path": model.record.base if is_huggingface else None,
+        "base_model_name_or_path": base if is_on_hub and base else None,
         "r": model.record.rank,
         "lora_alpha": model.record.alpha,
         "lora_dropout": model.record.dropout,

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import Any
 
 from meshrun import console, hosts, storage
-from meshrun.checkpoints import bundle, locate, stores
+from meshrun.checkpoints import bundle, locate, moves, stores
 from meshrun.checkpoints.directory import STEPS_TO_REPLAY, ModelDirectory
 from meshrun.checkpoints.weights import DamagedCheckpointError
 from meshrun.errors import UsageError
@@ -66,19 +66,29 @@ def check_same_start(directory: ModelDirectory, resumed: ResumePoint, asked: str
     if own_folder in (place, os.path.dirname(place)):
         return
     if began:
-        # A folder's newest checkpoint may have changed since.
+        # A folder's best or newest checkpoint may have changed since.
         if began == asked or place in (storage.absolute(began), storage.absolute(_folder(began))):
             return
         identity = resumed.record.get("start_identity") or _identity_if_present(began)
         if identity is None:
             console.notice(f"The run began from {began}, which is gone. Taking {asked} for it.")
         # A job goes on naming weights that have moved since it began.
-        if identity is None or _identity_if_present(asked) in (None, identity):
+        asked_now = moves.same_checkpoint(asked, began)
+        if identity is None or _identity_if_present(asked_now) in (None, identity):
             return
     raise UsageError(
         f"{directory.path} holds a run that began from {began or 'random weights'}, not from "
         f"{asked}. To start from that, use a new --model_dir; to go on, leave it out."
     )
+
+
+def has_same_start(directory: ModelDirectory, resumed: ResumePoint) -> bool:
+    """False if the local path that the run began from now holds other weights."""
+    began, identity = resumed.record.get("started_from"), resumed.record.get("start_identity")
+    is_own = began == storage.absolute(directory.path)  # Its checkpoints now come first.
+    if is_own or not (began and identity and os.path.isabs(began)):
+        return True
+    return _identity_if_present(began) in (None, identity)
 
 
 def _folder(name: str) -> str:

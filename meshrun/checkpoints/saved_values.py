@@ -7,18 +7,28 @@ from collections.abc import Sequence
 from typing import Any
 
 from meshrun import saved_config, settings, storage
-from meshrun.checkpoints.directory import OPERATIVE_CONFIG
+from meshrun.checkpoints import selection, stores
+from meshrun.checkpoints.directory import ModelDirectory
 from meshrun.data.read_options import SAVED_WITH_MODEL
 
 OF_READING = [settings.PREFIX + name for name in SAVED_WITH_MODEL]
 
 
-def read(folder: str, names: Sequence[str]) -> dict[str, Any]:
-    """None for a name that is unbound. One that only gin can fill, a macro, is left out."""
-    path = os.path.join(folder, OPERATIVE_CONFIG)
-    if not storage.is_file(path):
+def read(model: str, names: Sequence[str], step: Any = selection.AUTO) -> dict[str, Any]:
+    """Returns the values that a checkpoint, or this step of a directory, was trained with.
+
+    An unbound name has None. One that only gin can fill, a macro, is left out.
+    """
+    folder = model
+    if not storage.is_folder(model):
+        folder, step = os.path.dirname(model) or ".", stores.step_of(model)
+        if step is None:
+            return {}
+    directory = ModelDirectory(folder)
+    text = directory.config_text(max(selection.present_steps(directory, step), default=None))
+    if text is None:
         return {}
-    saved = saved_config.values_in(storage.read_bytes(path).decode(errors="replace"))
+    saved = saved_config.values_in(text)
     values = {}
     for name in names:
         with contextlib.suppress(ValueError, SyntaxError):

@@ -1,23 +1,74 @@
-"""The original's ways of choosing checkpoints: a step, a list, -1, "all", or None to follow."""
+"""Chooses among a directory's checkpoints.
 
+The original's ways are a step, a list, -1, "all", or None to follow. meshrun adds "best", and
+"auto", which is the best of a run that keeps its best, and else the last.
+"""
+
+import os
 import time
 from collections.abc import Iterator
 from typing import Any
 
-from meshrun import console, hosts
+from meshrun import console, hosts, saved_config
 from meshrun.checkpoints import stores
 from meshrun.checkpoints.directory import ModelDirectory
+from meshrun.checkpoints.weights import Weights
 from meshrun.errors import UsageError
 
-LATEST, BEST = -1, "best"
+LATEST, BEST, AUTO = -1, "best", "auto"
 POLL_SECONDS = 2.0
 
 
 def is_selection(value: Any) -> bool:
     steps = value if isinstance(value, list | tuple) else [value]
-    return value in (None, "all", BEST) or (
+    return value in (None, "all", BEST, AUTO) or (
         len(steps) > 0 and all(type(step) is int for step in steps)
     )
+
+
+def default_step(directory: ModelDirectory) -> int | None:
+    """Returns the step that "auto" stands for. A best one counts only while the run keeps it."""
+    steps = directory.steps()
+    if len(steps) < 2:
+        return max(steps, default=None)
+    saved = saved_config.values_in(directory.config_text(steps[-1]) or "")
+    asked = (saved.get(f"meshrun/{name}") for name in ("keep_best", "early_stopping"))
+    keeps_best = any(value not in (None, "None", "False") for value in asked)
+    best = directory.best_step() if keeps_best else None
+    return steps[-1] if best is None else best
+
+
+def default_checkpoint(folder: str) -> str:
+    """Returns the checkpoint that a folder with checkpoints stands for."""
+    return stores.prefix_of(folder, default_step(ModelDirectory(folder)) or 0)
+
+
+def last_checkpoint(name: str) -> str:
+    """Takes a folder for its last checkpoint, as the original does. Other names stay."""
+    folder = os.path.expanduser(name)
+    steps = stores.steps_in(folder)
+    return stores.prefix_of(folder, steps[-1]) if steps else name
+
+
+def present_steps(directory: ModelDirectory, selection: Any) -> list[int]:
+    """Returns those of the selected steps that exist, for reading their settings beforehand."""
+    present = directory.steps()
+    if selection == "all":
+        return present
+    if selection in (AUTO, BEST):
+        selection = default_step(directory) if selection == AUTO else directory.best_step()
+    wanted = selection if isinstance(selection, list | tuple) else [selection]
+    takes_last = LATEST in wanted or selection is None
+    return [step for step in present if step in wanted or (takes_last and step == present[-1])]
+
+
+def say_if_best(weights: Weights) -> None:
+    """Tells the user when a run's best checkpoint is being used in place of its last."""
+    if (step := stores.step_of(weights.name)) is None:
+        return
+    last = last_checkpoint(weights.folder)
+    if step != stores.step_of(last) and step == default_step(ModelDirectory(weights.folder)):
+        console.notice(f"Using the best checkpoint, step {step:,}. For the last, name {last}.")
 
 
 def select(
@@ -33,6 +84,8 @@ def select(
             f"{directory.path} has no checkpoint. Check --model_dir; for a Hugging Face model, "
             "use --pretrained."
         )
+    if selection in (AUTO, BEST):
+        selection = _best_or_default(directory, selection, present[-1])
     if selection == "all":
         steps = [step for step in present if step > skip_until]
     else:
@@ -46,6 +99,20 @@ def select(
             f"{console.listed(present, 50)}; -1 means the last."
         )
     return iter(steps)
+
+
+def _best_or_default(directory: ModelDirectory, selection: str, last: int) -> int:
+    found = directory.best_step() if selection == BEST else default_step(directory)
+    step: int | None = hosts.from_first(found)
+    if step is None:
+        raise UsageError(
+            f"{directory.path} has no best checkpoint. Train with --keep_best, or name a step."
+        )
+    if selection == AUTO and step != last:
+        console.notice(
+            f"Using the best checkpoint, step {step:,}. For the last, add --checkpoint_step={last}."
+        )
+    return step
 
 
 def _follow(directory: ModelDirectory, seen: int, stop_after: int | None) -> Iterator[int]:

@@ -17,6 +17,12 @@ def prefix_of(folder: str, step: int) -> str:
     return os.path.join(folder, f"model.ckpt-{step}")
 
 
+def step_of(prefix: str) -> int | None:
+    """Returns the step in a checkpoint's name. Other weights have none."""
+    match = re.fullmatch(r"model\.ckpt-(\d+)(\..+)?", os.path.basename(prefix.rstrip("/")))
+    return int(match[1]) if match else None
+
+
 def steps_in(folder: str) -> list[int]:
     """From the files themselves: people copy checkpoints without the `checkpoint` file."""
     found = filter(None, map(_CHECKPOINT.fullmatch, storage.names_in(folder)))

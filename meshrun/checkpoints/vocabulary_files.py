@@ -66,6 +66,8 @@ def load(folder: str) -> Vocabularies | None:
         return sentencepiece(file, entry["extra_ids"])
 
     with blame_input(f"{path} is damaged", "Name the vocabulary with --vocabulary."):
+        if outside := [e["file"] for e in record.values() if "/" in (e["file"] or "")]:
+            raise ValueError(f"{outside[0]} is not a file of its folder")
         files = {os.path.join(folder, e["file"]) for e in record.values() if e["file"]}
         if any(storage.is_file(file) and _is_lost(file) for file in files):
             return None

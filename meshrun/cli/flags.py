@@ -210,7 +210,7 @@ def add_training(parser: Parser) -> None:
 def add_checkpoint(parser: Parser) -> None:
     add_pretrained(parser)
     parser.add_argument(
-        "--checkpoint_step", type=_step, help="the step to use, or 'best' (default: the last)"
+        "--checkpoint_step", type=_step, help="-1 is the last (default: the best, if it was kept)"
     )
 
 

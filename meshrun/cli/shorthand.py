@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from meshrun import settings, storage
+from meshrun.checkpoints.selection import AUTO
 from meshrun.config.origin import CHOSEN, Origin, Source
 from meshrun.config.request import Request
 from meshrun.config.statements import Assignment, Reference
@@ -84,7 +85,7 @@ def inference_request(
     if split := getattr(flags, "eval_split", None):
         bindings.append(from_flag("eval_split", "run.dataset_split", split))
     defaults = [
-        Assignment(selection, -1, CHOSEN),
+        Assignment(selection, AUTO, CHOSEN),
         Assignment("run.dataset_split", "validation", CHOSEN),
     ]
     return dataclasses.replace(

@@ -14,6 +14,7 @@ import gin
 from gin import config as gin_state
 
 from meshrun import console
+from meshrun.config import stored
 from meshrun.config.origin import UNBOUND, Origin, Source
 from meshrun.config.statements import Assignment, Import, Macro, Reference, leaves, map_leaves
 from meshrun.errors import UsageError, blame_input, suggest, summarize
@@ -114,6 +115,14 @@ class Bindings:
                 modules += [leaf.configurable.wrapped.__module__] if is_reference else []
         return all(module.partition(".")[0] in LIBRARIES for module in modules)
 
+    def check_stored_references(self) -> None:
+        """Call it once all is bound, and before anything is evaluated."""
+        for key, binding in self._table.items():
+            for leaf in leaves(binding.value) if binding.origin.is_stored else ():
+                if isinstance(leaf, gin_state.ConfigurableReference):
+                    module, name = leaf.configurable.wrapped.__module__, leaf.configurable.name
+                    stored.check_reference(str(key), binding.origin, module, name, leaf.evaluate)
+
     def is_bound(self, name: str) -> bool:
         return Key.of(name) in self._table
 
@@ -198,6 +207,9 @@ class Bindings:
         )
 
     def _import(self, statement: Import) -> None:
+        if statement.origin.is_stored and not stored.may_import(statement.module):
+            self.skipped.append(f"import {statement.module}")
+            return
         try:
             importlib.import_module(statement.module)
         except Exception as error:

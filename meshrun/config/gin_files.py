@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from meshrun import storage, versions
+from meshrun.config import stored
 from meshrun.config.bindings import Bindings, empty_gin_config
 from meshrun.config.origin import Origin, Source
 from meshrun.config.statements import Assignment, Import, Include, parse
@@ -31,7 +32,9 @@ class GinFiles:
         self._folders = ["", *location_prefixes, *map(str, packaged)]
         self.saved_folders: list[str] = []  # Where each operative config that was read lies.
 
-    def read(self, name: str, included_by: Sequence[str] = ()) -> list[Assignment | Import]:
+    def read(
+        self, name: str, included_by: Sequence[str] = (), is_stored: bool = False
+    ) -> list[Assignment | Import]:
         path = self._find(name, included_by)
         if path in included_by:
             raise UsageError(
@@ -42,11 +45,16 @@ class GinFiles:
         if source == Source.SAVED:
             self.saved_folders.append(os.path.dirname(path))
         label = "Mesh-TF's defaults.gin" if path == DEFAULTS else name
-        statements = parse(text, lambda line: Origin(source, f"{label}:{line}"))
+        is_stored = is_stored or source == Source.SAVED
+        statements = parse(text, lambda line: Origin(source, f"{label}:{line}", True, is_stored))
         return self._expand(statements, [*included_by, path])
 
     def read_binding(self, text: str, where: str = "--gin_param") -> list[Assignment | Import]:
         return self._expand(parse(text.strip(), lambda _: Origin(Source.COMMAND, where)), [])
+
+    def read_job(self, text: str) -> list[Assignment | Import]:
+        origin = Origin(Source.COMMAND, "the job's config", is_stored=True)
+        return self._expand(parse(text, lambda _: origin), [])
 
     def _expand(
         self, statements: Sequence[Assignment | Import | Include], chain: Sequence[str]
@@ -54,10 +62,10 @@ class GinFiles:
         expanded: list[Assignment | Import] = []
         for statement in statements:
             if isinstance(statement, Include):
-                expanded += self.read(statement.filename, chain)
+                expanded += self.read(statement.filename, chain, statement.origin.is_stored)
             else:
                 expanded.append(statement)
-        return expanded
+        return stored.without_places(expanded)
 
     def _find(self, name: str, included_by: Sequence[str]) -> str:
         # The original's search order, then the folders around the including file.
@@ -82,6 +90,7 @@ def scratch_config(statements: Iterable[Assignment | Import]) -> Iterator[Bindin
         bindings = Bindings()
         for statement in [*GinFiles().read(DEFAULTS), *statements]:
             bindings.apply(statement)
+        bindings.check_stored_references()
         yield bindings
 
 

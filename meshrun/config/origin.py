@@ -20,6 +20,7 @@ class Origin:
     source: Source
     where: str
     must_be_read: bool = True  # False for arguments that several kinds of run share.
+    is_stored: bool = False  # In a saved config or a job, or in a file that one includes.
 
     @property
     def is_inherited(self) -> bool:

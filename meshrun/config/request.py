@@ -20,6 +20,8 @@ class Request:
     gin_params: Sequence[str] = ()
     flags: Sequence[Assignment] = ()
 
+    stored_config: str | None = None  # A job's, from its folder. It comes after `gin_files`.
+
     gin_location_prefix: Sequence[str] = ()
     module_import: Sequence[str] = ()
     deprecated_gin_references: Sequence[str] = ()
@@ -27,6 +29,7 @@ class Request:
     lengths: tuple[int | None, int | None] = (None, None)  # Of inputs and targets, from flags.
     tpu_job_name: str | None = None
     command: Sequence[str] = ()  # Empty for a call from Python.
+    is_original: bool = False  # From the original's command line or MtfModel, whose rules hold.
 
     @property
     def trains(self) -> bool:

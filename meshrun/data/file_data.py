@@ -169,6 +169,10 @@ class FileData:
         most = max(0, *hosts.gather(rows - row))
         return math.ceil(most * hosts.share().count / size)
 
+    def has_order_of(self, position: Mapping[str, Any]) -> bool:
+        """Whether a saved position counts the same rows as this data has."""
+        return bool(position.get("order") == self._order_id)
+
     def close(self) -> None:
         self._store.close()
 

@@ -33,7 +33,7 @@ class BetweenSteps:
         # which takes longer than building the graph.
         with tf1.Graph().as_default():
             self._events = tf1.summary.FileWriterCache.get(run.directory.path)
-        self._best_step = metrics.best_step(run.directory.path, run.directory.steps())
+        self._best_step = run.directory.best_step()
         self._saved_step = run.start
         self._retention = Retention(run.directory, run.training.keep_checkpoints)
         self._clock = SaveClock(run.job.settings.save_every_minutes, run.start)

@@ -29,7 +29,7 @@ from meshrun.prepare.machine_settings import MachineSettings, plan_request, sett
 from meshrun.prepare.situation import Look
 from meshrun.prepare.vocabulary_choice import choose_vocabularies
 from meshrun.settings import FIELDS, PREFIX
-from meshrun.telemetry import metrics, proof, run_record
+from meshrun.telemetry import proof, run_record
 from meshrun.training import memory, run_files
 from meshrun.training.train_run import TrainRun
 
@@ -127,9 +127,9 @@ def _train(config: Config, site: Site, look: Look, devices: list[str]) -> None:
     )
     run = TrainRun(job, site.directory, site.lock, site.resumed, data.opened, site.command)
     training, options, directory = run.training, job.settings, site.directory
-    run.report_changes()
     if run.report_if_finished():
         return
+    run.report_changes()
     memory.check_estimate(job)
     if job.plan.mesh.shard_state:
         raise UsageError("The estimator engine cannot shard state. Drop --shard_state.")
@@ -144,7 +144,7 @@ def _train(config: Config, site: Site, look: Look, devices: list[str]) -> None:
     if training.validation and not options.tpu:
         validation = SessionValidation(config, run, data.vocabularies, devices, _session(devices))
         if reason := validation.reason_to_stop:
-            console.say(f"Nothing to do: {reason}. To go on, raise --early_stopping.")
+            run.report_stopped_early(reason)
             return
     sources = run.variable_sources()
     plan_rows = run.show_plan({"validation": validation.description} if validation else {})
@@ -169,7 +169,7 @@ def _train(config: Config, site: Site, look: Look, devices: list[str]) -> None:
     if training.files and not options.tpu:  # A generator runs only on this host.
         settings[training_data.DATASET_FN] = lambda **_: _rows(run, between.batches())
         settings["run.skip_seen_data"] = False  # The batches begin at the saved position.
-    if options.tpu and metrics.best_step(directory.path, directory.steps()) is not None:
+    if options.tpu and directory.best_step() is not None:
         console.notice("No checkpoint will be pruned, since TensorFlow would not spare the best.")
         settings["run.keep_checkpoint_max"] = None
     with _bound(config, job, devices, settings), contextlib.ExitStack() as scope:

@@ -3,9 +3,9 @@
 import dataclasses
 import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from meshrun import console, hosts
+from meshrun import console
 from meshrun.checkpoints import locate, selection, stores
 from meshrun.checkpoints.directory import ModelDirectory
 from meshrun.checkpoints.weights import Weights
@@ -14,7 +14,7 @@ from meshrun.infer.runner import Runner
 from meshrun.infer.text_model import TextModel
 from meshrun.job import CheckpointChoice
 from meshrun.settings import Settings
-from meshrun.telemetry import metrics, plan_table
+from meshrun.telemetry import plan_table
 from meshrun.xla.placed_job import PlacedJob
 
 
@@ -62,10 +62,11 @@ def checkpoints(
         stored = map(stores.open_checkpoint, choice.paths)
         found = found or [locate.with_base(weights, lora_base) for weights in stored]
         found[0].shapes  # noqa: B018  So that unreadable weights are refused before compiling.
+        selection.say_if_best(found[0])
         return (Checkpoint(weights.step, weights) for weights in found)
     assert model_dir is not None
     directory = ModelDirectory(model_dir)
-    wanted = _with_best(directory, choice)
+    wanted = choice.steps
     if only_one and wanted is None:
         wanted = selection.LATEST
     steps = selection.select(directory, wanted, choice.skip_until, choice.stop_after)
@@ -81,17 +82,3 @@ def checkpoints(
         Checkpoint(step, locate.with_base(directory.checkpoint(step), lora_base))
         for step in itertools.chain([first], steps)
     )
-
-
-def _with_best(directory: ModelDirectory, choice: CheckpointChoice) -> Any:
-    steps = directory.steps()
-    best = hosts.from_first(metrics.best_step(directory.path, steps))
-    if choice.steps == selection.BEST:
-        if best is None:
-            raise UsageError(
-                f"{directory.path} has no best checkpoint. Train with --keep_best, or name a step."
-            )
-        return best
-    if choice.steps == selection.LATEST and not choice.is_users and best not in (None, *steps[-1:]):
-        console.notice(f"Using the last checkpoint. --checkpoint_step=best uses step {best:,}.")
-    return choice.steps

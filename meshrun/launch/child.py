@@ -41,9 +41,10 @@ class Child:
     def call(self, name: str, *arguments: Any, **services: Callable[..., Any]) -> Any:
         """Calls a method of the child's `Preparer`, and serves its calls back meanwhile."""
         services |= {"say": console.say, "gather": hosts.gather, "share": hosts.share}
-        self._connection.send((name, arguments))
+        message: Any = (name, arguments)
         while True:
             try:
+                self._connection.send(message)
                 kind, content = self._connection.recv()
             except (EOFError, ConnectionError):
                 raise MeshrunError(
@@ -55,7 +56,7 @@ class Child:
             if kind == "error":
                 error, trace = content
                 raise error from RuntimeError(f"While preparing:\n{trace}")
-            self._connection.send(services[kind](*content))
+            message = services[kind](*content)
 
     def close(self) -> None:
         self._process.kill()  # It holds nothing, and an orderly exit of TensorFlow takes seconds.
@@ -91,7 +92,9 @@ def _serve(connection: Connection) -> None:
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent too, which ends this.
+    # Ctrl-C, `timeout` and Slurm signal the parent too. It may need this to save, and then ends it.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
     quiet.silence(verbose=sys.argv[2] == "verbose")
     with contextlib.suppress(EOFError, ConnectionError):  # The parent was killed.
         _serve(Connection(int(sys.argv[1])))

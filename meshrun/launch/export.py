@@ -16,6 +16,7 @@ from meshrun.checkpoints import (
     model_card,
     peft,
     restore,
+    stores,
     vocabulary_files,
 )
 from meshrun.checkpoints.adapters import Adapted
@@ -129,12 +130,14 @@ def _write_bundle(drafted: Draft, checkpoint: Checkpoint, folder: str) -> None:
     directory.save_bundle(checkpoint.step, arrays, record=None)
     # The original takes bfloat16 for the stored type unless it is told.
     dtype = next(array.dtype.name for array in arrays.values())
-    text = ModelDirectory(stored.folder).config_text()
-    text = text or drafted.config.as_text({"get_variable_dtype.master_dtype": dtype})
+    text = ModelDirectory(stored.folder).config_text(stores.step_of(stored.name))
+    text = text or drafted.config.as_text(
+        {"get_variable_dtype.master_dtype": dtype}, ["run.export_checkpoint_step"]
+    )
     if isinstance(stored, Adapted):
         merged = {"meshrun/lora_rank": 0, "get_variable_dtype.master_dtype": dtype}
         text = saved_config.with_values(text, merged)
-    storage.write(directory.file(OPERATIVE_CONFIG), text)
+    storage.write(directory.file(OPERATIVE_CONFIG), saved_config.without_paths(text))
     if specs := drafted.vocabularies.specs:
         vocabulary_files.save(specs, folder)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from meshrun import console, jax_support, job_files, saved_config, settings, storage, versions
-from meshrun.checkpoints import locate, saved_values, stores, vocabulary_files
+from meshrun.checkpoints import locate, saved_values, selection, stores, vocabulary_files
 from meshrun.data import dataset_folders, first_look, text_lines
 from meshrun.data.read_options import SAVED_WITH_MODEL, SIDES
 from meshrun.data.vocabulary import Vocabularies, from_spec
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 _AT_ANY_LAUNCH = {
     *("job", "model_dir", "pretrained", "vocabulary", "verbose", "device", "cpu_devices"),
     *("placement", "log_device_placement", "memory_limit", "tpu", "tpu_zone", "gcp_project"),
-    *("coordinator_address", "num_processes", "process_id", "lora_base"),
+    *("coordinator_address", "num_processes", "process_id", "lora_base", "module_import"),
 }
 _FOR_TRAINING = {
     *("train_file", "eval_file", "checkpoint_format", "log_every", "stall_seconds"),
@@ -95,7 +95,7 @@ def trained_model(
 def _with_models_templates(job: Job, folder: Any, flags: Flags) -> Job:
     """A job can run any model of its shape, and each of those has its own templates and labels."""
     values = {name: getattr(job.settings, name) for name in SAVED_WITH_MODEL}
-    saved = saved_values.read(folder, saved_values.OF_READING)
+    saved = saved_values.read(folder, saved_values.OF_READING, job.checkpoints.steps)
     for name in values.keys() - flags.keys():
         values[name] = saved.get(settings.PREFIX + name, values[name])
     for side in SIDES:  # Of a column and a template, the one that is given now counts.
@@ -120,7 +120,8 @@ def _with_search(trained: "TrainedModel", flags: Flags) -> "TrainedModel":
 
 
 def _open(folder: str, flags: Flags, also_allowed: set[str]) -> Job:
-    job = job_files.load(folder)
+    modules = tuple(flags.get("module_import", ()))
+    job = dataclasses.replace(job_files.load(folder), trusted_modules=modules)
     if settled := sorted(flags.keys() - _AT_ANY_LAUNCH - also_allowed):
         raise UsageError(
             f"--{settled[0]} is settled when a job is prepared. Leave it out, or where TensorFlow "
@@ -259,5 +260,5 @@ def _for_using(job: Job, mode: str, flags: Flags, files: Sequence[str]) -> Job:
         settings=chosen,
         plan=dataclasses.replace(job.plan, recompute=False),
         inference=inference,
-        checkpoints=CheckpointChoice() if step is None else CheckpointChoice(step, is_users=True),
+        checkpoints=CheckpointChoice(selection.AUTO if step is None else step),
     )

@@ -1,16 +1,20 @@
 """Checks that a prepared job suits the devices and the model directory that it is given."""
 
+import contextlib
 import dataclasses
+import glob
+import os
 import shlex
 from typing import TYPE_CHECKING
 
-from meshrun import console, hosts, saved_config
+from meshrun import console, hosts, saved_config, storage
 from meshrun.checkpoints import resume
 from meshrun.checkpoints.directory import ModelDirectory
+from meshrun.data import text_lines
 from meshrun.devices import specs
 from meshrun.devices.specs import Target
 from meshrun.errors import PlacementError, UsageError
-from meshrun.job import Job
+from meshrun.job import Job, TrainFiles
 from meshrun.launch.site import Site
 from meshrun.setting_kinds import changes_to_model
 
@@ -73,6 +77,23 @@ def check_same_model(job: Job, directory: ModelDirectory) -> None:
         )
 
 
+def _naming(files: TrainFiles) -> str:
+    """Returns the flags for these files. In a mixture, each --train_file is one source."""
+    patterns = map(_one_pattern, files.sources) if files.source_sizes else files.paths
+    return shlex.join(f"--train_file={pattern}" for pattern in patterns)
+
+
+def _one_pattern(paths: list[str]) -> str:
+    """Returns a pattern that matches just these files, or else a placeholder that lists them."""
+    start = os.path.commonprefix(paths)  # noqa: RUF071  Part of a name is wanted.
+    end = os.path.commonprefix([path[len(start) :][::-1] for path in paths])[::-1]  # noqa: RUF071
+    for pattern in (paths[0], f"{glob.escape(start)}*{glob.escape(end)}", os.path.dirname(start)):
+        with contextlib.suppress(UsageError), console.muted():
+            if list(map(storage.absolute, text_lines.expand(pattern))) == paths:
+                return pattern
+    return f"<a pattern for {console.listed(paths, 3)}>"
+
+
 def check_directory(run: "TrainRun") -> None:
     from meshrun.data import row_shapes
     from meshrun.data.file_data import FileData
@@ -99,10 +120,9 @@ def check_directory(run: "TrainRun") -> None:
         assert training.files and isinstance(run.data, FileData)
         longest = row_shapes.longest_of(run.data.histograms, training.lengths)
         if flags := row_shapes.flags_to_hold(longest, training.lengths, shaped):
-            files = "".join(f" --train_file={shlex.quote(path)}" for path in training.files.paths)
             raise UsageError(
                 f"{row_shapes.cannot_hold(training.lengths, longest)} {_ELSEWHERE}: "
-                f"{job.command_with(train_file=None, **flags)}{files}"
+                f"{job.command_with(train_file=None, **flags)} {_naming(training.files)}"
             )
     if training.files and training.files.epochs:
         assert isinstance(run.data, FileData)

@@ -6,19 +6,21 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from meshrun import console
-from meshrun.checkpoints import stores
+from meshrun.checkpoints import selection, stores
 from meshrun.config.request import Request
 from meshrun.job import Job
 from meshrun.launch import early_checks, job_cache, running
 from meshrun.launch.builder import LazyBuilder
 from meshrun.launch.site import Site
+from meshrun.training import stop_requests
 
 if TYPE_CHECKING:
     from meshrun.infer.trained_model import TrainedModel
 
 
 def train(request: Request) -> None:
-    with Site(request.model_dir, request.command, trains=True) as site:
+    signals = contextlib.nullcontext() if request.command else stop_requests.passed_on()
+    with signals, Site(request.model_dir, request.command, trains=True) as site:
         running.train(site, *job_for(request, site))
 
 
@@ -51,7 +53,10 @@ def job_for(request: Request, site: Site, reads_pairs: bool = False) -> tuple[Jo
 
 def with_newest_weights(request: Request) -> Request:
     """A model directory's own checkpoints come before the --pretrained that it was tuned from."""
-    if not (request.pretrained and request.model_dir and stores.steps_in(request.model_dir)):
+    if not request.pretrained:
         return request
+    if not (request.model_dir and stores.steps_in(request.model_dir)):
+        last = selection.last_checkpoint(request.pretrained) if request.is_original else None
+        return dataclasses.replace(request, pretrained=last or request.pretrained)
     console.notice(running.own_weights_notice(request.model_dir, request.pretrained))
     return dataclasses.replace(request, pretrained=None, use_saved_config=True)

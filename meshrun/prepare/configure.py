@@ -11,7 +11,7 @@ from meshrun import compat, console, settings, storage
 from meshrun.checkpoints.directory import FORMAT_FILE, OPERATIVE_CONFIG
 from meshrun.checkpoints.weights import Weights
 from meshrun.config import obsolete
-from meshrun.config.bindings import Bindings, empty_gin_config
+from meshrun.config.bindings import LIBRARIES, Bindings, empty_gin_config
 from meshrun.config.origin import CHOSEN, Origin, Source
 from meshrun.config.request import Request
 from meshrun.config.run_config import RunConfig
@@ -58,7 +58,7 @@ class Config:
     def is_routine(self, origin: Origin) -> bool:
         """Whether a value from here may give way without a note, as nobody asked for it now."""
         folder, name = os.path.split(origin.where.rpartition(":")[0])
-        is_own_config = name == OPERATIVE_CONFIG and self.is_own_folder(folder)
+        is_own_config = name.endswith(OPERATIVE_CONFIG) and self.is_own_folder(folder)
         return origin.source == Source.DEFAULT or is_own_config
 
     def as_text(self, resolved: Mapping[str, Any], omitted: Sequence[str] = ()) -> str:
@@ -69,10 +69,11 @@ class Config:
 
 def configure(request: Request, scope: contextlib.ExitStack) -> Config:
     """Owns gin's global config until `scope` unwinds."""
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())  # Last, so that a stray file cannot hide a library.
     scope.enter_context(empty_gin_config())
     gathered = inheritance.gather(request)
+    # Libraries import optional packages late, and the working folder may be a downloaded model.
+    if any(map(_imports_users_module, gathered.statements)) and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # Last, so that a stray file cannot hide a library.
     bindings = Bindings(request.skip_unknown)
     with compat.tfds_may_use_gcs(False):  # A module may register tasks as it is imported.
         _apply(bindings, gathered.statements, request)
@@ -97,10 +98,17 @@ def configure(request: Request, scope: contextlib.ExitStack) -> Config:
     )
 
 
+def _imports_users_module(statement: Assignment | Import) -> bool:
+    if not isinstance(statement, Import) or statement.origin.is_stored:
+        return False
+    return statement.module.partition(".")[0] not in LIBRARIES
+
+
 def _apply(bindings: Bindings, statements: Sequence[Assignment | Import], request: Request) -> None:
     translation = obsolete.translate(statements, request.deprecated_gin_references)
     for statement in translation.statements:
         bindings.apply(statement)
+    bindings.check_stored_references()
     for what, names in (
         ("Translated obsolete names", translation.translated),
         ("Dropped obsolete names", translation.dropped),

@@ -204,7 +204,6 @@ def _checkpoint_choice(config: Config) -> CheckpointChoice:
     return CheckpointChoice(
         values.value(name, None, selection.is_selection, expected),
         name,
-        config.bindings.origin(name).is_users,
         values.count("get_checkpoint_iterator.skip_until", 0, least=-1),
         values.count("get_checkpoint_iterator.stop_after", None),
     )

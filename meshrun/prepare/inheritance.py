@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from meshrun import console, observations, saved_config, settings, storage
-from meshrun.checkpoints import huggingface, locate, peft, stores
+from meshrun.checkpoints import huggingface, locate, moves, peft, saved_values, selection, stores
 from meshrun.checkpoints.adapters import Adapted
 from meshrun.checkpoints.directory import OPERATIVE_CONFIG, ModelDirectory
 from meshrun.checkpoints.huggingface import HuggingFaceModel
 from meshrun.checkpoints.weights import Weights
-from meshrun.config import gin_files
+from meshrun.config import gin_files, stored
 from meshrun.config.origin import Origin, Source
 from meshrun.config.request import Request
 from meshrun.config.statements import Assignment, Import, Macro, leaves, map_leaves
@@ -28,6 +28,8 @@ _LENGTHS = r"run\.sequence_length"
 _DATA_WIRING = (
     r"MIXTURE_NAME|run\.train_dataset_fn|\w+\.mixture_or_task_name|tsv_dataset_fn\.filename"
 )
+_EVAL_FILE = f"{settings.PREFIX}eval_file"
+_MOST_EPOCHS = 1000  # Each is packed before the first step, to count the run's steps.
 _ADAPTERS = "lora_(rank|alpha|dropout|targets)|freeze"
 # Using a model is no new run, so it still needs to know what its run trained on.
 _FOR_USING_A_MODEL = (
@@ -53,17 +55,18 @@ def gather(request: Request) -> Gathered:
     given = _given(request, files)
     given_folders, files.saved_folders = files.saved_folders, []
     pretrained = _pretrained(request, last_value(given, f"{settings.PREFIX}lora_base"))
-    # A job's cache key has the model directory's own config, wherever that directory is.
-    with observations.recording(None):
+    # A training job's cache key has the directory's own config, wherever that directory is.
+    with observations.recording(None) if request.trains else contextlib.nullcontext():
         from_own = _keeps_rules_of_first_release(request) or not request.pretrained
         is_wanted = request.use_saved_config or request.pretrained
-        saved = _saved(files, request.model_dir) if from_own and is_wanted else []
+        saved = _of_model_dir(request, files, given) if from_own and is_wanted else []
+        _check_epochs(request, given)
     if not from_own:
         saved = _of_pretrained(request, files, pretrained)
     folders = [*files.saved_folders, *given_folders]
     inherits = _rule(request, from_own, saved, given)
     inherited = [s for s in saved if isinstance(s, Import) or inherits(s)]
-    statements = [*first, *inherited, *request.defaults, *given]
+    statements = stored.with_checked_imports([*first, *inherited, *request.defaults, *given])
     if any(map(is_saved_data_setting, statements)) and not _reads_the_same_files(
         request, statements, [*saved, *given], folders
     ):
@@ -104,6 +107,7 @@ def kind_of(name: str) -> Kind:
 
 def _given(request: Request, files: gin_files.GinFiles) -> Statements:
     statements = [s for name in request.gin_files for s in files.read(name)]
+    statements += files.read_job(request.stored_config or "")
     statements += [s for text in request.gin_params for s in files.read_binding(text)]
     return [*statements, *request.flags]
 
@@ -161,12 +165,67 @@ def _pretrained(request: Request, lora_base: Any) -> Weights | None:
     has_config = not request.needs_weights and storage.is_file(os.path.join(name, OPERATIVE_CONFIG))
     if has_config and not stores.steps_in(name):
         return None
+    name = selection.last_checkpoint(name) if request.is_original else name
     return locate.open_weights(name, with_weights=False, base=lora_base and str(lora_base))
 
 
-def _saved(files: gin_files.GinFiles, folder: str | None) -> Statements:
-    path = os.path.join(folder or "", OPERATIVE_CONFIG)
-    return files.read(path) if folder and storage.is_file(path) else []
+def _check_epochs(request: Request, given: Statements) -> None:
+    """A run that was begun with more may go on."""
+    name = f"{settings.PREFIX}epochs"
+    epochs = last_value(given, name)
+    if not (request.trains and isinstance(epochs, int) and epochs > _MOST_EPOCHS):
+        return
+    saved = saved_values.read(request.model_dir, [name], None) if request.model_dir else {}
+    if saved.get(name) != epochs:
+        raise UsageError(
+            f"--epochs may be at most {_MOST_EPOCHS:,}, not {epochs:,}, since their steps are "
+            "counted before the first. For a longer run use --steps, which repeats the data."
+        )
+
+
+def _of_model_dir(request: Request, files: gin_files.GinFiles, given: Statements) -> Statements:
+    """A resume takes the latest launch's config, and any other use takes its checkpoint's."""
+    if not request.model_dir:
+        return []
+    directory = ModelDirectory(request.model_dir)
+    if request.trains:
+        return _saved(files, directory, None)
+    name = f"run.{'export' if request.mode == 'export' else 'eval'}_checkpoint_step"
+    steps = selection.present_steps(directory, last_value([*request.defaults, *given], name))
+    if len(steps) > 1 and not request.is_original:
+        _check_read_alike(directory, steps)
+    return _saved(files, directory, max(steps, default=None))
+
+
+def _check_read_alike(directory: ModelDirectory, steps: Sequence[int]) -> None:
+    last = saved_values.read(directory.path, saved_values.OF_READING, steps[-1])
+    for step in steps[:-1]:
+        if saved_values.read(directory.path, saved_values.OF_READING, step) != last:
+            raise UsageError(
+                f"Steps {step:,} and {steps[-1]:,} of {directory.path} were trained with other "
+                "templates or labels. Use them one at a time, with --checkpoint_step."
+            )
+
+
+def _saved(files: gin_files.GinFiles, directory: ModelDirectory, step: int | None) -> Statements:
+    path = directory.config_file(step)
+    statements = files.read(path) if storage.is_file(path) else []
+    return [_with_present_files(statement, directory) for statement in statements]
+
+
+def _with_present_files(
+    statement: Assignment | Import, directory: ModelDirectory
+) -> Assignment | Import:
+    """Follows data that has moved together with its run."""
+    if isinstance(statement, Import):
+        return statement
+    if saved_config.short_name(statement.name) not in (TRAIN_FILE, _EVAL_FILE):
+        return statement
+
+    def present(leaf: Any) -> Any:
+        return moves.data_file(directory, leaf) if isinstance(leaf, str) else leaf
+
+    return dataclasses.replace(statement, value=map_leaves(statement.value, present))
 
 
 def _of_pretrained(
@@ -182,8 +241,8 @@ def _of_pretrained(
         with blame_input(f"{weights.name} lacks a setting in its {huggingface.CONFIG}"):
             bindings = huggingface.bindings_for(weights.config, Macro)
         return [Assignment(name, value, origin) for name, value in bindings.items()]
-    folder = weights.folder if weights else request.pretrained
-    saved = _saved(files, folder)
+    folder = weights.folder if weights else str(request.pretrained)
+    saved = _saved(files, ModelDirectory(folder), stores.step_of(weights.name) if weights else None)
     if not (saved or request.gin_files or request.gin_params):
         raise UsageError(
             f"{folder} has no {OPERATIVE_CONFIG} to say what model it is. "
@@ -218,7 +277,7 @@ def _reads_the_same_files(
     saved = [s for s in unfiltered if s.origin.source == Source.SAVED]
     known = [
         *_paths(last_value(saved, TRAIN_FILE)),
-        *_paths(last_value(saved, "meshrun/eval_file")),
+        *_paths(last_value(saved, _EVAL_FILE)),
     ]
     now = _paths(last_value(statements, TRAIN_FILE)) if request.trains else request.data_files
     if not now:

@@ -133,6 +133,11 @@ class Preparer:
 
     def _config_of(self, job: Job) -> Config:
         if self._config is None:
+            request = Request(None, job.mode, gin_params=[job.config_text])
+            if (modules := job.trusted_modules) is not None:
+                request = Request(
+                    None, job.mode, stored_config=job.config_text, module_import=modules
+                )
             with console.muted():
-                return self.configure(Request(None, job.mode, gin_params=[job.config_text]))
+                return self.configure(request)
         return self._config

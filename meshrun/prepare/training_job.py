@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from meshrun import console, hosts, observations, saved_config, storage
-from meshrun.checkpoints import adapters, locate, resume
+from meshrun.checkpoints import adapters, locate, moves, resume
 from meshrun.checkpoints.directory import ModelDirectory
 from meshrun.checkpoints.resume import ResumePoint
 from meshrun.compat import tf, tf1
@@ -141,13 +141,14 @@ def prepare_training(config: Config, look: Look) -> tuple[Job, Data]:
         validation=_validation(config, model, data.lengths, settings.shaped_lengths),
         origins=_origins(config, found),
         row_use=row_use,
+        is_original=config.request.is_original,
     )
     for name in config.bindings.unwritable():
         console.notice(f"{name} is a Python object, which the saved config cannot hold.")
     eval_files = tuple(map(storage.absolute, config.settings.eval_file))
     job = Job(
         "train",
-        dataclasses.replace(settings, eval_file=eval_files),
+        dataclasses.replace(settings, eval_file=eval_files, lora_base=_lora_base(config, resumed)),
         machine.mesh_devices,
         machine.situation.target,
         model,
@@ -229,6 +230,18 @@ def _for_adapters(
     if load and not frozen.items() <= load.names.items():
         raise UsageError("LoRA needs every weight as it is stored. Drop the checkpoint's filters.")
     return dataclasses.replace(first, warm_start=load and Load(load.source, frozen))
+
+
+def _lora_base(config: Config, resumed: ResumePoint | None) -> str | None:
+    """Where a resumed run's base is gone, --pretrained says where it went."""
+    named, start = config.settings.lora_base, config.pretrained
+    if named or not (start and resumed and adapters.RECORD_KEY in resumed.record):
+        return named
+    with observations.recording(None):
+        if not moves.is_gone(moves.adapter_record(_directory(config), resumed.record).base):
+            return None
+    name = start.record.base if isinstance(start, adapters.Adapted) else config.request.pretrained
+    return name and locate.absolute_name(name)
 
 
 def _directory(config: Config) -> ModelDirectory:

@@ -6,7 +6,7 @@ import types
 from collections.abc import Collection, Iterator
 
 from meshrun import compat, storage
-from meshrun.checkpoints import locate
+from meshrun.checkpoints import locate, selection
 from meshrun.checkpoints.weights import STEP, Weights
 from meshrun.compat import tf, tf1
 from meshrun.errors import UsageError, blame_input
@@ -20,11 +20,14 @@ def initial_weights(config: Config) -> Weights | None:
     name = config.values.init_checkpoint
     if config.request.pretrained or not name:
         return config.pretrained
-    if config.request.needs_weights:
-        return locate.open_weights(name, with_weights=False)
-    with contextlib.suppress(UsageError):
-        return locate.open_weights(name, with_weights=False) if storage.is_local(name) else None
-    return None
+    if not (config.request.needs_weights or storage.is_local(name)):
+        return None
+    try:
+        return locate.open_weights(selection.last_checkpoint(name), with_weights=False)
+    except UsageError:
+        if config.request.needs_weights:
+            raise
+        return None
 
 
 def keeps_optimizer_state(config: Config) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from meshrun import console
-from meshrun.checkpoints import adapters, locate
+from meshrun.checkpoints import adapters, digests, locate
 from meshrun.checkpoints.adapters import Adapted, AdapterRecord
 from meshrun.checkpoints.restore import VariableSources
 from meshrun.checkpoints.weights import Weights
@@ -14,14 +14,18 @@ from meshrun.job import TrainingSpec
 from meshrun.settings import Settings
 
 
+def base_of(start: Weights) -> Weights:
+    return start.base if isinstance(start, Adapted) else start
+
+
 def record_of(start: Weights, settings: Settings) -> dict[str, Any]:
     """`start` is the run's checkpoint, or else what it begins from."""
-    base = start.base if isinstance(start, Adapted) else start
+    base = base_of(start)
     rank = settings.lora_rank
     name = locate.absolute_name(base.name)
     alpha = settings.lora_scale * rank
     return dataclasses.asdict(
-        AdapterRecord(name, base.identity, rank, alpha, settings.lora_dropout)
+        AdapterRecord(name, digests.of(base), rank, alpha, settings.lora_dropout)
     )
 
 
@@ -45,7 +49,7 @@ def sources(
 ) -> VariableSources:
     found = VariableSources()
     frozen = [name for name in training.weight_names if not adapters.is_of_adapter(name)]
-    base = start.base if isinstance(start, Adapted) else start
+    base = base_of(start)
     found.take(base, {name: name for name in frozen})
     found.check(training.variables, frozen, "Use the model's own gin file.")
     if unused := found.unused(base):

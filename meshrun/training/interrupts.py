@@ -10,12 +10,14 @@ from typing import Any
 from jax.experimental import multihost_utils
 
 from meshrun import hosts, sigterm
+from meshrun.training import stop_requests
 
 
 @contextlib.contextmanager
 def deferred() -> Iterator[Callable[[int], int | None]]:
     """Yields a function of the step that returns the signal to stop for, if there is one."""
-    received: list[int] = []
+    received = stop_requests.received
+    received.clear()
     is_shared = hosts.share().count > 1
 
     def note(number: int, _frame: Any) -> None:

@@ -17,7 +17,7 @@ from meshrun.checkpoints.lease import TakenOverError
 from meshrun.checkpoints.saver import DivergedError, Saver, diverged
 from meshrun.data.batches import Batch, prefetched
 from meshrun.errors import MeshrunError, StoppedError, summarize
-from meshrun.telemetry import metrics, proof
+from meshrun.telemetry import proof
 from meshrun.telemetry.watchdog import Watchdog
 from meshrun.training import interrupts
 from meshrun.training.monitor import Monitor
@@ -76,7 +76,7 @@ class TrainLoop:
         self._position: dict[str, Any] = {}
         self._state_step = self._saved_step = run.start
         self._has_validated = False
-        self._best_step = metrics.best_step(self._directory.path, self._directory.steps())
+        self._best_step = self._directory.best_step()
 
     def train(self, state: Tensors, data: Iterator[Batch], program_bytes: int) -> int:
         """Takes over `state`, whose memory the first step reuses. Returns the step it ended at."""

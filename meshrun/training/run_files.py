@@ -7,18 +7,24 @@ from collections.abc import Mapping
 from typing import Any
 
 from meshrun import console, hosts, job_files, storage
-from meshrun.checkpoints import vocabulary_files
-from meshrun.checkpoints.directory import JOB_FOLDER, OPERATIVE_CONFIG
+from meshrun.checkpoints import retention, vocabulary_files
+from meshrun.checkpoints.directory import COMMANDS_FOLDER, JOB_FOLDER, OPERATIVE_CONFIG
 from meshrun.errors import MeshrunError, UsageError
 from meshrun.layout.tensors import TensorSpec
 from meshrun.telemetry import run_record
+from meshrun.training import folder_claim
 from meshrun.training.train_run import TrainRun
 
 _THEIR_CONFIG = "operative_config.original.gin"
+_MODEL_INFO = "model_info.txt"
 
 
 def save_run(run: TrainRun) -> None:
     job, directory, variables = run.job, run.directory, run.training.variables
+    if hosts.is_first():
+        folder_claim.check_files(directory, job)
+    if job.settings.lora_rank:
+        _keep_base_usable(run)
     try:
         run.lock.take()
         if not directory.is_meshruns and storage.is_file(directory.file(OPERATIVE_CONFIG)):
@@ -32,12 +38,21 @@ def save_run(run: TrainRun) -> None:
         vocabulary_files.save(job.vocabularies, directory.path)
     else:
         console.notice("This kind of vocabulary cannot be saved. Later runs need its module.")
-    storage.write(directory.file(OPERATIVE_CONFIG), job.config_text)
+    directory.replace_config(job.config_text)
     if job.programs and hosts.is_first():  # So that predict and score need no TensorFlow either.
         job_files.save(job, directory.file(JOB_FOLDER))
     _save_command(run)
     if path := run.training.model_info_file:
+        if job.trusted_modules is not None:  # A job from a folder writes only into its directory.
+            path = directory.file(_MODEL_INFO)
         storage.write(path, "".join(map(_variable_line, variables, variables.values())))
+
+
+def _keep_base_usable(run: TrainRun) -> None:
+    base, own = run.lora_base, run.directory.path
+    if storage.absolute(base.folder).rstrip("/") == storage.absolute(own).rstrip("/"):
+        raise UsageError(f"Adapters in {own} would hide their base there. Use a new --model_dir.")
+    retention.protect_base(base, is_new=not run.resumed)
 
 
 def save_facts(run: TrainRun, plan_rows: Mapping[str, str], data_facts: Mapping[str, Any]) -> None:
@@ -62,7 +77,7 @@ def save_facts(run: TrainRun, plan_rows: Mapping[str, str], data_facts: Mapping[
 
 def _save_command(run: TrainRun) -> None:
     if run.command:
-        folder = run.directory.file("commands")
+        folder = run.directory.file(COMMANDS_FOLDER)
         names = (f"command.{number}" if number else "command" for number in itertools.count())
         taken = set(storage.names_in(folder))
         path = os.path.join(folder, next(name for name in names if name not in taken))

@@ -6,9 +6,9 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from meshrun import console, hosts, saved_config, versions
-from meshrun.checkpoints import adapters, locate, orbax_store, restore, stores
-from meshrun.checkpoints.directory import ModelDirectory
+from meshrun import console, hosts, saved_config, storage, versions
+from meshrun.checkpoints import adapters, locate, orbax_store, restore, resume, selection, stores
+from meshrun.checkpoints.directory import WRITTEN_IN, ModelDirectory
 from meshrun.checkpoints.lock import DirectoryLock
 from meshrun.checkpoints.restore import VariableSources
 from meshrun.checkpoints.resume import ResumePoint
@@ -20,7 +20,7 @@ from meshrun.errors import UsageError
 from meshrun.job import Job, TrainingSpec, Variable, run_record_of
 from meshrun.layout.tensors import TensorSpec
 from meshrun.telemetry import plan_table
-from meshrun.training import adapter_sources
+from meshrun.training import adapter_sources, finished
 
 INIT_FILTER = "tpu_estimator_model_fn.init_variable_filter"
 _HOST_SHARE = 0.75  # Of a host's memory, which is the most that a bundle may take.
@@ -55,12 +55,54 @@ class TrainRun:
         return itertools.islice(batches, self.resumed.steps_to_replay, None)
 
     def report_if_finished(self) -> bool:
+        """Says so if no step is left. Raises if the finished run is not the one now asked for."""
         is_finished = self.start >= self.training.last_step
         if is_finished:
             self._check_last_checkpoint()
+        if is_finished or self._would_repeat_last_epoch:
+            self._refuse_changes("--epochs" if self._epochs else "--steps")
+        if is_finished:
             path = self.directory.path
             console.say(f"Nothing to do: {path} has already finished, at step {self.start:,}.")
         return is_finished
+
+    def report_stopped_early(self, reason: str) -> None:
+        self._refuse_changes("--early_stopping")
+        console.say(f"Nothing to do: {reason}. To go on, raise --early_stopping.")
+
+    @property
+    def _epochs(self) -> int | None:
+        return self.training.files.epochs if self.training.files else None
+
+    @property
+    def _would_repeat_last_epoch(self) -> bool:
+        """Whether steps are left only because changed data starts a finished run's epoch over."""
+        position = self.resumed and self.resumed.data_position
+        if not (position and self._epochs and isinstance(self.data, FileData)):
+            return False
+        saved = saved_config.values_in(self.directory.config_text(self.start) or "")
+        length = (saved.get("meshrun/epochs"), saved.get("run.train_steps"))
+        has_ended = length == (str(self._epochs), str(self.start))
+        return has_ended and not self.data.has_order_of(position)
+
+    def _refuse_changes(self, flag_to_go_on: str) -> None:
+        """Silence would pass the finished model off as the result of what is asked for now."""
+        if self.training.is_original or not self.resumed:
+            return
+        directory, record = self.directory, self.resumed.record
+        config = directory.config_text(self.start)
+        changes = finished.changed_files(self.job, record, config)
+        changes += finished.changed_settings(self.job, config, bool(record)) if config else []
+        if not resume.has_same_start(directory, self.resumed):
+            changes.append(f"the weights in {record['started_from']}")
+        if changes:
+            raise UsageError(
+                f"{directory.path} holds a run that finished at step {self.start:,}, and this "
+                f"differs from it: {console.listed(changes, 12)}. To train afresh, use a new "
+                f"--model_dir. To go on from there with these changes, raise {flag_to_go_on}."
+            )
+        if self.job.settings.lora_rank:
+            self.lora_base  # noqa: B018  It is checked against its digest as it is opened.
 
     def _check_last_checkpoint(self) -> None:
         """Nothing will load it, and a damaged one would leave work to do."""
@@ -101,12 +143,18 @@ class TrainRun:
         return checkpoint
 
     @property
+    def lora_base(self) -> Weights:
+        return adapter_sources.base_of(self._starting_weights)
+
+    @property
     def saved_variables(self) -> dict[str, Variable]:
         variables, is_lora = self.training.variables.items(), self.job.settings.lora_rank
         return {name: v for name, v in variables if not is_lora or adapters.is_of_adapter(name)}
 
     def variable_sources(self) -> VariableSources:
         variables, weights = self.training.variables, self.training.weight_names
+        if not self.resumed and self._initial_weights:
+            selection.say_if_best(self._initial_weights)
         if self.job.settings.lora_rank:
             return adapter_sources.sources(
                 self._starting_weights, self.training, self.job.settings, bool(self.resumed)
@@ -124,7 +172,7 @@ class TrainRun:
             return sources
         sources, initial = VariableSources(), self._initial_weights
         for load in self.training.teacher_loads:
-            sources.take(locate.open_weights(load.source), load.names)
+            sources.take(locate.open_weights(selection.last_checkpoint(load.source)), load.names)
         if initial and self.training.warm_start:
             sources.take(initial, self.training.warm_start.names)
         if self.job.settings.add_tokens:
@@ -140,10 +188,14 @@ class TrainRun:
     @functools.cached_property
     def checkpoint_record(self) -> dict[str, Any]:
         settings = self.job.settings
-        if not settings.lora_rank:
-            return self._record_of_run
-        of_adapters = adapter_sources.record_of(self._starting_weights, settings)
-        return self._record_of_run | {adapters.RECORD_KEY: of_adapters}
+        record = self._record_of_run | {
+            WRITTEN_IN: storage.absolute(self.directory.path),
+            finished.CONTENTS: finished.contents(self.job),
+        }
+        if settings.lora_rank:
+            of_adapters = adapter_sources.record_of(self._starting_weights, settings)
+            record[adapters.RECORD_KEY] = of_adapters
+        return record
 
     @property
     def _record_of_run(self) -> dict[str, Any]:

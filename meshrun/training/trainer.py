@@ -40,12 +40,12 @@ def train_step(placed: PlacedJob) -> TrainStep:
 
 def train(run: TrainRun, placed: PlacedJob, began: float) -> None:
     """`began` is the `time.perf_counter` of the launch."""
-    run.report_changes()
     try:
         if run.report_if_finished():
             return
     except DamagedCheckpointError as error:
         run = _from_earlier_checkpoint(run, error)
+    run.report_changes()
     memory.check_estimate(run.job)
     data_facts = run.data.describe()
     with contextlib.closing(Watchdog(run.job.settings.stall_seconds, began)) as watchdog:
@@ -90,9 +90,7 @@ def _attempt(
     profiled = profiling.steps_to_profile(run)
     validation = Validation(run, placed) if training.validation else None
     if validation and validation.reason_to_stop:
-        console.say(
-            f"Nothing to do: {validation.reason_to_stop}. To go on, raise --early_stopping."
-        )
+        run.report_stopped_early(validation.reason_to_stop)
         return
     sources = run.variable_sources()
     plan_rows = run.show_plan({"validation": validation.description} if validation else {})

@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 from meshrun import console, hosts
+from meshrun.checkpoints import selection
 from meshrun.data.file_data import FileData
 from meshrun.errors import UsageError, suggest
 from meshrun.infer.runner import Runner
@@ -62,8 +63,8 @@ class Validation:
         best = self.best_step
         if best is None:
             return f"No checkpoint is the best, since {self._metric} was NaN at every validation."
-        is_kept = best == metrics.best_step(self._directory.path, self._directory.steps())
-        kept = " --checkpoint_step=best uses it." if is_kept else ""
+        is_default = best == selection.default_step(self._directory)
+        kept = " Predicting and exporting use that checkpoint." if is_default else ""
         return f"The best {self._metric} was {self._scores[best]:.4g}, at step {best:,}.{kept}"
 
     def is_due(self, step: int) -> bool:
@@ -98,7 +99,7 @@ class Validation:
             "step": step,
             "metrics": values,
             "best": is_best,
-            "kept": is_best and self._settings.keep_best,
+            "kept": is_best and bool(self._settings.keep_best or self._settings.early_stopping),
             "data": self._data_id,
             "samples": [dict(zip(keys, triple, strict=True)) for triple in samples],
         }

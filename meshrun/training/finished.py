@@ -1,0 +1,86 @@
+"""Finds what a launch asks for that a finished run was not trained with."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from meshrun import console, saved_config, settings
+from meshrun.data import dataset_folders, text_lines
+from meshrun.job import Job
+from meshrun.setting_kinds import DECODING, Kind, kind_of_gin_name, matches
+
+CONTENTS = "contents"  # A key of a checkpoint's record.
+# Files count by their content.
+_LEAVE_THE_RESULT_ALONE = (
+    r"tsv_dataset_fn\.filename|(\w+\.)?init_checkpoint|\w+\.model_info_file"
+    r"|run\.(mode|layout_rules|iterations_per_loop|save_checkpoints_steps|keep_checkpoint_max)"
+    r"|meshrun/(eval_file|log_every|save_every_minutes)"
+)
+_ASKED_FOR = ("packaged", "file", "command")
+
+
+def contents(job: Job) -> dict[str, str]:
+    """Returns digests of the job's files, by their flag."""
+    assert job.training is not None
+    found = {"train_file": job.training.files.content_id} if job.training.files else {}
+    if job.settings.eval_file:
+        with console.muted():
+            paths = text_lines.expand(job.settings.eval_file, dataset_folders.VALIDATION)
+        found["eval_file"] = text_lines.content_id(paths)
+    return found
+
+
+def changed_files(job: Job, record: Mapping[str, Any], trained_with: str | None) -> list[str]:
+    """`record` and `trained_with` are the last checkpoint's record and config."""
+    now, before = contents(job), record.get(CONTENTS)
+    if before is None:  # An older record knows the training files by its position in them.
+        order = str((record.get("data") or [{}])[0].get("order", ""))
+        before = now | ({"train_file": order.partition(" ")[0]} if "train_file" in now else {})
+        if trained_with and _eval_names(trained_with) != _eval_names(job.config_text):
+            before["eval_file"] = "other files"
+    return [
+        f"the content of --{flag}"
+        for flag in sorted(now.keys() | before.keys(), reverse=True)
+        if not (flag in now and flag in before and now[flag].startswith(before[flag]))
+    ]
+
+
+def changed_settings(job: Job, trained_with: str, by_meshrun: bool) -> list[str]:
+    """Returns, in words, each change to a setting that shapes the weights or the metrics."""
+    assert job.training is not None
+    sources = {saved_config.short_name(row["name"]): row["source"] for row in job.training.origins}
+    batch = repr(job.training.batch)
+    before, now = map(saved_config.values_in, (trained_with, job.config_text))
+    defaults = {
+        settings.PREFIX + name: repr(value)
+        for name, value in dataclasses.asdict(settings.Settings()).items()
+    }
+
+    def counts(name: str) -> bool:
+        if before.get(name, defaults.get(name)) == now.get(name, defaults.get(name)):
+            return False
+        if name == "meshrun/epochs":  # It may take turns with --steps, for the same last step.
+            return name in before and name in now
+        if name == "run.batch_size" and not by_meshrun:  # The original saves it unresolved.
+            return sources.get(name) in _ASKED_FOR and before[name] != batch
+        # meshrun binds things by itself that the original, or an older release, did not save.
+        is_comparable = (by_meshrun and name in before) or sources.get(name) in _ASKED_FOR
+        return is_comparable and _shapes_result(name, job.settings.validates)
+
+    changes = saved_config.differences(trained_with, job.config_text, only_shared=not by_meshrun)
+    return [change for name, change in changes.items() if counts(name)]
+
+
+def _shapes_result(name: str, validates: bool) -> bool:
+    field = settings.FIELDS.get(name.removeprefix(settings.PREFIX))
+    if field and name.startswith(settings.PREFIX) and field.metadata["group"] == "internal":
+        return False
+    if matches(DECODING, name):
+        return validates
+    return not (kind_of_gin_name(name) is Kind.LAUNCH or matches(_LEAVE_THE_RESULT_ALONE, name))
+
+
+def _eval_names(config: str) -> list[str]:
+    value = saved_config.values_in(config).get(f"{settings.PREFIX}eval_file", "")
+    return [os.path.basename(path) for path in saved_config.texts_in(value)]

@@ -1,0 +1,48 @@
+"""Refuses to train in a folder where that would harm a file which meshrun did not write."""
+
+import os
+import tempfile
+
+from meshrun import console, storage
+from meshrun.checkpoints import step_logs, stores, vocabulary_files
+from meshrun.checkpoints.directory import ModelDirectory
+from meshrun.errors import UsageError
+from meshrun.job import Job
+from meshrun.telemetry import placement, run_record
+
+
+def check_files(directory: ModelDirectory, job: Job) -> None:
+    """For a folder in which meshrun has not trained before."""
+    if directory.is_meshruns:
+        return
+    names = storage.names_in(directory.path)
+    if any(name.endswith(stores.RECORD_SUFFIX) for name in names):
+        return
+    at_risk = [step_logs.TRAINING, step_logs.VALIDATION, run_record.FILE]
+    if not directory.steps():  # Beside checkpoints, these describe those checkpoints.
+        at_risk += ["checkpoint", *_other_vocabulary(directory, job, names)]
+    if placement.FILE in names and not _is_placement_report(directory.file(placement.FILE)):
+        at_risk.append(placement.FILE)
+    if harmed := [n for n in at_risk if n in names and storage.is_file(directory.file(n))]:
+        raise UsageError(
+            f"Training in {directory.path} would overwrite {console.listed(harmed)}, which "
+            "meshrun did not write. Use a new --model_dir."
+        )
+
+
+def _is_placement_report(path: str) -> bool:
+    """Predicting leaves one too."""
+    return storage.is_file(path) and b'"mesh_shape"' in storage.read_bytes(path)
+
+
+def _other_vocabulary(directory: ModelDirectory, job: Job, names: list[str]) -> list[str]:
+    """Returns the folder's files that saving the job's vocabulary would change."""
+    if not job.vocabularies:
+        return []
+    with tempfile.TemporaryDirectory() as folder:
+        vocabulary_files.save(job.vocabularies, folder)
+        return [
+            name
+            for name in sorted(set(os.listdir(folder)).intersection(names))
+            if storage.digest(os.path.join(folder, name)) != storage.digest(directory.file(name))
+        ]
