@@ -8,7 +8,7 @@ import os
 from typing import Any
 
 from meshrun import settings, storage
-from meshrun.checkpoints import generation_config, locate, peft, saved_values
+from meshrun.checkpoints import generation_config, locate, peft, saved_values, selection
 from meshrun.checkpoints.adapters import Adapted
 from meshrun.checkpoints.directory import OPERATIVE_CONFIG
 from meshrun.checkpoints.huggingface import HuggingFaceModel
@@ -47,16 +47,16 @@ def _of_weights(weights: Weights) -> dict[str, Any]:
     if isinstance(weights, Adapted) and isinstance(weights.adapters, peft.PeftAdapters):
         return _of_weights(weights.open_base(False)) | in_folder(weights.adapters.folder)
     if not isinstance(weights, HuggingFaceModel):
-        return in_config(weights.folder)
+        return in_config(weights.name)
     # Only an export says that it has no template. Other folders cannot tell.
     is_export = storage.is_file(os.path.join(weights.folder, FILE))
     known = NAMES if is_export else set(NAMES) - set(SAVED_WITH_MODEL)
     return dict.fromkeys(known) | in_folder(weights.folder)
 
 
-def in_config(folder: str) -> dict[str, Any]:
-    """Returns the settings of a model directory."""
-    saved = saved_values.read(folder, [settings.PREFIX + name for name in NAMES])
+def in_config(model: str, step: Any = selection.AUTO) -> dict[str, Any]:
+    """Returns the settings of a checkpoint, or of this step of a model directory."""
+    saved = saved_values.read(model, [settings.PREFIX + name for name in NAMES], step)
     return {name.removeprefix(settings.PREFIX): value for name, value in saved.items()}
 
 

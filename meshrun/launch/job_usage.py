@@ -22,7 +22,7 @@ def for_model(
     if pretrained:
         saved = usage.of_model(pretrained, job.settings.lora_base)
     else:
-        saved = usage.in_config(str(model_dir))
+        saved = usage.in_config(str(model_dir), job.checkpoints.steps)
     own = saved | {name: flags[name] for name in usage.NAMES if name in flags}
     used = _with_column_or_template(dataclasses.replace(job.settings, **own), flags)
     spec, search = _with_cuts(job.inference, used, flags), job.inference.search
