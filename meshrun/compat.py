@@ -248,6 +248,16 @@ def weight_products_followed_by(
     return mock.patch.object(mtf.layers, "us_einsum", product)
 
 
+def layer_weights_followed_by(
+    follow: Callable[[Any], Any],
+) -> contextlib.AbstractContextManager[Any]:
+    """`follow` takes the weights of each embedding and dense layer, and gives those to use."""
+    plain = mtf.layers.mtf.get_variable
+    return mock.patch.object(
+        mtf.layers.mtf, "get_variable", lambda *given, **named: follow(plain(*given, **named))
+    )
+
+
 def recompute_layers(network: Any) -> None:
     """Sets `LayerStack.recompute_grads` for one model. Bound in gin, it would be saved for good."""
     if hasattr(network, "layer_stack"):

@@ -78,6 +78,8 @@ class ModelSpec:
     input_vocab_size: int
     output_vocab_size: int
     precision: Precision
+    # In training: tokens that the stored tables have not learnt. LoRA trains their rows too.
+    new_token_ids: tuple[int, ...] = ()
 
     @property
     def is_language_model(self) -> bool:
@@ -275,6 +277,7 @@ class TrainingSpec:
     validation: InferenceSpec | None
     origins: tuple[dict[str, str], ...]  # Each gin binding and where it came from.
     row_use: RowUse | None = None  # Known only of files.
+    needs_full_vocabulary: bool = False  # Whether a new run refuses text that its vocabulary lacks.
 
     @property
     def weights(self) -> dict[str, Variable]:

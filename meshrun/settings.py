@@ -53,7 +53,7 @@ class Settings:
         None, str, "run", "a SentencePiece file, a folder or hub name, or 'bytes'"
     )
     extra_ids: int | None = _launch(
-        None, int, "run", "sentinel ids to add to --vocabulary (default: 100)", least=0
+        None, int, "run", "sentinel ids to add to --vocabulary (default: 100)", least=0, most=10_000
     )
     lora_base: str | None = _launch(
         None, str, "run", "the model that LoRA adapters were trained on, if it has moved"
@@ -289,6 +289,9 @@ class Settings:
     )
     add_tokens: tuple[str, ...] = _launch(
         (), _SEVERAL, "training", "a token to add to the vocabulary; may be repeated"
+    )
+    keep_vocabulary: bool = _run(
+        False, bool, "training", "do not add what the targets need, nor stop for another script"
     )
     delimiter: str | None = _data(None, str, "files", "between columns: one character, or 'tab'")
 

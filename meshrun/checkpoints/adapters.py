@@ -3,17 +3,24 @@
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from meshrun import console
+from meshrun.checkpoints import token_rows
 from meshrun.checkpoints.weights import Weights, is_slot
 from meshrun.errors import UsageError
+from meshrun.job import Variable
 
 DOWN, UP = "lora_a", "lora_b"  # [inputs, rank] and [rank, outputs], under their matrix's name.
+ROWS = "lora_rows"  # [new tokens, d_model], under their table's name.
+# The rows are held divided by this. A table's values are far larger than an adapter's, and would
+# hardly move at the adapters' rate.
+ROW_GAIN = 16.0
 RECORD_KEY = "lora"
+_USUAL_DIVISOR = 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,15 +32,35 @@ class AdapterRecord:
     rank: int
     alpha: float
     dropout: float
+    token_ids: Sequence[int] = ()  # Those whose rows are among the adapters, in their order.
+    table_size: int | None = None  # Of the tables with those rows. None for PEFT's.
 
 
 def adapted_matrices(names: Iterable[str]) -> list[str]:
     return [name.removesuffix(f"/{DOWN}") for name in names if name.endswith(f"/{DOWN}")]
 
 
+def tables_with_rows(names: Iterable[str]) -> list[str]:
+    return [name.removesuffix(f"/{ROWS}") for name in names if name.endswith(f"/{ROWS}")]
+
+
+def table_size(variables: Mapping[str, Variable]) -> int | None:
+    """Returns the number of tokens in the tables that have trained rows, if any has."""
+    return next((dict(variables[n].dims)["vocab"] for n in tables_with_rows(variables)), None)
+
+
 def is_of_adapter(name: str) -> bool:
-    """True for its two matrices, and for their optimizer slots."""
-    return f"/{DOWN}" in name or f"/{UP}" in name
+    """True for its two matrices, for new tokens' rows, and for their optimizer slots."""
+    return any(f"/{part}" in name for part in (DOWN, UP, ROWS))
+
+
+def _token_axis(table: str) -> int:
+    """An embedding has a row for each token, and the output layer a column."""
+    return int(table.endswith("/kernel"))
+
+
+def _by_token(table: str, value: Any) -> Any:
+    return value.T if _token_axis(table) else value
 
 
 class Adapted:
@@ -64,7 +91,14 @@ class Adapted:
             found = (shapes[f"{matrix}/{DOWN}"], shapes.get(f"{matrix}/{UP}"))
             return len(shape) == 2 and found == ((shape[0], rank), (rank, shape[1]))
 
-        if misfits := [matrix for matrix in adapted_matrices(shapes) if not fits(matrix)]:
+        def rows_fit(table: str) -> bool:
+            shape = tuple(base.shapes.get(table, ()))
+            count, width = shapes[f"{table}/{ROWS}"]
+            is_wide = len(shape) == 2 and shape[1 - _token_axis(table)] == width
+            return is_wide and count == len(self.record.token_ids)
+
+        misfits = [matrix for matrix in adapted_matrices(shapes) if not fits(matrix)]
+        if misfits := misfits + [name for name in tables_with_rows(shapes) if not rows_fit(name)]:
             raise UsageError(
                 f"The adapters of {self.name} do not fit {base.name}: "
                 f"{console.listed(misfits, 3)}. Name their own base with --lora_base."
@@ -74,7 +108,14 @@ class Adapted:
     @functools.cached_property
     def shapes(self) -> Mapping[str, tuple[int, ...]]:
         # The base's optimizer slots belong to weights that the adapters have since changed.
-        return {n: shape for n, shape in self.base.shapes.items() if not is_slot(n)}
+        shapes = {n: shape for n, shape in self.base.shapes.items() if not is_slot(n)}
+        for table in tables_with_rows(self.adapters.shapes):
+            sizes, needed = list(shapes[table]), max(self.record.token_ids) + 1
+            if needed > sizes[_token_axis(table)]:
+                rounded = needed + -needed % _USUAL_DIVISOR
+                sizes[_token_axis(table)] = self.record.table_size or rounded
+            shapes[table] = tuple(sizes)
+        return shapes
 
     @property
     def step(self) -> int:
@@ -86,7 +127,10 @@ class Adapted:
         return hashlib.sha256(text.encode()).hexdigest()
 
     def read(self, variable: str) -> np.ndarray:
-        value = self.base.read(variable)
+        if f"{variable}/{ROWS}" in self.adapters.shapes:
+            value = np.asarray(_by_token(variable, self._table_by_token(variable)))
+        else:
+            value = self.base.read(variable)
         if f"{variable}/{DOWN}" not in self.adapters.shapes:
             return value
         down, up = (
@@ -95,14 +139,63 @@ class Adapted:
         scale = np.float32(self.record.alpha / self.record.rank)
         return np.asarray(np.asarray(value, np.float32) + scale * down @ up)
 
+    def _table_by_token(self, table: str) -> np.ndarray:
+        """Returns the base's table with a row for each token, and the trained rows in it."""
+        size = self.shapes[table][_token_axis(table)]
+        rows = token_rows.grown(_by_token(table, self.base.read(table)), size)
+        rows[list(self.record.token_ids)] = ROW_GAIN * self.adapters.read(f"{table}/{ROWS}")
+        return rows
 
-def merged_on_devices(state: Mapping[str, Any], scale: float) -> dict[str, Any]:
+
+class FirstRows:
+    """The rows that a new LoRA run begins its new tokens with. Those already trained go on."""
+
+    step = 0
+
+    def __init__(
+        self, start: Weights, variables: Mapping[str, Variable], ids: Sequence[int]
+    ) -> None:
+        self._start, self._ids = start, ids
+        self.name, self.folder = start.name, start.folder
+        names = (f"{table}/{ROWS}" for table in tables_with_rows(variables))
+        self.shapes = {name: variables[name].shape for name in names}
+
+    @property
+    def identity(self) -> str:
+        return self._start.identity
+
+    def read(self, variable: str) -> np.ndarray:
+        start, table = self._start, variable.removesuffix(f"/{ROWS}")
+        stored = _by_token(table, start.read(table))
+        rows = token_rows.first_values(table, stored, self._ids)
+        trained = list(start.record.token_ids) if isinstance(start, Adapted) else []
+        rows[: len(trained)] = stored[trained]
+        return rows / np.float32(ROW_GAIN)
+
+
+def merged_on_devices(
+    state: Mapping[str, Any], scale: float, token_ids: tuple[int, ...]
+) -> dict[str, Any]:
     """A training run's weights as inference takes them."""
     merged = {name: value for name, value in state.items() if not is_of_adapter(name)}
+    for name in tables_with_rows(state):
+        put = _row_setter(state[name].sharding, name, token_ids)
+        merged[name] = put(state[name], state[f"{name}/{ROWS}"])
     for name in adapted_matrices(state):
         merge = _merger(state[name].sharding)
-        merged[name] = merge(state[name], state[f"{name}/{DOWN}"], state[f"{name}/{UP}"], scale)
+        merged[name] = merge(merged[name], state[f"{name}/{DOWN}"], state[f"{name}/{UP}"], scale)
     return merged
+
+
+@functools.cache
+def _row_setter(sharding: Any, name: str, ids: tuple[int, ...]) -> Any:
+    import jax
+
+    def put(table: Any, rows: Any) -> Any:
+        rows = (rows * ROW_GAIN).astype(table.dtype)
+        return _by_token(name, _by_token(name, table).at[np.array(ids)].set(rows))
+
+    return jax.jit(put, out_shardings=sharding)
 
 
 @functools.cache

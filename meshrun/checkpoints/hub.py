@@ -1,67 +1,98 @@
-"""Fetches a model, or a PEFT adapter, from the Hugging Face hub."""
+"""Fetches a model, or a PEFT adapter, from the Hugging Face hub, into its library's cache."""
 
 import os
+from collections.abc import Iterable
 
-from meshrun import storage
 from meshrun.checkpoints import huggingface_tokenizer, huggingface_weights
-from meshrun.errors import UsageError, summarize
+from meshrun.checkpoints.huggingface_weights import INDEX, PICKLE, SAFETENSORS
+from meshrun.errors import MeshrunError, UsageError, summarize
 from meshrun.observations import observed
 
-_CONFIG = "config.json"
+_CONFIG, _GENERATION_CONFIG = "config.json", "generation_config.json"
 _ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-_SMALL_FILES = (_CONFIG, _ADAPTER_CONFIG, *huggingface_tokenizer.FILES)
-_SAFETENSORS = ("model*.safetensors", "model.safetensors.index.json", _ADAPTER_WEIGHTS)
-_PICKLES = ("pytorch_model.bin", "pytorch_model-*.bin", "pytorch_model.bin.index.json")
+# In Transformers' order of choice. Many models have both kinds, and one is enough.
+_WEIGHTS = (SAFETENSORS, SAFETENSORS + INDEX, PICKLE, PICKLE + INDEX)
+_LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
+
+
+def split_revision(name: str) -> tuple[str, str | None]:
+    """Returns the repository and the branch, tag or commit of NAME@REVISION."""
+    repository, _, revision = name.partition("@")
+    return repository, revision or None
 
 
 @observed
 def download(name: str, with_weights: bool) -> str:
-    """The local folder of a model on the hub. A copy from an earlier run is used as it is."""
+    """Returns the local folder of a model on the hub."""
+    from huggingface_hub import errors  # Slow to import, and most runs do not need it.
+
     try:
-        cached = _cached(name)
-        if cached and with_weights and not _has_weights(cached):
-            cached = None
-        if cached and _has_tokenizer(cached):
-            return cached
-        try:
-            return _fetch(name, with_weights)
-        except Exception:
-            if cached:  # Some models have no tokenizer, and --vocabulary then names one.
-                return cached
-            raise
+        return _fetch_model(*split_revision(name), with_weights)
+    except MeshrunError:
+        raise
+    except errors.GatedRepoError as error:
+        raise UsageError(
+            f"{name} is gated. Accept its terms on its page on the Hugging Face hub, and {_LOG_IN}."
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        repository, revision = split_revision(name)
+        raise UsageError(
+            f"{repository} has no branch, tag or commit {revision!r}. Check the revision."
+        ) from error
     except Exception as error:
+        is_unknown = isinstance(error, errors.RepositoryNotFoundError)
+        fix = (
+            f"Check the name. If it is private, {_LOG_IN}."
+            if is_unknown
+            else "Check the name and the connection. HF_HUB_OFFLINE=1 uses a cached copy as it is."
+        )
         raise UsageError(
             f"{name} is not a local path, and the Hugging Face hub did not supply it "
-            f"({summarize(error)[:160]}). Check the name and the connection."
+            f"({summarize(error)[:160]}). {fix}"
         ) from error
 
 
-def _cached(name: str) -> str | None:
-    """Another library may have fetched only some of this folder's files."""
-    import huggingface_hub  # Slow to import, and most runs do not need it.
-
-    paths = (huggingface_hub.try_to_load_from_cache(name, n) for n in (_CONFIG, _ADAPTER_CONFIG))
-    return next((os.path.dirname(path) for path in paths if isinstance(path, str)), None)
-
-
-def _fetch(name: str, with_weights: bool) -> str:
-    import huggingface_hub
-
-    patterns = [*_SMALL_FILES, *(_SAFETENSORS if with_weights else ())]
-    folder = str(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
-    if with_weights and not _has_weights(folder):  # Many have both kinds, and one is enough.
-        folder = str(huggingface_hub.snapshot_download(name, allow_patterns=[*patterns, *_PICKLES]))
+def _fetch_model(repository: str, revision: str | None, with_weights: bool) -> str:
+    first = _first_of(
+        repository, revision, (_CONFIG, _ADAPTER_CONFIG, *huggingface_tokenizer.FILES)
+    )
+    if first is None:
+        raise FileNotFoundError(f"it has no {_CONFIG}, or is not in the cache")
+    folder = os.path.dirname(first)
+    commit = os.path.basename(folder)  # So that all files are of one version.
+    for name in (_ADAPTER_CONFIG, _GENERATION_CONFIG, *huggingface_tokenizer.FILES):
+        _fetch(repository, commit, name)
+    if with_weights and os.path.exists(os.path.join(folder, _ADAPTER_CONFIG)):
+        _fetch(repository, commit, _ADAPTER_WEIGHTS)
+    elif with_weights and _first_of(repository, commit, _WEIGHTS):
+        for name in huggingface_weights.file_names(folder):
+            _fetch(repository, commit, name)
     return folder
 
 
-def _has_weights(folder: str) -> bool:
-    present = storage.names_in(folder)
-    if _ADAPTER_CONFIG in present and _ADAPTER_WEIGHTS in present:
-        return True
-    needed = huggingface_weights.file_names(folder)
-    return bool(needed) and set(needed) <= set(present)
+def _first_of(repository: str, revision: str | None, names: Iterable[str]) -> str | None:
+    return next(filter(None, (_fetch(repository, revision, name) for name in names)), None)
 
 
-def _has_tokenizer(folder: str) -> bool:
-    """An adapter may leave that to its base."""
-    return _ADAPTER_CONFIG in storage.names_in(folder) or huggingface_tokenizer.is_in(folder)
+def _fetch(repository: str, revision: str | None, name: str) -> str | None:
+    """Returns the file's path, or None if the model has no such file."""
+    import huggingface_hub
+    from huggingface_hub import errors
+
+    # The library notes which files a commit lacks, and leaves it to its callers not to ask again.
+    cached = huggingface_hub.try_to_load_from_cache(repository, name, revision=revision)
+    if cached is huggingface_hub._CACHED_NO_EXIST:
+        return None
+    try:
+        return str(huggingface_hub.hf_hub_download(repository, name, revision=revision))
+    except errors.RemoteEntryNotFoundError:
+        return None
+    except errors.LocalEntryNotFoundError as error:
+        # Mirrors deny a file in words of their own. A failed connection says nothing of the file.
+        cause = error.__cause__
+        is_denied = isinstance(cause, errors.HfHubHTTPError) and (
+            cause.response.status_code in (403, 404)
+        )
+        if is_denied or isinstance(cause, errors.OfflineModeIsEnabled):
+            return None
+        raise

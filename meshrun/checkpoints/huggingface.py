@@ -47,6 +47,14 @@ _OTHER_HEADS = {
     "ForTokenClassification": "a token classifier",
     "ForQuestionAnswering": "a model that marks spans",
 }
+_PUBLISHED_TABLES = (384, 32128, 250112)  # ByT5's, T5's and mT5's tokens, rounded up to 128.
+# Transformers takes these for T5's own names.
+_ALIASES = {
+    "hidden_size": "d_model",
+    "num_attention_heads": "num_heads",
+    "num_hidden_layers": "num_layers",
+    "head_dim": "d_kv",
+}
 _COPIES = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
 _IN_LAYER = re.compile(r"(encoder|decoder)\.block\.(\d+)\.layer\.(\d+)\.(.+)\.weight")
 
@@ -80,8 +88,8 @@ def bindings_for(config: Mapping[str, Any], macro: Callable[[str], Any]) -> dict
         "sublayer_rms_norm.epsilon": config.get("layer_norm_epsilon", 1e-6),
         "Unitransformer.positional_embedding": False,
         "Unitransformer.shared_embedding_and_softmax_weights": _is_tied(config),
-        # Rounding up to the table's own size also fits a table that was resized.
-        "Unitransformer.vocab_divisor": 128 if vocab_size % 128 == 0 else vocab_size,
+        # Rounding up to the table's own size also fits a table that was resized or padded.
+        "Unitransformer.vocab_divisor": 128 if vocab_size in _PUBLISHED_TABLES else vocab_size,
     }
 
 
@@ -115,7 +123,15 @@ class HuggingFaceModel:
         self.folder = folder
         self.name = name
         self.config = storage.read_json(os.path.join(folder, CONFIG))
+        self.config |= {ours: self.config[n] for n, ours in _ALIASES.items() if n in self.config}
         self._check_architecture()
+
+    def bindings(self, macro: Callable[[str], Any]) -> dict[str, Any]:
+        """Returns `bindings_for` its config, as far as any weights at hand bear that out."""
+        untied = {"tie_word_embeddings": False, "scale_decoder_outputs": False}
+        has_weights = _is_tied(self.config) and huggingface_weights.file_names(self.folder)
+        has_own_head = has_weights and LOGITS in self._entries
+        return bindings_for(self.config | untied if has_own_head else self.config, macro)
 
     @functools.cached_property
     def _entries(self) -> dict[str, Tensor]:
@@ -138,8 +154,18 @@ class HuggingFaceModel:
             digest.update(self._entries[variable].read(1).tobytes())
         return digest.hexdigest()
 
+    @property
+    def rescales_head(self) -> bool:
+        """Transformers scales what goes into a head that is called tied, even if it differs.
+
+        Mesh-TF scales only what goes into a shared table, so the factor moves into the weights.
+        """
+        return _is_tied(self.config) and not _is_mt5(self.config) and LOGITS in self._entries
+
     def read(self, variable: str) -> np.ndarray:
         value = self._entries[variable].read()
+        if variable == LOGITS and self.rescales_head:
+            value = np.asarray(value, np.float32) * np.float32(self.config["d_model"] ** -0.5)
         return value if variable == EMBEDDING else value.T
 
     def _check_architecture(self) -> None:
@@ -160,6 +186,9 @@ class HuggingFaceModel:
             ("feed_forward_proj", tuple(ACTIVATIONS)),
             ("relative_attention_max_distance", (MAX_DISTANCE,)),
             ("decoder_start_token_id", (0,)),
+            ("pad_token_id", (0,)),
+            ("eos_token_id", (1, [1])),
+            ("is_encoder_decoder", (True,)),
         ):
             if found.get(setting) not in (None, *supported):
                 raise UsageError(
@@ -208,11 +237,7 @@ class HuggingFaceModel:
             head = entries.pop(LOGITS)
             table = entries.setdefault(EMBEDDING, head)
             if table is not head and not np.array_equal(table.read(), head.read()):
-                raise UsageError(
-                    f"{self.name} ties lm_head to the embedding, yet stores different weights for "
-                    f"it. If it is a T5 1.1 model, set scale_decoder_outputs to false in its "
-                    f"{CONFIG}."
-                )
+                entries[LOGITS] = head  # Transformers 5 then leaves the two apart.
         shares_unscaled = self.config.get("tie_word_embeddings") and not _is_tied(self.config)
         if shares_unscaled and EMBEDDING in entries and LOGITS not in entries:
             # Transformers 5 ties a T5 1.1 that it makes from a config. Mesh-TF has no such form.

@@ -7,7 +7,7 @@ from typing import Any
 
 from meshrun import storage
 from meshrun.data import tokenizer_json
-from meshrun.data.token_ids import SPECIAL_TOKENS, sentinel
+from meshrun.data.token_ids import SENTINEL, SPECIAL_TOKENS, check_extra_ids, check_id, sentinel
 from meshrun.data.vocabulary import (
     BYTE_IDS,
     Bytes,
@@ -21,10 +21,12 @@ from meshrun.job import AddedToken, Blob, VocabularySpec
 
 SENTENCEPIECE, TOKENIZER = "spiece.model", "tokenizer.json"
 _CONFIG, _ADDED, _SPECIAL = "tokenizer_config.json", "added_tokens.json", "special_tokens_map.json"
-FILES = (SENTENCEPIECE, TOKENIZER, _CONFIG, _ADDED)
+FILES = (SENTENCEPIECE, TOKENIZER, _CONFIG, _ADDED, _SPECIAL)
 _ROLES = dict(zip(("pad_token", "eos_token", "unk_token"), SPECIAL_TOKENS, strict=True))
 _BYT5 = "ByT5Tokenizer"
 _BYT5_EXTRA_IDS = 125
+# With these values, Transformers splits text otherwise than the tokenizer's own file says.
+_UNSUPPORTED = {"split_special_tokens": True, "add_prefix_space": False}
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -35,24 +37,38 @@ def is_in(folder: str) -> bool:
 
 def read(folder: str, pieces: Vocabulary | None) -> Vocabulary | None:
     """`pieces` is the folder's spiece.model, which stands unless the other files add to it."""
-    config = _json(folder, _CONFIG)
+    config = _json(folder, _SPECIAL) | _json(folder, _CONFIG)
     fix = "Save it again with Transformers, or name another with --vocabulary."
     with blame_input(f"Cannot read the tokenizer of {folder}", fix):
+        added = _added_tokens(folder, config)
         if _BYT5 in (
             config.get("tokenizer_class"),
             _json(folder, "config.json").get("tokenizer_class"),
         ):
-            return _byt5(config, _added_tokens(folder, config))
+            return _byt5(config, added)
         if described := _json(folder, TOKENIZER):
-            return _from_description(described, config, pieces)
-        if not isinstance(pieces, SentencePieces):
+            _check_settings(config, described)
+            names = tokenizer_json.names_by_id(described)
+        elif isinstance(pieces, SentencePieces):
+            _check_settings(config, {})
+            names = [*pieces.pieces, *map(sentinel, reversed(range(pieces.extra_ids)))]
+        else:
             return None
-        added = _added_tokens(folder, config)
-        names = [*pieces.pieces, *map(sentinel, reversed(range(pieces.extra_ids)))]
-        if all(token["content"] in names[token["id"] : token["id"] + 1] for token in added):
-            return pieces
-        described = tokenizer_json.from_sentencepiece(pieces.model_file, pieces.extra_ids)
-        return _from_description(tokenizer_json.with_entries(described, added), config, pieces)
+        further = _further_tokens(names, added, config)
+        if not described:
+            assert isinstance(pieces, SentencePieces)
+            if not further:
+                _check_roles(config, pieces)
+                return pieces
+            described = tokenizer_json.from_sentencepiece(pieces.model_file, pieces.extra_ids)
+            # The slow tokenizer finds them in the text as it is. Normalized, a line break would
+            # be a space, and would match every space.
+            further = [token | {"normalized": False} for token in added + further]
+        if further:
+            described = tokenizer_json.with_entries(described, further)
+        vocabulary = _from_description(described, pieces)
+        _check_roles(config, vocabulary)
+        return vocabulary
 
 
 def extra_ids(folder: str, default: int | None) -> int | None:
@@ -89,17 +105,41 @@ def _json(folder: str, name: str) -> dict[str, Any]:
     return storage.read_json(path) if storage.is_file(path) else {}
 
 
-def _from_description(
-    described: dict[str, Any], config: Mapping[str, Any], pieces: Vocabulary | None
-) -> Vocabulary:
+def _check_settings(config: Mapping[str, Any], described: Mapping[str, Any]) -> None:
+    """A class of T5's applies its config over its files. The general class follows the file."""
+    follows_file = described and "T5" not in str(config.get("tokenizer_class", "T5"))
+    for name, value in _UNSUPPORTED.items():
+        if config.get(name) is value and not (follows_file and name == "add_prefix_space"):
+            raise ValueError(f"its {_CONFIG} sets {name} to {value}, which meshrun cannot follow")
+
+
+def _check_roles(config: Mapping[str, Any], vocabulary: Vocabulary) -> None:
+    """Pad and EOS must be ids 0 and 1. A SentencePiece model may have its own names for them."""
+    names = (_content(config.get(role) or _ROLES[role]) for role in ("pad_token", "eos_token"))
+    ids = list(map(vocabulary.id_of, names))
+    if not (None in ids and isinstance(vocabulary, SentencePieces)):
+        check_special_ids(*ids)
+
+
+def _further_tokens(
+    names: list[str], added: list[dict[str, Any]], config: Mapping[str, Any]
+) -> list[dict[str, Any]]:
+    """Returns the tokens that the other files add to `names`, in tokenizer.json's form."""
+    further = [t for t in added if t["content"] not in names[t["id"] : t["id"] + 1]]
+    known = {name.removeprefix("▁") for name in names} | {token["content"] for token in added}
+    listed = config.get("additional_special_tokens") or config.get("extra_special_tokens") or ()
+    special = dict.fromkeys(map(_content, listed.values() if isinstance(listed, dict) else listed))
+    unnumbered = [text for text in special if text not in known and not SENTINEL.fullmatch(text)]
+    first = max([len(names), *(token["id"] + 1 for token in further)])
+    flags = dict.fromkeys(_FLAGS, False) | {"special": True}
+    return further + [{"id": n, "content": t, **flags} for n, t in enumerate(unnumbered, first)]
+
+
+def _from_description(described: dict[str, Any], pieces: Vocabulary | None) -> Vocabulary:
     """T5's usual tokenizer becomes a SentencePiece model, which tasks and SavedModels can use."""
     sentinels = tokenizer_json.sentinels_if_usual(described)
     if sentinels is None:
-        vocabulary = from_spec(VocabularySpec(None, 0, Blob(tokenizer_json.as_file(described))))
-        assert isinstance(vocabulary, tokenizer_json.JsonTokenizer)
-        names = [_content(config.get(role) or _ROLES[role]) for role in ("pad_token", "eos_token")]
-        check_special_ids(*map(vocabulary.id_of, names))
-        return vocabulary
+        return from_spec(VocabularySpec(None, 0, Blob(tokenizer_json.as_file(described))))
     names = tokenizer_json.names_by_id(described)
     names = names[: len(names) - sentinels]
     if isinstance(pieces, SentencePieces) and pieces.pieces == names:
@@ -113,6 +153,8 @@ def _added_tokens(folder: str, config: Mapping[str, Any]) -> list[dict[str, Any]
     plain = dict.fromkeys(_FLAGS, False)
     found = {n: {"content": text, "normalized": True} for text, n in _json(folder, _ADDED).items()}
     found |= {int(n): token for n, token in config.get("added_tokens_decoder", {}).items()}
+    for number, token in found.items():
+        check_id(_content(token), number)
     return [{"id": n, **plain, **found[n]} for n in sorted(found)]
 
 
@@ -133,7 +175,9 @@ def _byt5(config: Mapping[str, Any], added: list[dict[str, Any]]) -> Vocabulary:
             )
         tokens[token["id"]] = AddedToken(*(token[k] for k in ("id", "content", "lstrip", "rstrip")))
     present = {token.text for token in tokens.values()}
-    for number in range(config.get("extra_ids", _BYT5_EXTRA_IDS)):
+    count = config.get("extra_ids", _BYT5_EXTRA_IDS)
+    check_extra_ids(count)
+    for number in range(count):
         if sentinel(number) not in present:
             tokens.setdefault(BYTE_IDS + number, AddedToken(BYTE_IDS + number, sentinel(number)))
     return Bytes(0, tuple(tokens[number] for number in sorted(tokens)))

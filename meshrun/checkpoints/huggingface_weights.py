@@ -12,7 +12,7 @@ from meshrun.checkpoints import torch_pickle
 from meshrun.errors import blame_input
 
 SAFETENSORS, PICKLE = "model.safetensors", "pytorch_model.bin"
-_INDEX = ".index.json"
+INDEX = ".index.json"
 
 
 class Tensor(Protocol):
@@ -64,9 +64,9 @@ def tensors_in(path: str, name: str) -> dict[str, Tensor]:
 def _whole_or_indexed(folder: str, name: str, present: list[str]) -> list[str]:
     if name in present:
         return [name]
-    if name + _INDEX not in present:
+    if name + INDEX not in present:
         return []
-    path = os.path.join(folder, name + _INDEX)
+    path = os.path.join(folder, name + INDEX)
     with blame_input(f"{path} does not list the shards", "Download or copy it again."):
         return sorted(set(map(os.path.basename, storage.read_json(path)["weight_map"].values())))
 

@@ -4,14 +4,14 @@ import os
 import re
 
 from meshrun import console, storage
-from meshrun.checkpoints import adapters, huggingface, peft, stores
+from meshrun.checkpoints import adapters, huggingface, huggingface_tokenizer, peft, stores
 from meshrun.checkpoints.adapters import Adapted, AdapterRecord
 from meshrun.checkpoints.directory import ModelDirectory
 from meshrun.checkpoints.hub import download
 from meshrun.checkpoints.weights import Weights
 from meshrun.errors import UsageError, blame_input
 
-_HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+_HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?(@[\w./-]+)?")
 _CHECKPOINT_FILE = re.compile(r"\.(index|meta|orbax/?|data-\d+-of-\d+)$")
 
 
@@ -42,14 +42,21 @@ def with_base(stored: Weights, moved_to: str | None = None) -> Weights:
             ) from error
         if _adapter_record(base):
             raise UsageError(f"{name} holds adapters too. Give a whole model as --lora_base.")
+        if with_weights and isinstance(stored, peft.PeftAdapters):
+            peft.check_head(base, stored.shapes)
         return base
 
     return Adapted(stored, record, open_base)
 
 
 def owner_of_config(weights: Weights | None) -> Weights | None:
-    """PEFT's adapters leave the architecture and the vocabulary to their base."""
-    if isinstance(weights, Adapted) and isinstance(weights.adapters, peft.PeftAdapters):
+    """PEFT's adapters leave the vocabulary to their base, unless they have a tokenizer."""
+    is_pefts = isinstance(weights, Adapted) and isinstance(weights.adapters, peft.PeftAdapters)
+    if (
+        isinstance(weights, Adapted)
+        and is_pefts
+        and not huggingface_tokenizer.is_in(weights.folder)
+    ):
         return weights.open_base(False)
     return weights
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from meshrun import __version__, storage
-from meshrun.checkpoints import locate
+from meshrun.checkpoints import hub, locate
 from meshrun.checkpoints.directory import ModelDirectory
 from meshrun.checkpoints.huggingface import HuggingFaceModel
 from meshrun.checkpoints.weights import Weights
@@ -61,4 +61,4 @@ def _base_model(checkpoint: Weights) -> str | None:
         name = (ModelDirectory(checkpoint.folder).record(checkpoint.step) or {}).get(
             "started_from", ""
         )
-    return name if name and locate.is_hub_name(name) else None
+    return hub.split_revision(name)[0] if name and locate.is_hub_name(name) else None

@@ -3,12 +3,13 @@
 import collections
 import dataclasses
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from meshrun import console
+from meshrun.checkpoints import token_rows
 from meshrun.checkpoints.initializers import initial_value
 from meshrun.checkpoints.orbax_store import OrbaxCheckpoint
 from meshrun.checkpoints.weights import STEP, Weights, is_slot
@@ -37,6 +38,7 @@ class VariableSources:
     wanted: dict[str, Weights] = dataclasses.field(default_factory=dict)
     renamed: int = 0
     grown: set[str] = dataclasses.field(default_factory=set)
+    new_token_ids: Sequence[int] = ()
 
     def take(self, weights: Weights, names: Mapping[str, str]) -> None:
         """Loads each variable in `names` from the stored name it maps to. Later calls win."""
@@ -48,12 +50,16 @@ class VariableSources:
                 self.stored[variable] = Stored(weights, found)
                 self.renamed += found != name
 
-    def grow_tables(self, variables: Mapping[str, Variable], weights: Collection[str]) -> None:
-        """For --add_tokens: lets a stored table have fewer tokens than the model's."""
+    def grow_tables(
+        self, variables: Mapping[str, Variable], weights: Collection[str], new: Sequence[int] = ()
+    ) -> None:
+        """Lets a stored table have fewer tokens than the model's, and starts the `new` afresh."""
+        self.new_token_ids = new
         for name in filter(self.stored.__contains__, weights):
             variable, shape = variables[name], self._shape(name)
-            is_table = self._differs_only_in_vocabulary(name, variable)
-            if is_table and len(shape) == len(variable.shape) and shape < variable.shape:
+            is_short = self._differs_only_in_vocabulary(name, variable) and shape < variable.shape
+            has_new = bool(new) and "vocab" in variable.names and shape == variable.shape
+            if has_new or (is_short and len(shape) == len(variable.shape)):
                 self.grown.add(name)
 
     def check(self, variables: Mapping[str, Variable], weights: Collection[str], fix: str) -> None:
@@ -105,7 +111,7 @@ class VariableSources:
             console.say(f"{len(absent)} optimizer slots were not stored, and start fresh.")
         if self.grown:
             tables = console.listed(sorted(self.grown), 3)
-            console.detail(f"Grown for the added tokens, with the mean of their rows: {tables}.")
+            console.detail(f"Grown for the added tokens: {tables}.")
         if self.renamed:
             console.detail("Layer norms were matched between their 2019 names and today's.")
 
@@ -124,7 +130,7 @@ class VariableSources:
         for name, variable in sorted(variables.items()):
             if name in self.stored:
                 value = self.stored[name].weights.read(self.stored[name].name)
-                yield name, _grown(value, variable.shape) if name in self.grown else value
+                yield name, self._grown(name, value, variable) if name in self.grown else value
             else:
                 assert initializers is not None
                 yield name, initial_value(name, variable, initializers[name], seed)
@@ -166,11 +172,13 @@ class VariableSources:
         pairs = zip(variable.dims, self._shape(name), strict=False)
         return {dim for (dim, size), stored in pairs if size != stored} == {"vocab"}
 
-
-def _grown(table: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """A row at the mean gets the mean logit, so the model's predictions hardly move."""
-    widths = [(0, size - stored) for size, stored in zip(shape, table.shape, strict=True)]
-    return np.pad(np.asarray(table, np.float32), widths, mode="mean")
+    def _grown(self, name: str, value: np.ndarray, variable: Variable) -> np.ndarray:
+        axis, new = variable.names.index("vocab"), list(self.new_token_ids)
+        stored = np.moveaxis(value, axis, 0)
+        table = token_rows.grown(stored, variable.shape[axis])
+        if new:
+            table[new] = token_rows.first_values(name, stored, new)
+        return np.moveaxis(table, 0, axis)
 
 
 def from_one(weights: Weights, variables: Iterable[str]) -> VariableSources:

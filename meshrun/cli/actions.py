@@ -60,7 +60,7 @@ def original(flags: Flags, command: Command) -> None:
     from meshrun.launch.original import dispatch
 
     model_api.report_unread(flags)
-    request = shorthand.training_request(flags, command)
+    request = dataclasses.replace(shorthand.training_request(flags, command), is_original=True)
     if flags.use_model_api:
         _with_tensorflow("meshrun.mtf_model")
         model_api.run(flags, request)

@@ -27,6 +27,7 @@ class Request:
     lengths: tuple[int | None, int | None] = (None, None)  # Of inputs and targets, from flags.
     tpu_job_name: str | None = None
     command: Sequence[str] = ()  # Empty for a call from Python.
+    is_original: bool = False  # From one of the original's entry points, which keep its results.
 
     @property
     def trains(self) -> bool:

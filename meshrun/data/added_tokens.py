@@ -1,10 +1,11 @@
-"""--add_tokens: a vocabulary with more tokens, after all that it has."""
+"""Makes a vocabulary with more tokens, after all that it has."""
 
 import json
 import re
 from collections.abc import Sequence
 
-from meshrun.data import tokenizer_json
+from meshrun.data import tokenizer_json, verbatim
+from meshrun.data.round_trip import SPACES
 from meshrun.data.vocabulary import Bytes, Vocabulary, from_spec
 from meshrun.errors import UsageError
 from meshrun.job import AddedToken, Blob, VocabularySpec
@@ -38,15 +39,38 @@ def extended(vocabulary: Vocabulary, tokens: Sequence[str]) -> Vocabulary:
     spec, new = vocabulary.spec, lacking(vocabulary, tokens)
     if not (spec and new):
         return vocabulary
+    if spec.tokenizer or spec.sentencepiece:
+        return _with_tokens(spec, new, keeps_spaces=False)
+    added = (AddedToken(number, text) for number, text in enumerate(new, vocabulary.size))
+    return Bytes(spec.extra_ids, (*spec.added, *added))
+
+
+def can_be_completed(vocabulary: Vocabulary) -> bool:
+    spec = vocabulary.spec
+    if spec and spec.tokenizer:
+        return verbatim.is_possible(json.loads(spec.tokenizer.content))
+    return bool(spec and spec.sentencepiece) and tokenizer_json.can_describe(_model_file(spec))
+
+
+def completed(vocabulary: Vocabulary, lost: Sequence[str]) -> Vocabulary:
+    """Returns a vocabulary that keeps what `round_trip` found lost. Runs of spaces need no id."""
+    assert vocabulary.spec is not None
+    new = lacking(vocabulary, [part for part in lost if part != SPACES])
+    return _with_tokens(vocabulary.spec, new, keeps_spaces=SPACES in lost)
+
+
+def _with_tokens(spec: VocabularySpec, tokens: Sequence[str], keeps_spaces: bool) -> Vocabulary:
     if spec.tokenizer:
         described = json.loads(spec.tokenizer.content)
-    elif spec.sentencepiece:
-        described = tokenizer_json.from_sentencepiece(spec.sentencepiece.content, spec.extra_ids)
     else:
-        added = (AddedToken(number, text) for number, text in enumerate(new, vocabulary.size))
-        return Bytes(spec.extra_ids, (*spec.added, *added))
-    content = tokenizer_json.as_file(tokenizer_json.with_tokens(described, new))
+        described = tokenizer_json.from_sentencepiece(_model_file(spec), spec.extra_ids)
+    content = tokenizer_json.as_file(tokenizer_json.with_tokens(described, tokens, keeps_spaces))
     return from_spec(VocabularySpec(None, 0, Blob(content)))
+
+
+def _model_file(spec: VocabularySpec | None) -> bytes:
+    assert spec is not None and spec.sentencepiece is not None
+    return spec.sentencepiece.content
 
 
 def extends(longer: Vocabulary, shorter: Vocabulary) -> bool:
@@ -55,7 +79,7 @@ def extends(longer: Vocabulary, shorter: Vocabulary) -> bool:
     if not (is_same_kind and longer.spec and shorter.spec and has_added_tokens(longer)):
         return False
     start = longer.pieces[: len(shorter.pieces)]
-    return start == shorter.pieces and len(longer.pieces) > len(start)
+    return start == shorter.pieces and longer.identity != shorter.identity
 
 
 def has_added_tokens(vocabulary: Vocabulary) -> bool:

@@ -10,7 +10,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from meshrun import console
-from meshrun.data import dataset_folders, input_files, plausibility, round_trip, statistics
+from meshrun.data import (
+    coverage,
+    dataset_folders,
+    input_files,
+    plausibility,
+    round_trip,
+    statistics,
+)
 from meshrun.data.pairs import ExampleReader
 from meshrun.data.read_options import ReadOptions
 from meshrun.errors import UsageError
@@ -103,7 +110,7 @@ class _Tally:
         self._is_text = kind == "text"
         self._words = list(vocabularies or ())[: 2 if kind == "pairs" else 1]
         self._histograms = [collections.Counter[int]() for _ in self._words]
-        self._losses = list(map(round_trip.Losses, self._words))
+        self._census = round_trip.Census(dict(zip(_FEATURES, self._words, strict=False)), _FEATURES)
 
     def add(self, chunk: list[Example]) -> None:
         self.count += len(chunk)
@@ -113,11 +120,11 @@ class _Tally:
             texts = [example[side] for example in chunk]
             ids = words.encode(texts)
             self._histograms[side].update(map(len, ids))
-            self._losses[side].add(texts, ids)
+            self._census.add(side, texts, ids)
 
     def report(self, lengths: Mapping[str, int], is_training: bool) -> dict[str, Any]:
         features, suggested = {}, {}
-        for name, counts, losses in zip(_FEATURES, self._histograms, self._losses, strict=False):
+        for name, counts in zip(_FEATURES, self._histograms, strict=False):
             histogram = sorted(counts.items())
             suggested[name] = statistics.length_for(histogram, 99)
             limit = lengths.get(name, suggested[name])
@@ -125,13 +132,8 @@ class _Tally:
             console.say(statistics.lengths_in_words(name, features[name]))
             if not self._is_text:  # Text is cut into pieces, and nothing is lost.
                 statistics.warn_of_truncation(name, features[name])
-            features[name]["lost"] = losses.summary["lost"]
-        for name, feature in features.items():
-            if feature["lost"]:
-                console.warn(
-                    f"The vocabulary lacks, of the {name}: {round_trip.named(feature['lost'])}. "
-                    "--add_tokens adds one."
-                )
+            features[name]["lost"] = self._census.lost_by(name)
+        coverage.forecast(self._census, is_training)
         repeats = self.count - len(np.unique(self._examples))
         conflicts = self.count - len(np.unique(self.inputs)) - repeats
         console.say(

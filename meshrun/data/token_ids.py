@@ -4,9 +4,28 @@ import itertools
 import re
 from collections.abc import Callable, Sequence
 
+from meshrun.errors import UsageError
+
 PAD, EOS = 0, 1
+MOST_IDS, MOST_EXTRA_IDS = 2**21, 10_000
 SPECIAL_TOKENS = ("<pad>", "</s>", "<unk>")  # In the order of their ids.
 SENTINEL = re.compile(r"<extra_id_\d+>")
+
+
+def check_id(token: str, number: int) -> None:
+    if not 0 <= number < MOST_IDS:
+        raise UsageError(
+            f"The tokenizer gives {token!r} the id {number:,}, and ids must be from 0 to "
+            f"{MOST_IDS - 1:,}. Correct its files, or name another with --vocabulary."
+        )
+
+
+def check_extra_ids(count: int) -> None:
+    if not 0 <= count <= MOST_EXTRA_IDS:
+        raise UsageError(
+            f"The vocabulary has {count:,} extra_ids, and they must be from 0 to "
+            f"{MOST_EXTRA_IDS:,}. Correct that, or name another with --vocabulary."
+        )
 
 
 def sentinel(number: int) -> str:

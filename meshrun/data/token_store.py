@@ -226,7 +226,7 @@ class _Writer:
         self._histograms = [collections.Counter[int]() for _ in vocabularies]
         self._unknown = 0
         self._first: list[str] = []
-        self._losses = round_trip.Losses(vocabularies[-1])
+        self._losses = round_trip.Census.for_training(vocabularies)
         self._held_out_index: list[tuple[int, int, int]] = []
         self._tickets = 0
         self.examples = 0
@@ -259,13 +259,12 @@ class _Writer:
         self.examples += len(chunk)
         columns = []
         for feature, words in enumerate(self._vocabularies):
-            ids = words.encode([example[feature] for example in chunk])
+            texts = [example[feature] for example in chunk]
+            ids = words.encode(texts)
+            self._losses.add(feature, texts, ids)
             self._histograms[feature].update(map(len, ids))
             self._unknown += sum(row.count(words.unk_id) for row in ids)
             columns.append(ids)
-        # A user's own kind of vocabulary, which has no spec, need not be able to decode.
-        if len(columns) == 2 and self._vocabularies[1].spec:
-            self._losses.add([example[1] for example in chunk], columns[1])
         encoded = list(zip(*columns, strict=True))
         for start in range(0, len(encoded), BLOCK_EXAMPLES):
             block = Examples.of(encoded[start : start + BLOCK_EXAMPLES])

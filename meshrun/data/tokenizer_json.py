@@ -10,21 +10,24 @@ from typing import Any
 
 from sentencepiece import sentencepiece_model_pb2
 
+from meshrun.data import verbatim
 from meshrun.data.token_ids import (
     EOS,
     PAD,
     SENTINEL,
     SPECIAL_TOKENS,
     before_eos,
+    check_id,
     sentinel,
     sentinel_ids,
 )
+from meshrun.data.verbatim import steps_of
 from meshrun.errors import UsageError
 from meshrun.job import Blob, VocabularySpec
 
 Description = dict[str, Any]  # The parsed file.
 _Model = sentencepiece_model_pb2.ModelProto
-_SPACE = "▁"
+_SPACE = verbatim.SPACE
 _METASPACE = {"type": "Metaspace", "replacement": _SPACE, "prepend_scheme": "always", "split": True}
 _UNKNOWN = 2
 _SENTINEL_AFTER_TEXT = re.compile(rf"(?<=\S)(?={SENTINEL.pattern})")
@@ -40,6 +43,7 @@ class JsonTokenizer:
 
         self.spec: VocabularySpec | None = VocabularySpec(None, 0, Blob(content))
         self.identity = hashlib.sha256(content).hexdigest()
+        unknown = special_names(json.loads(content))["unk_token"]  # It checks the ids, too.
         self._tokenizer = tokenizers.Tokenizer.from_str(content.decode())
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
@@ -48,7 +52,7 @@ class JsonTokenizer:
         self.pieces = [by_id.get(number, "") for number in range(self.size)]
         # mT5 has its sentinels among its pieces, each with its space.
         self.sentinels = sentinel_ids(lambda name: self.id_of(name) or self.id_of(_SPACE + name))
-        self.unk_id: int = self.id_of(special_names(json.loads(content))["unk_token"]) or -1
+        self.unk_id: int = self.id_of(unknown) or -1
         self._frame = self._tokenizer.encode("").ids
 
     def id_of(self, token: str) -> int | None:
@@ -81,6 +85,8 @@ def names_by_id(described: Description) -> list[str]:
     is_unigram = isinstance(vocab, list)
     names = dict(enumerate(p[0] for p in vocab)) if is_unigram else {n: t for t, n in vocab.items()}
     names |= {token["id"]: token["content"] for token in described.get("added_tokens", ())}
+    for number in (min(names), max(names)):
+        check_id(names[number], number)
     return [names.get(number, "") for number in range(max(names) + 1)]
 
 
@@ -136,7 +142,7 @@ def from_sentencepiece(model_file: bytes, extra_ids: int) -> Description:
     }
 
 
-def to_sentencepiece(described: Description, count: int) -> bytes:
+def to_sentencepiece(described: Description, count: int, keeps_spaces: bool = False) -> bytes:
     """A model of the first `count` pieces. `is_like_sentencepiece` says whether it is faithful."""
     model = _Model()
     kinds = model.SentencePiece
@@ -145,29 +151,31 @@ def to_sentencepiece(described: Description, count: int) -> bytes:
         if SENTINEL.fullmatch(piece.removeprefix(_SPACE)):
             piece, kind = _SPACE + piece.removeprefix(_SPACE), kinds.USER_DEFINED  # As in seqio.
         model.pieces.add(piece=piece, score=score, type=kind or kinds.NORMAL)
+    if keeps_spaces:
+        model.normalizer_spec.remove_extra_whitespaces = False
     trainer = model.trainer_spec
     trainer.pad_id, trainer.eos_id, trainer.unk_id, trainer.bos_id = PAD, EOS, _UNKNOWN, -1
-    for step in _steps(described["normalizer"], "normalizers"):
+    for step in steps_of(described["normalizer"], "normalizers"):
         if step["type"] == "Precompiled":
             rules = base64.b64decode(step["precompiled_charsmap"])
             model.normalizer_spec.precompiled_charsmap = rules
     return bytes(model.SerializeToString())
 
 
-def is_like_sentencepiece(described: Description) -> bool:
+def is_like_sentencepiece(described: Description, may_lack_rules: bool = False) -> bool:
     """Whether it has T5's steps, and cuts nothing but the special tokens out of a text."""
     model = described["model"]
     if not isinstance(model["vocab"], list) or model.get("byte_fallback"):
         return False
     normalizers = [
         step["type"]
-        for step in _steps(described.get("normalizer"), "normalizers")
-        if step["type"] != "Strip" and step.get("pattern") != {"Regex": " {2,}"}
+        for step in steps_of(described.get("normalizer"), "normalizers")
+        if not verbatim.only_tidies_spaces(step)
     ]
-    *splits, last = _steps(described.get("pre_tokenizer"), "pretokenizers") or [{"type": None}]
+    *splits, last = steps_of(described.get("pre_tokenizer"), "pretokenizers") or [{"type": None}]
     names = names_by_id(described)
     return (
-        normalizers == ["Precompiled"]
+        (normalizers == ["Precompiled"] or (may_lack_rules and not normalizers))
         and splits in ([], [{"type": "WhitespaceSplit"}])
         and last["type"] == "Metaspace"
         and last.get("add_prefix_space", True)
@@ -198,49 +206,38 @@ def with_entries(described: Description, entries: Sequence[dict[str, Any]]) -> D
     return described | {"added_tokens": [by_id[number] for number in sorted(by_id)]}
 
 
-def with_tokens(described: Description, tokens: Sequence[str]) -> Description:
+def with_tokens(
+    described: Description, tokens: Sequence[str], keeps_spaces: bool = False
+) -> Description:
     """Gives them the next ids, in such a way that decoding gives a text back as it was.
 
     Transformers' `add_tokens` cuts a text at each token, and what follows gains a space. So a token
-    becomes one more piece instead, unless it has white space or the normalizer would change it.
+    becomes one more piece instead. Only a longer token that has white space, or that the normalizer
+    would change, is still cut out.
     """
     import tokenizers
 
     normalizer = tokenizers.Tokenizer.from_str(as_file(described).decode()).normalizer
     described = copy.deepcopy(described)
     names, vocab = names_by_id(described), described["model"]["vocab"]
-    has_pieces = isinstance(vocab, list) and _marks_spaces(described)
+    has_pieces = verbatim.is_possible(described)
     if has_pieces:  # A piece's id is its place. The earlier added tokens are cut out before this.
         least = min(score for _, score in vocab)
         vocab += [[name, least] for name in names[len(vocab) :]]
+    kept = []
     for number, token in enumerate(tokens, len(names)):
         is_normal = normalizer is None or normalizer.normalize_str(token) == token
         if has_pieces:
             vocab.append([token, 0.0])
-        if not (has_pieces and is_normal) or re.search(r"\s", token):
+        if has_pieces and is_normal and not re.search(r"\s", token):
+            continue
+        if has_pieces and len(token) == 1:
+            kept.append(token)
+        else:
             described.setdefault("added_tokens", []).append(_entry(number, token, special=False))
     if has_pieces and any(token[-1].isspace() for token in tokens):
-        described["decoder"] = _decoder_for_line_breaks()
-    return described
-
-
-def _marks_spaces(described: Description) -> bool:
-    steps = _steps(described.get("pre_tokenizer"), "pretokenizers")
-    return any(step["type"] == "Metaspace" for step in steps)
-
-
-def _decoder_for_line_breaks() -> dict[str, Any]:
-    """Metaspace's decoder, but the first word after a line break gets no space before it."""
-    steps = [
-        {"type": "Fuse"},
-        {"type": "Replace", "pattern": {"Regex": rf"(\A|(?<=\s)){_SPACE}"}, "content": ""},
-        {"type": "Replace", "pattern": {"String": _SPACE}, "content": " "},
-    ]
-    return {"type": "Sequence", "decoders": steps}
-
-
-def _steps(part: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
-    return list(part.get(key, [part])) if part else []
+        described["decoder"] = verbatim.decoder()
+    return verbatim.keeping(described, kept) if kept or keeps_spaces else described
 
 
 def _entry(number: int, content: str, special: bool) -> dict[str, Any]:

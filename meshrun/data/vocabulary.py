@@ -17,6 +17,8 @@ from meshrun.data.token_ids import (
     SENTINEL,
     SPECIAL_TOKENS,
     before_eos,
+    check_extra_ids,
+    check_id,
     sentinel,
     sentinel_ids,
 )
@@ -49,6 +51,7 @@ class Vocabulary(Protocol):
 
 class SentencePieces:
     def __init__(self, model_file: bytes, extra_ids: int) -> None:
+        check_extra_ids(extra_ids)
         self.spec: VocabularySpec | None = VocabularySpec(Blob(model_file), extra_ids)
         self.model_file = model_file
         model = sentencepiece_model_pb2.ModelProto.FromString(model_file)
@@ -88,6 +91,9 @@ class SentencePieces:
 
 class Bytes:
     def __init__(self, extra_ids: int = 0, added: tuple[AddedToken, ...] = ()) -> None:
+        check_extra_ids(extra_ids)
+        for token in added:
+            check_id(token.text, token.id)
         self.spec: VocabularySpec | None = VocabularySpec(None, extra_ids, added=added)
         self.size = max([BYTE_IDS + extra_ids, *(token.id + 1 for token in added)])
         self.extra_ids = extra_ids

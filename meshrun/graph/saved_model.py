@@ -7,16 +7,41 @@ import numpy as np
 import tensorflow_text
 
 from meshrun.compat import mtf_utils, seqio, tf
+from meshrun.data.verbatim import BREAKS
 from meshrun.graph.functional_mesh import run_computation
+from meshrun.graph.seqio_vocabulary import Served
 from meshrun.graph.summary import GraphSummary
+
+
+class _Verbatim:
+    """The steps of `data/verbatim.py` in TensorFlow's ops, before and after SentencePiece."""
+
+    def __init__(self, stand_ins: Mapping[str, str]) -> None:
+        self._stand_ins = stand_ins
+        self._breaks = "".join(stand_ins[one] for one in BREAKS if one in stand_ins)
+
+    def hide(self, texts: Any) -> Any:
+        for character, stand_in in self._stand_ins.items():
+            texts = tf.strings.regex_replace(texts, rf"\x{{{ord(character):x}}}", stand_in)
+        if self._breaks:
+            texts = tf.strings.regex_replace(texts, f"([{self._breaks}]+)", r"\1 ")
+        return tf.strings.regex_replace(texts, r"^[\s\pZ]+|[\s\pZ]+$", "")
+
+    def restore(self, texts: Any) -> Any:
+        if self._breaks:
+            texts = tf.strings.regex_replace(texts, f"([{self._breaks}]) ", r"\1")
+        for character, stand_in in self._stand_ins.items():
+            texts = tf.strings.regex_replace(texts, stand_in, character.replace("\\", "\\\\"))
+        return texts
 
 
 class _Tokenizer(tf.Module):
     """Holds a SentencePiece model as a resource, which a SavedModel must own."""
 
-    def __init__(self, vocabulary: Any) -> None:
+    def __init__(self, served: Served) -> None:
         super().__init__()
-        self._vocabulary = vocabulary
+        self._vocabulary = vocabulary = served.vocabulary
+        self._verbatim = None if served.stand_ins is None else _Verbatim(served.stand_ins)
         is_sentencepiece = isinstance(vocabulary, seqio.SentencePieceVocabulary)
         self.pieces = (
             tensorflow_text.SentencepieceTokenizer(vocabulary.sp_model)
@@ -25,7 +50,7 @@ class _Tokenizer(tf.Module):
         )
 
     def encode(self, texts: Any, length: int, add_eos: bool) -> Any:
-        texts = tf.strings.strip(texts)
+        texts = self._verbatim.hide(texts) if self._verbatim else tf.strings.strip(texts)
         if self.pieces:
             ids = self.pieces.tokenize(texts)
         else:
@@ -42,14 +67,15 @@ class _Tokenizer(tf.Module):
         if not self.pieces:
             return tf.map_fn(self._vocabulary.decode_tf, ids, fn_output_signature=tf.string)
         known = tf.where(ids < self._vocabulary.vocab_size, ids, self._vocabulary.unk_id)
-        return self.pieces.detokenize(known)
+        texts = self.pieces.detokenize(known)
+        return self._verbatim.restore(texts) if self._verbatim else texts
 
 
 def save(
     path: str,
     summary: GraphSummary,
     weights: Mapping[str, np.ndarray],
-    vocabularies: Mapping[str, Any],
+    vocabularies: Mapping[str, Served],
     add_eos: bool,
 ) -> None:
     """The signature takes any number of texts, and runs the graph on one batch at a time."""

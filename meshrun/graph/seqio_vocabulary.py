@@ -5,10 +5,10 @@ import json
 import tempfile
 import uuid
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from meshrun.compat import seqio, tf
-from meshrun.data import added_tokens, tokenizer_json, vocabulary
+from meshrun.data import added_tokens, tokenizer_json, verbatim, vocabulary
 from meshrun.data.vocabulary import Bytes, Vocabularies, Vocabulary
 from meshrun.errors import UsageError, blame_input
 from meshrun.job import Blob, VocabularySpec
@@ -63,13 +63,34 @@ def from_seqio(original: Any) -> Vocabulary:
             return vocabulary.from_spec(VocabularySpec(Blob(file.read()), original.extra_ids))
 
 
+class Served(NamedTuple):
+    """A vocabulary as a SavedModel applies it."""
+
+    vocabulary: Any  # seqio's.
+    # If it keeps text verbatim: the characters whose pieces are stand-ins, each with its own.
+    stand_ins: dict[str, str] | None = None
+
+
+def for_serving(ours: Vocabulary) -> Served:
+    if not (ours.spec and ours.spec.tokenizer):
+        return Served(to_seqio(ours))
+    described, kept = verbatim.taken_apart(json.loads(ours.spec.tokenizer.content))
+    if kept is None or not tokenizer_json.is_like_sentencepiece(described, may_lack_rules=True):
+        return Served(to_seqio(ours))
+    stand_ins = verbatim.stand_ins(kept)
+    for entry in described["model"]["vocab"]:
+        entry[0] = stand_ins.get(entry[0], entry[0])
+    model_file = Blob(tokenizer_json.to_sentencepiece(described, ours.size, keeps_spaces=True))
+    return Served(seqio.SentencePieceVocabulary(_as_file(model_file).name, 0), stand_ins)
+
+
 def to_seqio(ours: Vocabulary) -> Any:
     if isinstance(ours, _Wrapped):
         return ours.original
     assert ours.spec is not None
     if ours.spec.tokenizer:
         described = json.loads(ours.spec.tokenizer.content)
-        if tokenizer_json.is_like_sentencepiece(described):
+        if tokenizer_json.is_like_sentencepiece(described, may_lack_rules=True):
             model_file = Blob(tokenizer_json.to_sentencepiece(described, ours.size))
             return seqio.SentencePieceVocabulary(_as_file(model_file).name, 0)
     if added_tokens.has_added_tokens(ours):

@@ -53,7 +53,7 @@ class TrainingGraphs:
             has_teacher = self.model.model_type == "bi_student_teacher"
             with (
                 rewrites.applied(mesh.graph, self.forms, loss_alone_reads_logits=not has_teacher),
-                lora.applied(self.settings, self._is_frozen),
+                lora.applied(self.settings, self._is_frozen, self.model.new_token_ids),
             ):
                 _, loss = self.model.logits_and_loss(features, "train", microbatches)
             trained = self._trained(self._not_frozen(mesh.graph.trainable_variables))

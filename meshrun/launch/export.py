@@ -6,6 +6,7 @@ import os
 import tempfile
 import time
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from meshrun import console, saved_config, storage
 from meshrun.checkpoints import (
     huggingface,
     huggingface_export,
+    huggingface_tokenizer,
     model_card,
     peft,
     restore,
@@ -25,16 +27,17 @@ from meshrun.config import gin_files
 from meshrun.config.origin import CHOSEN
 from meshrun.config.request import Request
 from meshrun.config.statements import Assignment, Macro
+from meshrun.data import added_tokens
 from meshrun.devices import specs
 from meshrun.errors import UsageError
 from meshrun.graph import inference, saved_model
 from meshrun.graph.model import Model
-from meshrun.graph.seqio_vocabulary import to_seqio
+from meshrun.graph.seqio_vocabulary import for_serving
 from meshrun.graph.summary import GraphSummary, summarize_graph
 from meshrun.infer import program_kinds, trained_model
 from meshrun.infer.trained_model import Checkpoint
 from meshrun.launch import ordinary
-from meshrun.prepare import inference_job
+from meshrun.prepare import inference_job, vocabulary_choice
 from meshrun.prepare.configure import Config, configure
 from meshrun.prepare.inference_job import Draft
 from meshrun.prepare.situation import Situation
@@ -114,8 +117,11 @@ def _write_adapters(drafted: Draft, checkpoint: Checkpoint, folder: str) -> None
             f"{checkpoint.weights.name} is a whole model, with no LoRA adapters. "
             "Export it with --format=huggingface."
         )
-    _huggingface_config(drafted, _logits(Model.of(drafted.model)))  # It must be a T5.
+    described = _huggingface_config(drafted, _logits(Model.of(drafted.model)))  # It must be a T5.
     peft.write(folder, checkpoint.weights)
+    words = drafted.vocabularies.targets
+    if words.spec and added_tokens.has_added_tokens(words):
+        huggingface_tokenizer.write(folder, words.spec, described["vocab_size"])
 
 
 def _write_bundle(drafted: Draft, checkpoint: Checkpoint, folder: str) -> None:
@@ -130,7 +136,8 @@ def _write_bundle(drafted: Draft, checkpoint: Checkpoint, folder: str) -> None:
     # The original takes bfloat16 for the stored type unless it is told.
     dtype = next(array.dtype.name for array in arrays.values())
     text = ModelDirectory(stored.folder).config_text()
-    text = text or drafted.config.as_text({"get_variable_dtype.master_dtype": dtype})
+    table = vocabulary_choice.table_bindings(drafted.config, drafted.vocabularies)
+    text = text or drafted.config.as_text({"get_variable_dtype.master_dtype": dtype, **table})
     if isinstance(stored, Adapted):
         merged = {"meshrun/lora_rank": 0, "get_variable_dtype.master_dtype": dtype}
         text = saved_config.with_values(text, merged)
@@ -151,7 +158,7 @@ def _write_saved_model(drafted: Draft, checkpoint: Checkpoint, folder: str, scor
         inference.of_kind(kind, Model.of(model), _rows(config), spec.lengths, predict_fn)
     )
     weights = _weights(checkpoint, graph)
-    vocabularies = {name: to_seqio(one) for name, one in drafted.vocabularies._asdict().items()}
+    vocabularies = {name: for_serving(one) for name, one in drafted.vocabularies._asdict().items()}
     with storage.writing(folder), tempfile.TemporaryDirectory() as staging:
         local = folder if storage.is_local(folder) else staging  # TensorFlow has no s3://.
         saved_model.save(local, graph, weights, vocabularies, model.model_type != "lm")
@@ -170,7 +177,7 @@ def _logits(model: Model) -> GraphSummary:
     return summarize_graph(inference.logits(model, 1, lengths))
 
 
-def _huggingface_config(drafted: Draft, graph: GraphSummary) -> dict[str, object]:
+def _huggingface_config(drafted: Draft, graph: GraphSummary) -> dict[str, Any]:
     """Many gin settings change a model and not its variables, so the graphs must be equal."""
     peek = drafted.config.bindings.peek
     epsilon = peek("encoder/sublayer_rms_norm.epsilon") or peek("sublayer_rms_norm.epsilon") or 1e-6

@@ -74,7 +74,7 @@ def check_same_model(job: Job, directory: ModelDirectory) -> None:
 
 
 def check_directory(run: "TrainRun") -> None:
-    from meshrun.data import row_shapes
+    from meshrun.data import coverage, row_shapes
     from meshrun.data.file_data import FileData
     from meshrun.training.train_run import end_of_epochs
 
@@ -95,6 +95,10 @@ def check_directory(run: "TrainRun") -> None:
                 f"The run in {run.directory.path} began at step {first:,}, and the job counts "
                 f"from {training.first_step:,}. Use a new --model_dir. To go on there: {mend}"
             )
+    if training.needs_full_vocabulary and not resumed and isinstance(run.data, FileData):
+        coverage.Gaps.on_all_hosts(store.summary for store in run.data.stores).require_none(
+            "The job was prepared for other data. Prepare it again with this --train_file."
+        )
     if shaped := job.settings.shaped_lengths:
         assert training.files and isinstance(run.data, FileData)
         longest = row_shapes.longest_of(run.data.histograms, training.lengths)

@@ -17,7 +17,7 @@ from meshrun.config.request import Request
 from meshrun.config.run_config import RunConfig
 from meshrun.config.statements import Assignment, Import
 from meshrun.errors import UsageError
-from meshrun.prepare import inheritance, recipe
+from meshrun.prepare import inheritance, recipe, size_limits
 from meshrun.setting_kinds import Kind
 from meshrun.settings import Settings
 
@@ -76,8 +76,9 @@ def configure(request: Request, scope: contextlib.ExitStack) -> Config:
     bindings = Bindings(request.skip_unknown)
     with compat.tfds_may_use_gcs(False):  # A module may register tasks as it is imported.
         _apply(bindings, gathered.statements, request)
+    size_limits.check(bindings)
     if request.trains:
-        recipe.settle(bindings)
+        recipe.settle(bindings, request)
     values = RunConfig(bindings)
     _settle_search(values)
     bindings.freeze()

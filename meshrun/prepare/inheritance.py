@@ -161,7 +161,7 @@ def _pretrained(request: Request, lora_base: Any) -> Weights | None:
     has_config = not request.needs_weights and storage.is_file(os.path.join(name, OPERATIVE_CONFIG))
     if has_config and not stores.steps_in(name):
         return None
-    return locate.open_weights(name, with_weights=False, base=lora_base and str(lora_base))
+    return locate.open_weights(name, request.needs_weights, base=lora_base and str(lora_base))
 
 
 def _saved(files: gin_files.GinFiles, folder: str | None) -> Statements:
@@ -175,12 +175,12 @@ def _of_pretrained(
     if isinstance(weights, Adapted) and isinstance(weights.adapters, peft.PeftAdapters):
         origin = Origin(Source.SAVED, f"{weights.name}'s {peft.CONFIG}")
         lora = weights.adapters.settings.items()
-        of_base = _of_pretrained(request, files, weights.open_base(False))
+        of_base = _of_pretrained(request, files, weights.open_base(request.needs_weights))
         return [*of_base, *(Assignment(settings.PREFIX + n, value, origin) for n, value in lora)]
     if isinstance(weights, HuggingFaceModel):
         origin = Origin(Source.SAVED, f"{weights.name}'s {huggingface.CONFIG}")
         with blame_input(f"{weights.name} lacks a setting in its {huggingface.CONFIG}"):
-            bindings = huggingface.bindings_for(weights.config, Macro)
+            bindings = weights.bindings(Macro)
         return [Assignment(name, value, origin) for name, value in bindings.items()]
     folder = weights.folder if weights else request.pretrained
     saved = _saved(files, folder)

@@ -5,16 +5,20 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from meshrun import console, settings
+from meshrun import console, observations, settings
+from meshrun.checkpoints import saved_values
+from meshrun.checkpoints.directory import ModelDirectory
 from meshrun.compat import mtf
-from meshrun.config.bindings import Bindings
+from meshrun.config.bindings import Binding, Bindings, Key
 from meshrun.config.origin import CHOSEN, Source
+from meshrun.config.request import Request
 from meshrun.config.run_config import RunConfig
 from meshrun.errors import UsageError
 from meshrun.graph import optimizers
 
 RATE = "run.learning_rate_schedule"
 FINE_TUNING_RATE = 0.001
+FINE_TUNING_DROPOUT = 0.1
 _OPTIMIZER = "run.optimizer"
 _SCOPES = ("", "decoder/", "student/decoder/")
 _ONLY_WITH = {
@@ -23,7 +27,7 @@ _ONLY_WITH = {
 }
 
 
-def settle(bindings: Bindings) -> None:
+def settle(bindings: Bindings, request: Request) -> None:
     """Binds what follows from the settings, so that the saved config holds it."""
     asked = RunConfig(bindings).settings
     is_unchosen = bindings.origin(_OPTIMIZER).source == Source.DEFAULT
@@ -36,18 +40,43 @@ def settle(bindings: Bindings) -> None:
         bindings.bind(RATE, FINE_TUNING_RATE, CHOSEN)
     if asked.dropout is not None:
         _set_dropout(bindings, asked.dropout)
+    elif request.pretrained and not asked.asks_for_plain_text:
+        _turn_dropout_on(bindings, request)
+
+
+def _dropout_rates(bindings: Bindings) -> dict[Key, Binding]:
+    """Most configs have one macro for it, and old ones a number in each layer."""
+    return {
+        key: binding
+        for key, binding in bindings.items()
+        if "dropout_rate" in (key.parameter, str(key)) and type(binding.value) in (int, float)
+    }
 
 
 def _set_dropout(bindings: Bindings, rate: float) -> None:
-    """Most configs have one macro for it, and old ones a number in each layer."""
     origin = bindings.origin(f"{settings.PREFIX}dropout")
-    for key, binding in bindings.items():
-        is_rate = "dropout_rate" in (key.parameter, str(key)) and type(binding.value) in (
-            int,
-            float,
-        )
-        if is_rate and binding.origin.source <= origin.source:
+    for key, binding in _dropout_rates(bindings).items():
+        if binding.origin.source <= origin.source:
             bindings.bind(str(key), rate, dataclasses.replace(origin, must_be_read=False))
+
+
+def _turn_dropout_on(bindings: Bindings, request: Request) -> None:
+    """T5 1.1 was pre-trained without dropout, and its authors ask for it back in fine-tuning."""
+    rates = {k: b for k, b in _dropout_rates(bindings).items() if b.origin.source > Source.DEFAULT}
+    if not rates or any(binding.value or binding.origin.is_users for binding in rates.values()):
+        return
+    names, folder = list(map(str, rates)), request.model_dir
+    with observations.recording(None):  # A job's cache key has the directory's own config.
+        has_begun = folder and ModelDirectory(folder).steps()
+        if folder and has_begun and not any(saved_values.read(folder, names).values()):
+            return  # A run that began without it goes on so.
+    for name in names:
+        bindings.bind(name, FINE_TUNING_DROPOUT, CHOSEN)
+    if not has_begun:
+        console.say(
+            f"Fine-tuning with dropout {FINE_TUNING_DROPOUT:g}, since {request.pretrained} was "
+            "trained without. --dropout sets another rate."
+        )
 
 
 def check(values: RunConfig, first_step: int, last_step: int, is_resumed: bool) -> None:

@@ -16,7 +16,7 @@ from meshrun.graph import seqio_vocabulary, tasks
 from meshrun.graph.function_data import FunctionData
 from meshrun.graph.model import FEATURES
 from meshrun.job import TRAIN_FILE, TrainFiles
-from meshrun.prepare import row_lengths
+from meshrun.prepare import new_tokens, row_lengths
 from meshrun.prepare.configure import Config
 from meshrun.prepare.row_lengths import LENGTHS
 
@@ -234,6 +234,7 @@ def _files(
     objective = config.settings.objective or ("lm" if model_type == "lm" else "pairs")
     sizes = tuple(map(len, sources)) if is_mixed else ()
     files = TrainFiles(tuple(paths), text_lines.content_id(paths), objective, epochs(config), sizes)
+    vocabularies = new_tokens.for_files(config, vocabularies, files)
     resolved: dict[str, Any] = {TRAIN_FILE: files.binding}
     if objective == "span_corruption" and follows_noise:
         bound = with_noises_targets(config, bound)

@@ -36,6 +36,7 @@ from meshrun.layout.row_cost import RowCost, RowUse
 from meshrun.prepare import (
     assumptions,
     inference_job,
+    new_tokens,
     recipe,
     row_lengths,
     same_model,
@@ -77,6 +78,8 @@ def prepare_training(config: Config, look: Look) -> tuple[Job, Data]:
         data = assumptions.assumed_data(config, weights, context)
 
     model = _model_spec(config, data.vocabularies, machine.precision)
+    new_ids = new_tokens.ids(config, data.vocabularies, initial, resumed)
+    model = dataclasses.replace(model, new_token_ids=new_ids)
     graphs = training_graphs(config, model, data.features, data.lengths)
     rewrites = training_forms(config, machine.situation.target).rewrites
     footprint, gradients, update = smallest_graphs(graphs, rewrites)
@@ -141,6 +144,7 @@ def prepare_training(config: Config, look: Look) -> tuple[Job, Data]:
         validation=_validation(config, model, data.lengths, settings.shaped_lengths),
         origins=_origins(config, found),
         row_use=row_use,
+        needs_full_vocabulary=new_tokens.are_wanted(config),
     )
     for name in config.bindings.unwritable():
         console.notice(f"{name} is a Python object, which the saved config cannot hold.")
@@ -218,10 +222,6 @@ def _for_adapters(
     """A checkpoint will name one base, so every frozen weight must be that model's own."""
     frozen = {name: name for name in gradients.variables if not adapters.is_of_adapter(name)}
     load = first.warm_start
-    if config.settings.add_tokens:
-        raise UsageError(
-            "LoRA leaves the embeddings frozen, so it cannot learn --add_tokens. Drop one of them."
-        )
     if gradients.assigned or config.values.model_type == "bi_student_teacher":
         raise UsageError("LoRA cannot adapt a model with a teacher or running statistics. Drop it.")
     if not (load or resumed) and config.request.needs_weights:

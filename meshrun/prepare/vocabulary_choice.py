@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from meshrun import compat, console, observations
-from meshrun.checkpoints import vocabulary_files
+from meshrun.checkpoints import locate, vocabulary_files
 from meshrun.checkpoints.huggingface import HuggingFaceModel
 from meshrun.checkpoints.weights import Weights
 from meshrun.compat import mesh_transformer, t5
@@ -48,9 +48,21 @@ def choose_vocabularies(config: Config, task: Any, weights: Weights | None) -> V
         console.warn(f"The vocabulary{whose} is not the one that {weights.name} was trained with.")
     if config.request.trains and config.settings.add_tokens:
         chosen = _with_added_tokens(config, chosen, task, resumes=is_own)
-    if table := table_bindings(config, chosen):
-        config.scope.enter_context(config.bindings.overridden(table))
+    fit_table(config, chosen)
     return chosen
+
+
+def before_adding(config: Config, weights: Weights) -> Vocabularies | None:
+    """Returns the vocabularies that a new run from these weights began with."""
+    owner = locate.owner_of_config(weights)
+    with console.muted(), contextlib.suppress(UsageError):  # Choosing has said it all.
+        return _named(config, owner) or _stored(config, owner)
+    return None
+
+
+def fit_table(config: Config, vocabularies: Vocabularies) -> None:
+    if table := table_bindings(config, vocabularies):
+        config.scope.enter_context(config.bindings.overridden(table))
 
 
 @contextlib.contextmanager
@@ -69,8 +81,7 @@ def table_bindings(config: Config, vocabularies: Vocabularies) -> dict[str, int]
     """A table that Transformers resized is its own divisor, and one more token would double it."""
     divisor = config.bindings.peek(_DIVISOR)
     is_outgrown = (
-        config.request.trains
-        and any(map(added_tokens.has_added_tokens, vocabularies))
+        any(map(added_tokens.has_added_tokens, vocabularies))
         and isinstance(divisor, int)
         and _USUAL_DIVISOR < divisor < max(one.size for one in vocabularies) < 2 * divisor
         and not config.bindings.origin(_DIVISOR).is_users
@@ -86,6 +97,8 @@ def _with_added_tokens(
             f"--add_tokens cannot change how the task {task.name} tokenizes. "
             "Train on files, with --train_file."
         )
+    if config.settings.lora_rank and not chosen.is_shared:
+        raise UsageError("LoRA cannot add tokens to a model with two vocabularies. Drop one flag.")
     tokens = added_tokens.parse(config.settings.add_tokens)
     lacked = {token for one in chosen for token in added_tokens.lacking(one, tokens)}
     new = [token for token in tokens if token in lacked]

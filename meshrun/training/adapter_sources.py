@@ -10,18 +10,20 @@ from meshrun.checkpoints.adapters import Adapted, AdapterRecord
 from meshrun.checkpoints.restore import VariableSources
 from meshrun.checkpoints.weights import Weights
 from meshrun.errors import UsageError
-from meshrun.job import TrainingSpec
+from meshrun.job import Job
 from meshrun.settings import Settings
 
 
-def record_of(start: Weights, settings: Settings) -> dict[str, Any]:
+def record_of(start: Weights, job: Job) -> dict[str, Any]:
     """`start` is the run's checkpoint, or else what it begins from."""
     base = start.base if isinstance(start, Adapted) else start
-    rank = settings.lora_rank
+    settings, rank, ids = job.settings, job.settings.lora_rank, job.model.new_token_ids
     name = locate.absolute_name(base.name)
     alpha = settings.lora_scale * rank
+    assert job.training is not None
+    size = adapters.table_size(job.training.weights)
     return dataclasses.asdict(
-        AdapterRecord(name, base.identity, rank, alpha, settings.lora_dropout)
+        AdapterRecord(name, base.identity, rank, alpha, settings.lora_dropout, list(ids), size)
     )
 
 
@@ -40,13 +42,15 @@ def check_kind(checkpoint: Weights, settings: Settings) -> None:
         )
 
 
-def sources(
-    start: Weights, training: TrainingSpec, settings: Settings, is_resumed: bool
-) -> VariableSources:
+def sources(start: Weights, job: Job, is_resumed: bool) -> VariableSources:
+    training, settings = job.training, job.settings
+    assert training is not None
     found = VariableSources()
     frozen = [name for name in training.weight_names if not adapters.is_of_adapter(name)]
     base = start.base if isinstance(start, Adapted) else start
     found.take(base, {name: name for name in frozen})
+    if job.model.new_token_ids:
+        found.grow_tables(training.variables, frozen)
     found.check(training.variables, frozen, "Use the model's own gin file.")
     if unused := found.unused(base):
         raise UsageError(
@@ -58,7 +62,10 @@ def sources(
         with_slots = is_resumed or settings.keep_optimizer_state
         names = training.variables if with_slots else training.weight_names
         found.take(start.adapters, {n: n for n in names if adapters.is_of_adapter(n)})
-        found.check(training.variables, training.weight_names, "Use its own LoRA settings.")
+    if job.model.new_token_ids and not is_resumed:
+        rows = adapters.FirstRows(start, training.weights, job.model.new_token_ids)
+        found.take(rows, {name: name for name in rows.shapes})
+    found.check(training.variables, training.weight_names, "Use its own LoRA settings.")
     return found
 
 

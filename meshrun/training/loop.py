@@ -244,7 +244,8 @@ class TrainLoop:
     def _for_inference(self) -> Tensors:
         settings = self._run.job.settings
         if settings.lora_rank:
-            return adapters.merged_on_devices(self._state, settings.lora_scale)
+            new_ids = self._run.job.model.new_token_ids
+            return adapters.merged_on_devices(self._state, settings.lora_scale, new_ids)
         return self._state
 
     @property

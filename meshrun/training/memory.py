@@ -31,7 +31,7 @@ def _lighter_recipes(job: Job) -> list[remedies.Recipe]:
     recipes = [remedies.with_adafactor(footprint, weights)] if settings.optimizer == "adamw" else []
     starts_untrained = not training.initializers.keys().isdisjoint(training.weight_names)
     is_distilling = job.model.model_type == "bi_student_teacher"
-    if not (starts_untrained or is_distilling or settings.add_tokens):
+    if not (starts_untrained or is_distilling):
         frozen = "bfloat16" if precision.activations == "bfloat16" else precision.weights
         recipes.append(remedies.with_lora(footprint, weights, frozen))
     return recipes

@@ -108,9 +108,7 @@ class TrainRun:
     def variable_sources(self) -> VariableSources:
         variables, weights = self.training.variables, self.training.weight_names
         if self.job.settings.lora_rank:
-            return adapter_sources.sources(
-                self._starting_weights, self.training, self.job.settings, bool(self.resumed)
-            )
+            return adapter_sources.sources(self._starting_weights, self.job, bool(self.resumed))
         if self.resumed:
             checkpoint = self._starting_weights
             sources = restore.from_one(checkpoint, variables)
@@ -127,8 +125,8 @@ class TrainRun:
             sources.take(locate.open_weights(load.source), load.names)
         if initial and self.training.warm_start:
             sources.take(initial, self.training.warm_start.names)
-        if self.job.settings.add_tokens:
-            sources.grow_tables(variables, weights)
+        if self.job.settings.add_tokens or self.job.model.new_token_ids:
+            sources.grow_tables(variables, weights, self.job.model.new_token_ids)
         fix = f"Use the model's own gin file, or leave these out with {INIT_FILTER}."
         sources.check(variables, weights, fix)
         # A checkpoint with more layers than the model would otherwise load without a word.
@@ -142,7 +140,7 @@ class TrainRun:
         settings = self.job.settings
         if not settings.lora_rank:
             return self._record_of_run
-        of_adapters = adapter_sources.record_of(self._starting_weights, settings)
+        of_adapters = adapter_sources.record_of(self._starting_weights, self.job)
         return self._record_of_run | {adapters.RECORD_KEY: of_adapters}
 
     @property

@@ -1,0 +1,26 @@
+"""The rows of new tokens, in the embedding and the output layer."""
+
+import zlib
+from collections.abc import Sequence
+
+import numpy as np
+
+_SPREAD = 0.5  # Of the stored rows' own, so that a new token is no likelier than a rare one.
+
+
+def grown(table: np.ndarray, size: int) -> np.ndarray:
+    """Returns a float32 copy with `size` rows. One at the mean gets the mean logit."""
+    widths = [(0, size - len(table)), *[(0, 0)] * (table.ndim - 1)]
+    return np.pad(np.asarray(table, np.float32), widths, mode="mean")
+
+
+def first_values(name: str, table: np.ndarray, ids: Sequence[int]) -> np.ndarray:
+    """Draws a row for each id, around the mean of the table's rows.
+
+    A table's spare rows will not do. Training has pushed them all the same way, so they are nearly
+    equal, and a quantized model would take one new token for another.
+    """
+    table = np.asarray(table, np.float32)
+    seeds = ([zlib.crc32(name.encode()), number] for number in ids)
+    noise = np.array([np.random.default_rng(s).standard_normal(table.shape[1:]) for s in seeds])
+    return np.asarray(table.mean(0) + _SPREAD * table.std(0) * noise, np.float32)

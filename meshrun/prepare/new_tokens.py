@@ -1,0 +1,77 @@
+"""Gives a new run's vocabulary what its targets need, and says which ids are new to the weights."""
+
+import contextlib
+
+from meshrun import console, observations
+from meshrun.checkpoints import adapters
+from meshrun.checkpoints.adapters import Adapted
+from meshrun.checkpoints.directory import ModelDirectory
+from meshrun.checkpoints.resume import ResumePoint
+from meshrun.checkpoints.weights import Weights
+from meshrun.data import added_tokens, coverage, file_data, round_trip
+from meshrun.data.coverage import Gaps
+from meshrun.data.vocabulary import Vocabularies
+from meshrun.job import TrainFiles
+from meshrun.prepare import vocabulary_choice
+from meshrun.prepare.configure import Config
+
+
+def are_wanted(config: Config) -> bool:
+    """Whether a new run must have a vocabulary that covers its text."""
+    return not (config.request.is_original or config.settings.keep_vocabulary)
+
+
+def for_files(config: Config, vocabularies: Vocabularies, files: TrainFiles) -> Vocabularies:
+    """Returns vocabularies that can write every target. A run that has begun keeps its own."""
+    if not are_wanted(config) or _has_begun(config):
+        return vocabularies
+    gaps = _gaps(config, vocabularies, files)
+    gaps.require_script()
+    if not gaps.lost:
+        return vocabularies
+    if reason := _why_fixed(config, vocabularies):
+        gaps.require_none(f"{reason} Name a --vocabulary that has them. {coverage.TO_KEEP}")
+    completed = Vocabularies.shared(added_tokens.completed(vocabularies.targets, sorted(gaps.lost)))
+    console.say(f"Adding to the vocabulary, for the targets: {round_trip.named(gaps.lost)}.")
+    _gaps(config, completed, files).require_none(f"Take that out of the data. {coverage.TO_KEEP}")
+    vocabulary_choice.fit_table(config, completed)
+    return completed
+
+
+def ids(
+    config: Config, vocabularies: Vocabularies, initial: Weights | None, resumed: ResumePoint | None
+) -> tuple[int, ...]:
+    """Returns `ModelSpec.new_token_ids`. `initial` is what a new run starts from."""
+    if resumed:
+        return tuple(resumed.record.get(adapters.RECORD_KEY, {}).get("token_ids", ()))
+    if not (initial and vocabularies.is_shared and vocabularies.specs):
+        return ()
+    before = vocabulary_choice.before_adding(config, initial)
+    added = range(before.targets.size, vocabularies.targets.size) if before else ()
+    has_added = added_tokens.has_added_tokens(vocabularies.targets)
+    goes_on = isinstance(initial, Adapted) and config.settings.lora_rank
+    trained = initial.record.token_ids if isinstance(initial, Adapted) and goes_on else ()
+    return (*trained, *(added if has_added else ()))
+
+
+def _has_begun(config: Config) -> bool:
+    folder = config.request.model_dir
+    with observations.recording(None):  # A cached job is compared with its directory on each use.
+        return bool(folder and ModelDirectory(folder).steps())
+
+
+def _gaps(config: Config, vocabularies: Vocabularies, files: TrainFiles) -> Gaps:
+    with contextlib.closing(
+        file_data.training_store(files, vocabularies, config.settings)
+    ) as store:
+        return Gaps.on_all_hosts([store.summary])
+
+
+def _why_fixed(config: Config, vocabularies: Vocabularies) -> str | None:
+    if config.settings.engine == "estimator":
+        return "The estimator engine cannot add to it."
+    if not vocabularies.is_shared or config.values.model_type == "bi_student_teacher":
+        return "A model with two vocabularies or a teacher is given no tokens unasked."
+    if not added_tokens.can_be_completed(vocabularies.targets):
+        return "Only a unigram tokenizer like T5's takes new tokens and keeps the spaces right."
+    return None
