@@ -5,7 +5,7 @@ import os
 import textwrap
 
 from meshrun import __version__, storage
-from meshrun.checkpoints import locate, peft, usage
+from meshrun.checkpoints import hub, locate, peft, usage
 from meshrun.checkpoints.directory import ModelDirectory
 from meshrun.checkpoints.huggingface import HuggingFaceModel
 from meshrun.checkpoints.weights import Weights, is_slot
@@ -102,4 +102,4 @@ def _base_model(checkpoint: Weights) -> str | None:
         name = (ModelDirectory(checkpoint.folder).record(checkpoint.step) or {}).get(
             "started_from", ""
         )
-    return name.partition("@")[0] if name and locate.is_hub_name(name) else None
+    return hub.split_revision(name)[0] if name and locate.is_hub_name(name) else None

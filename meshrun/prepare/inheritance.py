@@ -175,7 +175,10 @@ def _pretrained(request: Request, lora_base: Any) -> Weights | None:
     if has_config and not stores.steps_in(name):
         return None
     name = selection.last_checkpoint(name) if request.is_original else name
-    return locate.open_weights(name, with_weights=False, base=lora_base and str(lora_base))
+    base = lora_base and str(lora_base)
+    # First without weights, so that an unsupported model is refused before they are fetched.
+    described = locate.open_weights(name, with_weights=False, base=base)
+    return locate.open_weights(name, base=base) if request.needs_weights else described
 
 
 def _check_epochs(request: Request, given: Statements) -> None:
@@ -244,12 +247,12 @@ def _of_pretrained(
         origin = Origin(Source.SAVED, f"{weights.name}'s {peft.CONFIG}")
         own = usage.in_folder(weights.adapters.folder, request.trains)
         lora = (weights.adapters.settings | own).items()
-        of_base = _of_pretrained(request, files, weights.open_base(False))
+        of_base = _of_pretrained(request, files, weights.open_base(request.needs_weights))
         return [*of_base, *(Assignment(settings.PREFIX + n, value, origin) for n, value in lora)]
     if isinstance(weights, HuggingFaceModel):
         origin = Origin(Source.SAVED, f"{weights.name}'s {huggingface.CONFIG}")
         with blame_input(f"{weights.name} lacks a setting in its {huggingface.CONFIG}"):
-            bindings = huggingface.bindings_for(weights.config, Macro)
+            bindings = weights.bindings(Macro)
         own = usage.in_folder(weights.folder, request.trains)
         bindings |= {settings.PREFIX + name: value for name, value in own.items()}
         return [Assignment(name, value, origin) for name, value in bindings.items()]

@@ -156,9 +156,7 @@ class TrainRun:
         if not self.resumed and self._initial_weights:
             selection.say_if_best(self._initial_weights)
         if self.job.settings.lora_rank:
-            return adapter_sources.sources(
-                self._starting_weights, self.training, self.job.settings, bool(self.resumed)
-            )
+            return adapter_sources.sources(self._starting_weights, self.job, bool(self.resumed))
         if self.resumed:
             checkpoint = self._starting_weights
             sources = restore.from_one(checkpoint, variables)
@@ -175,8 +173,8 @@ class TrainRun:
             sources.take(locate.open_weights(selection.last_checkpoint(load.source)), load.names)
         if initial and self.training.warm_start:
             sources.take(initial, self.training.warm_start.names)
-        if self.job.settings.add_tokens:
-            sources.grow_tables(variables, weights)
+        if self.job.settings.add_tokens or self.job.model.new_token_ids:
+            sources.grow_tables(variables, weights, self.job.model.new_token_ids)
         fix = f"Use the model's own gin file, or leave these out with {INIT_FILTER}."
         sources.check(variables, weights, fix)
         # A checkpoint with more layers than the model would otherwise load without a word.
@@ -193,7 +191,7 @@ class TrainRun:
             finished.CONTENTS: finished.contents(self.job),
         }
         if settings.lora_rank:
-            of_adapters = adapter_sources.record_of(self._starting_weights, settings)
+            of_adapters = adapter_sources.record_of(self._starting_weights, self.job)
             record[adapters.RECORD_KEY] = of_adapters
         return record
 
