@@ -63,6 +63,9 @@ class Settings:
     shaped_lengths: tuple[str, ...] = _run(
         (), _SEVERAL, "internal", "the features whose lengths were chosen to fill together"
     )
+    # For the original's command line, and for a run that began before the reader stopped at doubts.
+    lenient_reading: bool = _launch(False, bool, "internal", "take a file's likeliest reading")
+    recorded_epoch: str | None = _launch(None, str, "internal", "the size of such a run's epoch")
     tfds_data_dir: str | None = _run(None, str, "internal", "--t5_tfds_data_dir")
     task_cache_dirs: tuple[str, ...] = _run(
         (), _SEVERAL, "internal", "--additional_task_cache_dirs"

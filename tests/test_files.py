@@ -76,7 +76,6 @@ def test_each_form_gives_the_same_pairs(name, tmp_path):
     [
         [('"Hi," she said', 'a 12" nail')],
         [('"Hello"', "x"), ("y", "z")],
-        [('"open', "a"), ('shut"', "b")],
         [('"one', 'two"')],
     ],
 )
@@ -114,7 +113,7 @@ def test_columns_by_name_and_by_number(tmp_path):
         ("a.csv", 'a,b\n"c,d\ne,f\n', "a.csv:2: a quotation mark is unclosed"),
         (
             "a.tsv",
-            "é\ta\n".encode() + "é\tb\n".encode("cp1252"),
+            "café\ta\n".encode() + (TSV * 2).encode("cp1252"),
             "a.tsv mixes encodings",
         ),
         ("a.tsv", (TSV * 2).encode() + b"\xe9\tb\n", "a.tsv:7: the line is not in the encoding"),

@@ -108,7 +108,7 @@ def test_every_column_goes_to_the_output_as_it_reads(tmp_path):
         "ok": [True],
     }
     pq.write_table(pa.table(columns), tmp_path / "a.parquet")
-    source = InputFiles(str(tmp_path / "a.parquet"), ReadOptions(), needs_target=False)
+    source = InputFiles(str(tmp_path / "a.parquet"), ReadOptions("text"), needs_target=False)
     with record_writer(str(tmp_path / "out.jsonl"), Format.JSON, list, []) as writer:
         writer.write(next(iter(source)), {"prediction": "p"})
     assert lines(tmp_path / "out.jsonl") == [

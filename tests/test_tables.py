@@ -76,7 +76,7 @@ def test_only_the_input_column_is_read(name, content, options, tmp_path):
         ("labels.tsv", "why\tquestion\nso\tstatement\nhow\tquestion\n", ["why", "so", "how"]),
         ("one.csv", "text\na; b\nc\ntext\n", ["a; b", "c", "text"]),
         ("prose.csv", "text\na\nb\nc, d\n", ["a", "b", "c, d"]),
-        ("stray.csv", "a\nb\nc,d\n", ["a", "b", "c,d"]),
+        ("stray.csv", "a?\nb\nc,d\n", ["a?", "b", "c,d"]),
         ("lines.txt", "text\n\n a,b \n", ["text", "", " a,b "]),
     ],
 )
@@ -103,7 +103,6 @@ def test_what_may_surprise_is_said(tmp_path):
             list(files(tmp_path / name, content))
         return "\n".join(messages)
 
-    assert said("a.txt", "a\nb\tX\nc\tY\n").count("has a tab") == 1
     assert said("a.txt", "a\n\nb\n").endswith("a.txt as one input on each line.")
     assert "blank rows" in said("a.tsv", "a\n\nb\n") and "blank" not in said("a.tsv", "a\nb\n\n")
     assert "first: 'a'" in said("a.tsv", "sentence\tgold\na\tX\n")

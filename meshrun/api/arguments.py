@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import Any
 
 from meshrun import console
-from meshrun.data import cells, class_names, columns, read_options
+from meshrun.data import cells, class_names, columns, known_shapes, limits, read_options, text_size
 from meshrun.data.cells import is_text
 from meshrun.data.columns import BadRowError
 from meshrun.data.example_maker import ExampleMaker
@@ -39,23 +39,37 @@ def inputs(values: Any, options: ReadOptions) -> list[str]:
     """Strings; or for a model with a template, dicts or a DataFrame too."""
     template = options.template("input")
     if not template:
-        return texts("inputs", values)
+        return _short(texts("inputs", values))
     items, has_columns = _items(values)
     if has_columns:
         rows = _made("inputs", items, _features(values), options, needs_target=False)
-        return [template.fill(row) for row in rows]
+        return _short([template.fill(row) for row in rows])
     strings = texts("inputs", items)
     if not strings:
         return []
     fix = "Give dicts or a DataFrame."
     field = read_options.field_of_whole_text(options, "input", "a string", fix)
-    return [template.fill({str(field): text.strip()}) for text in strings]
+    return _short([template.fill({str(field): text.strip()}) for text in strings])
+
+
+def _short(strings: list[str]) -> list[str]:
+    for index, text in enumerate(strings):
+        if len(text) > text_size.CHARACTERS:
+            raise UsageError(f"inputs[{index}] {text_size.TOO_LONG}. Split it into several.")
+    return strings
 
 
 def rows_to_save(name: str, data: Any, options: ReadOptions) -> list[dict[str, Any]]:
     """Objects from which the run's flags, which hold for all its files, make the same examples."""
     items, has_columns = _items(data)
     classes = _features(data)
+    if has_columns and not (options.says_what_is("input") or options.lenient_reading):
+        sample, items = _sampled(items)
+        names = list(dict.fromkeys(itertools.chain(*sample)))
+        if known := known_shapes.templates_of(names, sample, options):
+            return _of_known_shape(name, items, classes, options, known)
+        if sample:
+            ExampleReader(options).maker_for(name, sample)  # It stops at text that is not used.
     is_nested = any("." in (options.column(side) or "") for side in SIDES)
     if has_columns and (classes or is_nested or columns.templates_for(options, True)):
         return _made(name, items, classes, options, needs_target=True)
@@ -67,6 +81,30 @@ def rows_to_save(name: str, data: Any, options: ReadOptions) -> list[dict[str, A
         raise UsageError(f"The input and the target are both {keys[0]!r}. Give dicts, not pairs.")
     found = pairs(name, data if _is_frame(data) else items, options)
     return [dict(zip(keys, pair, strict=True)) for pair in found]
+
+
+def _of_known_shape(
+    name: str,
+    items: Iterable[Any],
+    classes: class_names.ClassNames,
+    options: ReadOptions,
+    known: Mapping[str, str],
+) -> list[dict[str, Any]]:
+    """Returns objects with the shape's own columns, in which the run finds the shape again."""
+    filled = dataclasses.replace(options, input_template=known["input"])
+    if "target" in known:
+        filled = dataclasses.replace(filled, target_column=known["target"].strip("{}"))
+    keys = {filled.target_column: options.target_column or "target"}
+    rows = _made(name, items, classes, filled, needs_target=True)
+    return [{keys.get(k, k.removesuffix("?")): value for k, value in r.items()} for r in rows]
+
+
+def _sampled(items: Iterable[Any]) -> tuple[list[dict[str, Any]], Iterator[Any]]:
+    """Returns the first rows as a file's would be, and all of the items."""
+    rest = iter(items)
+    first = limits.sample_of(rest, lambda _: 0)
+    rows = [cells.from_python(item) for item in first if isinstance(item, Mapping)]
+    return rows, itertools.chain(first, rest)
 
 
 def pairs(name: str, data: Any, options: ReadOptions) -> list[Pair]:
@@ -123,7 +161,7 @@ def _made(
             raise UsageError(f"Row {index} of {name} is {_brief(item)}. Give a dict for each row.")
         row = {str(key): value for key, value in item.items()}
         if make is None:
-            make = reader.maker_for(name, list(row), classes)
+            make = reader.maker_for(name, [dict.fromkeys(row)], classes)
             for note in reader.notes:
                 console.say(note)
         row = {column: cells.from_python(row.get(column)) for column in make.columns}
@@ -197,10 +235,8 @@ def _keys(name: str, names: Iterable[Any], options: ReadOptions) -> list[Any]:
     if keys == [0, 1] and not (options.input_column or options.target_column):
         return keys  # A DataFrame that was made from pairs.
     reader = ExampleReader(dataclasses.replace(options, input_template=None, target_template=None))
-    chosen = reader.choose_among(name, list(map(str, keys)))
-    for note in reader.notes:
-        console.say(note)
-    return [keys[index] for index in chosen]
+    by_name = {str(key): key for key in keys}
+    return [by_name[column] for column in reader.maker_for(name, [dict.fromkeys(by_name)]).columns]
 
 
 def _target_cell(value: Any) -> Cell:

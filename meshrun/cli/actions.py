@@ -65,7 +65,7 @@ def original(flags: Flags, command: Command) -> None:
         _with_tensorflow("meshrun.mtf_model")
         model_api.run(flags, request)
         return
-    request = dataclasses.replace(request, use_saved_config=False)
+    request = shorthand.original_request(flags, command)
     dispatch.run_mode(dispatch.configured_mode(request), request)
 
 
@@ -265,7 +265,7 @@ def _with_estimator(action: str, flags: Flags, command: Command) -> None:
     request, mode = shorthand.training_request(flags, command), "train"
     if action == "original":
         model_api.report_unread(flags)
-        request = dataclasses.replace(request, use_saved_config=False)
+        request = shorthand.original_request(flags, command)
         mode = dispatch.configured_mode(request)
     _with_tensorflow("meshrun.estimator.engine").run(request, mode)
 

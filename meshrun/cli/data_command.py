@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from meshrun import console, settings
 from meshrun.checkpoints import saved_values
 from meshrun.cli.flags import settings_of
+from meshrun.data import first_look
 from meshrun.data.inspection import Inspection
 from meshrun.data.read_options import SIDES, ReadOptions
 from meshrun.errors import UsageError
@@ -32,7 +33,10 @@ def show(flags: argparse.Namespace) -> None:
             if length := getattr(flags, f"{side}_sequence_length"):
                 lengths[f"{side}s"] = length
         unset = {name: value for name, value in inherited.items() if getattr(given, name) is None}
-        options = ReadOptions.of(dataclasses.replace(given, **unset))
+        given = dataclasses.replace(given, **unset)
+        if not (given.asks_for_plain_text or flags.inputs_only):
+            given = first_look.with_known_templates(flags.files, given)
+        options = ReadOptions.of(given)
         kind = "text" if given.asks_for_plain_text else "inputs" if flags.inputs_only else "pairs"
         inspection = Inspection(options, kind, flags.examples, vocabularies, lengths)
         reports = inspection.report(flags.files, flags.eval_file or ())

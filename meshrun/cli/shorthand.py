@@ -67,6 +67,13 @@ def training_request(flags: argparse.Namespace, command: Sequence[str]) -> Reque
     )
 
 
+def original_request(flags: argparse.Namespace, command: Sequence[str]) -> Request:
+    """The original reads every line of a file as an example, and cuts it to the bound lengths."""
+    request = training_request(flags, command)
+    defaults = [*request.defaults, Assignment("meshrun/lenient_reading", True, CHOSEN)]
+    return dataclasses.replace(request, defaults=defaults, use_saved_config=False)
+
+
 def inference_request(
     flags: argparse.Namespace, command: Sequence[str], mode: str, files: Sequence[str] = ()
 ) -> Request:

@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeVar
 from meshrun.data.packing import Features
 
 Item = TypeVar("Item")
+STRICTLY_READ = "strictly_read"  # Marks a position in files that were read without guessing.
 
 
 @dataclasses.dataclass(frozen=True)

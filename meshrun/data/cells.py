@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from meshrun.data.templates import Filled
+
 
 class JsonNumber(str):
     """A number as its file spells it: 1.50 is not the text 1.5."""
@@ -30,12 +32,16 @@ def references(target: str) -> tuple[str, ...]:
     return target.every if isinstance(target, References) else (target,)
 
 
-def packed(text: str) -> str | list[str]:
-    """For JSON, which would keep the first reference alone."""
+def packed(text: str) -> Any:
+    """Returns it as JSON can keep it: with all of its references, or with its fields' places."""
+    if isinstance(text, Filled):
+        return {"text": text, "spans": text.spans}
     return list(text.every) if isinstance(text, References) else text
 
 
-def unpacked(value: str | list[str]) -> str:
+def unpacked(value: Any) -> str:
+    if isinstance(value, dict):
+        return Filled.of(**value)
     return References.of(value) if isinstance(value, list) else value
 
 

@@ -1,6 +1,7 @@
 """Turns a file's bytes into text. If they are not UTF-8, chardet names their encoding."""
 
 import codecs
+import functools
 import itertools
 import re
 from collections.abc import Callable, Iterator
@@ -10,9 +11,9 @@ from meshrun.data import compression
 from meshrun.errors import UsageError
 
 UNDECODED = re.compile("[\udc80-\udcff]")
-# On a few words chardet's scores lie close together, and then the commonest encoding is likeliest.
-_COMMONEST, _NEAR_TIE = "cp1252", 0.8
-_LATIN = ("cp1252", "cp1250", "cp1254", "cp1257")
+_COMMONEST = "cp1252"
+# A rarer encoding needs this many letters beyond ASCII, and this many times any other's score.
+_ENOUGH_LETTERS, _CLEAR_LEAD = 5, 2
 _AS_TABLE = "To read it as a table, give it uncompressed, as a file whose name ends in .parquet"
 _NOT_TEXT = {
     "application/x-tar": "a tar archive. Unpack it, and name a file in it",
@@ -52,33 +53,32 @@ def _encoding_of(path: str, sample: bytes, note: Callable[[str], None]) -> str:
         return "utf-8"  # With a few broken bytes, whose line the reader names.
     import chardet
 
-    first = re.search(rb"[\0\x80-\xff]", sample)
-    start = first.start() if first and b"\0" not in sample else 0
-    sample = sample[max(0, start - 1000) :]
-    # Accents stand alone among plain letters, and another script's letters come in runs.
-    among = None if re.search(rb"\0|[\x80-\xff]{3}", sample) else _LATIN
-    ranked = chardet.detect_all(
-        sample,
-        ignore_threshold=True,
-        encoding_era=chardet.EncodingEra.MODERN_WEB,
-        prefer_superset=True,
-        compat_names=False,
-        include_encodings=among,
+    if b"\0" not in sample:  # Lines of plain English would drown those that tell.
+        start = max(0, len(re.split(rb"[\x80-\xff]", sample, maxsplit=1)[0]) - 1000)
+        sample = b"\n".join(line for line in sample[start:].splitlines() if not line.isascii())
+    era = chardet.EncodingEra.MODERN_WEB
+    best, *others = chardet.detect_all(
+        sample, ignore_threshold=True, encoding_era=era, prefer_superset=True, compat_names=False
     )
-    best = ranked[0]
-    if best["encoding"] is None:
+    encoding = best["encoding"]
+    if encoding is None:
         kind = f"not text but {best['mime_type']}. Save it as CSV, JSON Lines or Parquet"
         raise UsageError(f"{path} is {_NOT_TEXT.get(str(best['mime_type']), kind)}.")
-    near = (
-        one["encoding"] for one in ranked if one["confidence"] >= _NEAR_TIE * best["confidence"]
-    )
-    encoding = _COMMONEST if _COMMONEST in near else best["encoding"]
-    if not encoding.startswith("utf"):
-        words = re.findall(r"[^\0-~]+|[A-Za-z]{0,20}[^\0-~]\w*", sample.decode(encoding, "replace"))
-        shown = console.quoted(" ".join(words[:5]), 40)
-        note(
-            f"{path} is not UTF-8. As {encoding} it has {shown}; if that is wrong, give --encoding."
+    if encoding.startswith("utf"):
+        return encoding
+    read = functools.partial(sample.decode, errors="replace")
+    if read(encoding) == read(_COMMONEST):
+        encoding = _COMMONEST
+    elif beyond_ascii < _ENOUGH_LETTERS or any(
+        _CLEAR_LEAD * other["confidence"] > best["confidence"]
+        and read(str(other["encoding"])) != read(encoding)
+        for other in others
+    ):
+        raise UsageError(
+            f"{path} is not UTF-8, and has too few accents to tell what it is. Save it as UTF-8, "
+            f"or name its --encoding, such as {_COMMONEST} or {encoding}."
         )
+    note(f"{path} is not UTF-8, and is read as {encoding}: {console.quoted(read(encoding), 40)}")
     return encoding
 
 

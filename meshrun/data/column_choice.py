@@ -7,16 +7,18 @@ from typing import Any, NamedTuple
 
 from meshrun import console
 from meshrun.data import column_names, columns
-from meshrun.data.cells import JsonNumber
 from meshrun.data.column_names import suggests, usual_column
 from meshrun.data.columns import ColumnError
 from meshrun.data.read_options import SIDES, ReadOptions
+
+_WORD = re.compile(r"[^\W\d_]{2}")
+_NO_WORDS = ("true", "false", "null", "none", "nan", "na")
+_RESULTS = ("prediction", "candidates")  # A model's output, which would give the target away.
 
 
 class Chosen(NamedTuple):
     input: int
     target: int | None
-    doubt: str = ""
 
 
 def by_name(source: str, names: Sequence[str], options: ReadOptions, needs_target: bool) -> Chosen:
@@ -24,7 +26,7 @@ def by_name(source: str, names: Sequence[str], options: ReadOptions, needs_targe
     usable = usable or list(range(len(names)))
     found = _asked(source, names, options, needs_target)
     if found == [None, None] and len(usable) == 2:
-        return _of_two(source, names, *usable)
+        return _of_two(source, names, *usable, options)
     for number, side in enumerate(SIDES):
         if found[number] is None:
             free = ["" if index in found else name for index, name in enumerate(names)]
@@ -72,20 +74,30 @@ def _asked(
     return found
 
 
-def _of_two(source: str, names: Sequence[str], first: int, second: int) -> Chosen:
+def _of_two(
+    source: str, names: Sequence[str], first: int, second: int, options: ReadOptions
+) -> Chosen:
     """They are input and target in their order, unless their names say the opposite."""
     left, right = names[first], names[second]
-    is_backwards = (suggests(left, "target"), suggests(right, "input"))
-    is_label = column_names.plain(left) in column_names.LABELS
-    if all(is_backwards) or (is_label and not suggests(right, "target")):
+    is_label = column_names.plain(left) in column_names.LABELS and not suggests(right, "target")
+    if is_label or (suggests(left, "target") and suggests(right, "input")):
         return Chosen(second, first)
-    if any(is_backwards) and not (suggests(left, "input") or suggests(right, "target")):
-        doubt = (
-            f"{source}: {left!r} is taken for the input because it comes first. If it is the "
-            f"target, give --input_column {shlex.quote(right)}."
-        )
-        return Chosen(first, second, doubt)
-    return Chosen(first, second)
+    leanings = (_leaning(left, right), _leaning(right, left))
+    if leanings[0] >= leanings[1] or options.lenient_reading:
+        return Chosen(first, second)
+    if leanings == (-1, 1):
+        return Chosen(second, first)
+    raise ColumnError(
+        f"{source}: cannot tell whether {left!r} or {right!r} is the input. Give "
+        f"--input_column {shlex.quote(left)} or --input_column {shlex.quote(right)}."
+    )
+
+
+def _leaning(name: str, other: str) -> int:
+    """Returns 1 if the words that set a name apart are an input's, and -1 if a target's."""
+    words = column_names.words_in(name) - column_names.words_in(other)
+    is_input, is_target = (any(suggests(word, side) for word in words) for side in SIDES)
+    return -1 if is_target else int(is_input)
 
 
 def _completed(
@@ -127,26 +139,27 @@ def nested_hint(row: Mapping[str, Any]) -> str:
 def unused_text(
     names: Sequence[str], sample: Sequence[Mapping[str, Any]], used: Sequence[str]
 ) -> list[str]:
-    """The columns that hold words, which the model might have been meant to read."""
-
-    def has_words(value: Any) -> bool:
-        is_text = isinstance(value, str) and not isinstance(value, JsonNumber)
-        return is_text and bool(re.search(r"[^\W\d_]{2}", value))
-
+    """Returns the columns with words that the model might have been meant to read."""
     return [
         name
         for name in names
-        if name not in (*used, "prediction")  # A model's output, which would give the target away.
+        if name not in (*used, *_RESULTS)
         and not column_names.is_bookkeeping(name)
-        and any(has_words(row.get(name)) for row in sample)
+        and any(_has_words(row.get(name)) for row in sample)
     ]
 
 
+def _has_words(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_has_words, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str) and value.lower() not in _NO_WORDS and bool(_WORD.search(value))
+
+
 def template_with(names: Sequence[str], wanted: Sequence[str]) -> str:
-    """As it is typed in a shell. A name that a template cannot spell goes by its number."""
+    """Returns a template of these columns. One whose name it cannot spell goes by its number."""
     slots = [
         f"{name}: {{{name}}}" if re.fullmatch(r"\w[\w -]*", name) else f"{{{number}}}"
         for number, name in enumerate(names, 1)
         if name in wanted
     ]
-    return shlex.quote(" ".join(slots))
+    return " ".join(slots)

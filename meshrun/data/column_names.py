@@ -59,5 +59,9 @@ def is_bookkeeping(name: str) -> bool:
 
 def is_known(name: str) -> bool:
     """Whether it is made of words that columns are often called, as `sentence1` is."""
-    words = re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    words = words_in(name)
     return bool(words) and all({word, word.removesuffix("s")} & _KNOWN for word in words)
+
+
+def words_in(name: str) -> set[str]:
+    return set(re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()))

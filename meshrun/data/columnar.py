@@ -72,8 +72,10 @@ class ColumnarFile:
         def stand_in(kind: Any) -> Any:
             """The schema tells what a sample of rows would, without reading unused columns."""
             if types.is_struct(kind):
-                return {field.name: None for field in kind}
-            return "text" if "string" in str(kind) and not types.is_nested(kind) else None
+                return {field.name: stand_in(field.type) for field in kind}
+            if types.is_list(kind) or types.is_large_list(kind):
+                return [stand_in(kind.value_type)]
+            return "text" if "string" in str(kind) else None
 
         form = "Arrow" if self._parquet is None else "Parquet"
         sample = {field.name: stand_in(field.type) for field in self._schema}

@@ -27,6 +27,7 @@ class Field(NamedTuple):
 
     column: str
     steps: tuple[str, ...] = ()
+    is_optional: bool = False
 
     def __str__(self) -> str:
         return ".".join((self.column, *self.steps))
@@ -35,7 +36,7 @@ class Field(NamedTuple):
         value = row.get(self.column)
         for depth, step in enumerate(self.steps):
             value = _inside(value, step, Field(self.column, self.steps[:depth]))
-        return value
+        return "" if value is None and self.is_optional else value
 
 
 class Side(NamedTuple):
@@ -85,7 +86,7 @@ def templates_for(
 
 def header_names(templates: Mapping[str, Template]) -> list[tuple[str, str]]:
     """The fields that only a header can supply, each after its side."""
-    fields = ((side, name) for side, template in templates.items() for name in template.fields)
+    fields = ((side, name) for side, one in templates.items() for name in one.required_fields)
     return [(side, name) for side, name in fields if not (name.isdecimal() or name in SIDES)]
 
 
@@ -98,8 +99,10 @@ def templated_sides(
 ) -> list[Side]:
     """`plain` has the columns that would be input and target without templates, if known."""
 
-    def field(side: str, name: str) -> Field:
+    def field(side: str, template: Template, name: str) -> Field:
         found = find_field(names, name)
+        if found is None and name not in template.required_fields:
+            return (find_field(names, name[:-1]) or Field(name[:-1]))._replace(is_optional=True)
         if found is None and name in SIDES:
             index = plain[SIDES.index(name)]
             index = usual_column(names, name) if index is None else index
@@ -109,7 +112,7 @@ def templated_sides(
         return found
 
     sides = {
-        side: Side(template, {name: field(side, name) for name in template.fields})
+        side: Side(template, {name: field(side, template, name) for name in template.fields})
         for side, template in templates_for(options, needs_target, names).items()
     }
     used = {field.column for side in sides.values() for field in side.fields.values()}
@@ -145,6 +148,21 @@ def listed(names: Sequence[str]) -> str:
     return console.listed((repr(name[:30]) for name in names), limit=8)
 
 
+def named_for(names: Sequence[str], options: ReadOptions, side: str) -> list[str]:
+    """Returns those of the columns that this side's flags name."""
+    template, column = options.template(side), options.column(side)
+    asked = template.fields if template else [column] if column else []
+    return [field.column for name in asked if (field := find_field(names, name))]
+
+
+def likely_column(names: Sequence[str], side: str) -> str | None:
+    """Returns the column that has a usual name for this side, or the only one that is no id."""
+    if (index := usual_column(names, side)) is not None:
+        return names[index]
+    usable = [name for name in names if not is_bookkeeping(name)]
+    return usable[0] if len(usable) == 1 else None
+
+
 def _other_column(
     source: str, names: Sequence[str], used: set[str], options: ReadOptions, side: str
 ) -> str:
@@ -155,11 +173,8 @@ def _other_column(
             raise missing_column(source, names, side, asked)
         return names[index]
     among = [name for name in names if name not in used]
-    if (index := usual_column(among, side)) is not None:
-        return among[index]
-    usable = among if len(names) == 2 else [name for name in among if not is_bookkeeping(name)]
-    if len(usable) == 1:
-        return usable[0]
+    if found := among[0] if (len(names), len(among)) == (2, 1) else likely_column(among, side):
+        return found
     raise ColumnError(
         f"{source}: cannot tell which of its {len(names)} columns ({listed(names)}) is the {side}."
         f" Give --{side}_column or --{side}_template."

@@ -22,7 +22,7 @@ def open_table(
     most_rows: int | None,
 ) -> Table | None:
     """None if it has no rows."""
-    form, every_row = dialects.read_rows(path, lines, options, remarks, not needs_target, most_rows)
+    form, every_row = dialects.read_rows(path, lines, options, not needs_target, most_rows)
     rows = _filled(path, every_row, None if needs_target else remarks)
     sample = limits.sample_of(rows, lambda row: sum(map(len, row.cells)) + len(row.cells))
     if not sample:
@@ -30,7 +30,7 @@ def open_table(
     widths = [row.width for row in sample]
     fewest = 2 if needs_target or max(widths) > 1 else 1
     width = max(fewest, max(sorted(set(widths), reverse=True), key=widths.count))
-    header = headers.find(path, sample, width, options, needs_target, remarks)
+    header = headers.find(path, sample, width, options, needs_target)
     if header:
         title = ", under a title" if header.position else ""
         form += f", with a header on line {sample[header.position].number}{title}"
@@ -76,7 +76,7 @@ def _filled(path: str, rows: Iterator[Row], remarks: Remarks | None) -> Iterator
             follows_blank = True
             continue
         if follows_blank and remarks:  # Later results move up a line.
-            remarks.note(f"{path} has blank rows, which get no result. A .txt file's would.")
+            remarks.note(f"{path} has blank rows, which are skipped and get no line of output.")
         follows_blank = False
         yield Row(number, cells, problem)
 
@@ -88,6 +88,6 @@ def _names_by_role(
     with contextlib.suppress(*([ColumnError] if has_template else [])):
         cells = [row.cells for row in sample]
         chosen = column_choice.by_position(path, cells, width, options, needs_target)
-        roles = dict(zip(chosen[:2], SIDES, strict=True))
+        roles = dict(zip(chosen, SIDES, strict=True))
         return distinct_names([roles.get(index, "") for index in range(width)])
     return distinct_names([""] * max(row.width for row in sample))

@@ -1,5 +1,6 @@
-"""Splits a TSV or CSV file into rows of cells. CleverCSV chooses between possible delimiters."""
+"""Splits a TSV or CSV file into rows of cells."""
 
+import collections
 import csv
 import itertools
 import re
@@ -9,13 +10,11 @@ from typing import NamedTuple
 from meshrun.data import formats, limits
 from meshrun.data.columns import ColumnError
 from meshrun.data.read_options import ReadOptions
-from meshrun.data.remarks import Remarks
 from meshrun.data.text_lines import Line
 from meshrun.errors import UsageError
 
 _NAMES = {"\t": "tabs", ",": "commas", ";": "semicolons", "|": "bars"}
 _EXCELS_HINT = re.compile(r'"?sep=(.)"?')
-_SAMPLE_CHARACTERS = 2**15
 Lines = Callable[[], Iterator[Line]]  # Each call starts at the top.
 
 
@@ -31,12 +30,7 @@ class Row(NamedTuple):
 
 
 def read_rows(
-    path: str,
-    lines: Lines,
-    options: ReadOptions,
-    remarks: Remarks,
-    may_be_one_column: bool,
-    most_rows: int | None,
+    path: str, lines: Lines, options: ReadOptions, may_be_one_column: bool, most_rows: int | None
 ) -> tuple[str, Iterator[Row]]:
     """The format in words, and the rows. A TSV's quoting is judged by its first `most_rows`."""
     filled = (line for line in lines() if line.text.strip())
@@ -53,7 +47,7 @@ def read_rows(
         return "CSV", (row if len(row.cells) == 1 else _whole(used) for row, used in rows)
     is_quoted = options.quoting == "yes"
     if options.quoting == "auto":
-        is_quoted = delimiter != "\t" or _tabs_are_quoted(path, body, most_rows, remarks)
+        is_quoted = delimiter != "\t" or _tabs_are_quoted(path, body, most_rows, options)
     usual = {"\t": "TSV, quoted" if is_quoted else "TSV", ",": "CSV"}
     form = usual.get(delimiter, f"CSV with {_NAMES.get(delimiter, repr(delimiter))}")
     if is_quoted:
@@ -92,26 +86,16 @@ def _delimiter(path: str, sample: list[Line], may_be_one_column: bool) -> str | 
             f"{path}:1: no tab between input and target. If something else separates them, give "
             f"it as --delimiter. {fix}"
         )
-    chosen = _likeliest(text, candidates)
-    for rival in candidates:
-        is_decimal_mark = rival == "," and not re.search(r"\D,|,\D", text)
-        if rival != chosen and len(set(widths[rival])) == 1 and not is_decimal_mark:
-            if len(set(widths[chosen])) > 1:
-                return rival
-            raise UsageError(
-                f"{path} has both {_NAMES[chosen]} and {_NAMES[rival]} in every row. Say which "
-                f"separate its columns, as in --delimiter='{rival.replace(chr(9), 'tab')}'."
-            )
-    return chosen
-
-
-def _likeliest(text: str, candidates: list[str]) -> str:
-    if len(candidates) < 2:
-        return next(iter(candidates), ",")
-    import clevercsv  # It takes half a second.
-
-    found = clevercsv.Detector().detect(text[:_SAMPLE_CHARACTERS], candidates)
-    return str(found.delimiter) if found and found.delimiter in candidates else candidates[0]
+    if len(candidates) > 1 and not re.search(r"\D,|,\D", text):  # Those are decimal commas.
+        candidates = [mark for mark in candidates if mark != ","]
+    alike = {mark: collections.Counter(widths[mark]).most_common(1)[0][1] for mark in candidates}
+    best, *rivals = [mark for mark in alike if alike[mark] == max(alike.values())] or [","]
+    if rivals:
+        raise UsageError(
+            f"{path} has both {_NAMES[best]} and {_NAMES[rivals[0]]} in its rows. Say which "
+            f"separate its columns, as in --delimiter='{best.replace(chr(9), 'tab')}'."
+        )
+    return best
 
 
 def _widths(sample: list[Line], delimiter: str) -> list[int]:
@@ -155,47 +139,40 @@ def _quoted_rows(lines: Iterable[Line], delimiter: str) -> Iterator[tuple[Row, l
         used, characters = [], 0
 
 
-def _tabs_are_quoted(path: str, lines: Lines, most_rows: int | None, remarks: Remarks) -> bool:
+def _tabs_are_quoted(path: str, lines: Lines, most_rows: int | None, options: ReadOptions) -> bool:
     """True only if a spreadsheet quoted the cells. In a plain TSV, quotation marks are text."""
     if not any('"' in line.text for line in itertools.islice(lines(), most_rows)):
         return False
     cell = r'(?:"(?:[^"]|"")*+"|[^"\t\n]*)'
     well_quoted = re.compile(rf"{cell}(?:\t{cell})*+")
-    needed_quotes, all_text_quoted, first_quoted, first_doubtful = False, True, 0, None
-    starts_quoted = None
+    all_text_quoted, starts_quoted = True, None
+    needed_quotes, first_quoted, doubtful = False, 0, 0
     for row, used in itertools.islice(_quoted_rows(lines(), "\t"), most_rows):
         raw = "\n".join(line.text for line in used)
         if not raw.strip():
             continue
         bare = [text for text in raw.split("\t") if text not in ("", f'"{text[1:-1]}"')]
         starts_quoted = not bare if starts_quoted is None else starts_quoted
-        # R, and Python's QUOTE_NONNUMERIC, leave numbers bare under a quoted header.
-        all_text_quoted &= starts_quoted and all(re.fullmatch(r"[-+.\deE]+", t) for t in bare)
+        # R, and Python's QUOTE_NONNUMERIC, leave numbers bare.
+        all_text_quoted &= all(re.fullmatch(r"[-+.\deE]+", text) for text in bare)
         if '"' not in raw and not row.problem:
             continue
+        first_quoted = first_quoted or row.number
         reads_as_plain = all("\t" in line.text for line in used)
         if row.problem or not well_quoted.fullmatch(raw) or (reads_as_plain and len(row.cells) < 2):
-            if starts_quoted:
-                remarks.note(
-                    f"{path}:{row.number} is not quoted as in CSV, so all quotation marks are kept "
-                    "as text. If that is right, give --quoting=no."
-                )
-            return False
+            needed_quotes = all_text_quoted = False
+            doubtful = row.number if starts_quoted else 0
+            break
         if reads_as_plain and len(used) > 1:
-            first_doubtful = first_doubtful or (row.number, used[-1].number)
-        else:
-            needed_quotes |= any(re.search(r'["\t\n]', text) for text in row.cells)
-        first_quoted = first_quoted or row.number
-    if needed_quotes:
-        return True
-    if first_doubtful:
-        remarks.warn(
-            f"{path}:{first_doubtful[0]} opens a quotation that line {first_doubtful[1]} closes. "
-            "Each line is read as a row. If they are one cell, give --quoting=yes, or else no."
+            all_text_quoted, doubtful = False, doubtful or row.number
+        elif any(re.search(r'["\t\n]', text) for text in row.cells):
+            needed_quotes = True
+        elif any(re.fullmatch('"[^,;]*[,;].*"', text) for text in raw.split("\t")):
+            doubtful = doubtful or row.number  # Excel quotes such a cell too.
+    is_quoted = needed_quotes or (all_text_quoted and bool(starts_quoted))
+    if (doubtful or all_text_quoted) and not is_quoted:
+        options.doubt(
+            f"{path}:{doubtful or first_quoted} has quotation marks that could be text or CSV's "
+            "quoting. Give --quoting=no to keep them, or --quoting=yes if a program added them."
         )
-    elif not all_text_quoted:
-        remarks.note(
-            f"{path}:{first_quoted} has a cell wrapped in quotation marks; keeping them as text. "
-            "If a spreadsheet added them, use --quoting=yes."
-        )
-    return all_text_quoted and not first_doubtful
+    return is_quoted

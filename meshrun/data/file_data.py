@@ -1,6 +1,7 @@
 """Training batches from the user's files: seeded, packed, and resumable at any point."""
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -9,11 +10,12 @@ import numpy as np
 
 from meshrun import console, hosts
 from meshrun.data import hold_out, mixture, objectives, packing, statistics
-from meshrun.data.batches import Batch
+from meshrun.data.batches import STRICTLY_READ, Batch
 from meshrun.data.hold_out import Split
 from meshrun.data.mixture import Mixture
 from meshrun.data.objectives import Objective
 from meshrun.data.pairs import ReadOptions
+from meshrun.data.read_options import SIDES
 from meshrun.data.token_store import Examples, TokenStore
 from meshrun.data.vocabulary import Vocabularies
 from meshrun.errors import UsageError
@@ -32,22 +34,37 @@ def tokenized(
     vocabularies: Vocabularies,
     settings: Settings,
     split: Split | None = None,
+    rooms: Sequence[int] = (),
 ) -> TokenStore:
     used = list(vocabularies) if objective == "pairs" else [vocabularies.targets]
-    return TokenStore(paths, used, ReadOptions.of(settings), split)
+    return TokenStore(paths, used, ReadOptions.of(settings), split, rooms)
 
 
 def training_store(
     files: TrainFiles, vocabularies: Vocabularies, settings: Settings
 ) -> TokenStore | Mixture:
     """The training files, split and mixed as the settings say."""
+    if settings.recorded_epoch and settings.header == "auto":
+        # The run did not record whether it took a row for a header, but its examples' count tells.
+        for header in ("auto", "no", "yes"):
+            with contextlib.suppress(UsageError):
+                store = _store(files, vocabularies, dataclasses.replace(settings, header=header))
+                if hosts.from_first(store.epoch_id) == settings.recorded_epoch:
+                    return store
+                store.close()
+    return _store(files, vocabularies, settings)
+
+
+def _store(
+    files: TrainFiles, vocabularies: Vocabularies, settings: Settings, rooms: Sequence[int] = ()
+) -> TokenStore | Mixture:
     split, is_mixed = Split.of(settings), mixture.is_asked_for(settings)
     if is_mixed:
         mixture.weights_of(settings, len(files.sources))  # Its mistakes show before the slow part.
     with contextlib.ExitStack() as on_failure:
         stores = []
         for source in files.sources:
-            stores.append(tokenized(source, files.objective, vocabularies, settings, split))
+            stores.append(tokenized(source, files.objective, vocabularies, settings, split, rooms))
             on_failure.callback(stores[-1].close)
         store = Mixture(stores, settings) if is_mixed else stores[0]
         if split and not store.summary["held_out"]:
@@ -66,8 +83,24 @@ def open_for_training(
 ) -> "FileData":
     make_examples = objectives.named(files.objective, lengths, vocabularies.targets, settings)
     store = training_store(files, vocabularies, settings)
-    tight_rows = bool(settings.shaped_lengths)
-    return FileData(store, lengths, settings.seed, make_examples, files.epochs, tight_rows)
+    is_strict = not settings.lenient_reading
+    if files.objective == "pairs" and is_strict and _must_cut_fields(store, lengths, settings):
+        store.close()
+        store = _store(files, vocabularies, settings, [length - 1 for length in lengths.values()])
+    tight = bool(settings.shaped_lengths)
+    return FileData(store, lengths, settings.seed, make_examples, files.epochs, tight, is_strict)
+
+
+def _must_cut_fields(
+    store: TokenStore | Mixture, lengths: Mapping[str, int], settings: Settings
+) -> bool:
+    """Whether packing, which cuts a text's end, would cut more than a template's longest field."""
+    templates = map(ReadOptions.of(settings).template, SIDES)
+    features = zip(templates, store.summary["histograms"], lengths.values(), strict=True)
+    return any(
+        template and not template.ends_in_its_only_slot and statistics.percentile(sizes, 100) > most
+        for template, sizes, most in features
+    )
 
 
 def open_files(
@@ -103,9 +136,11 @@ class FileData:
         objective: Objective | None = None,
         epochs: int | None = None,
         tight_rows: bool = False,
+        is_strict: bool = True,
     ) -> None:
         self.lengths = dict(lengths)
-        self._tight_rows = tight_rows
+        self._tight_rows, self._is_strict = tight_rows, is_strict
+        self._last_window: tuple[tuple[int, int], packing.PackedRows] | None = None
         self.features = packing.feature_names(lengths)
         self._store, self._seed, self._objective, self._epochs = store, seed, objective, epochs
         self._windows = _window_count(store)
@@ -203,6 +238,8 @@ class FileData:
     ) -> Batch:
         features = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
         position = {"order": self._order_id, "epoch": at[0], "window": at[1], "row": at[2]}
+        if self._is_strict:
+            position[STRICTLY_READ] = True
         if self._split:
             position["hold_out"] = self._split
         epoch = at[0] + (at[1] + of_window) / self._windows
@@ -216,6 +253,13 @@ class FileData:
         return position.get("epoch", 0), 0, 0
 
     def _window(self, epoch: int, window: int) -> packing.PackedRows:
+        """Keeps the last one, since planning, describing and training all begin with the first."""
+        last = self._last_window
+        if last is None or last[0] != (epoch, window):
+            last = self._last_window = (epoch, window), self._packed(epoch, window)
+        return last[1]
+
+    def _packed(self, epoch: int, window: int) -> packing.PackedRows:
         examples = self._store.window(self._seed, epoch, window, self._windows)
         random = np.random.default_rng([self._seed, epoch, window + 1])
         order = random.permutation(len(examples.lengths))

@@ -1,16 +1,37 @@
 """A quick look at the start of each file, for the mistakes that it can already show."""
 
+import contextlib
+import dataclasses
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 from meshrun.data import text_lines
 from meshrun.data.formats import is_delimited
 from meshrun.data.input_files import InputFiles
+from meshrun.data.pairs import ExampleReader
 from meshrun.data.read_options import ReadOptions
 from meshrun.errors import UsageError
 from meshrun.settings import Settings
 
-_SAMPLE_LINES, _SAMPLE_FILES = 1000, 8
+_SAMPLE_LINES, _SAMPLE_ROWS, _SAMPLE_FILES = 1000, 200, 8
+
+
+def known_templates(patterns: Sequence[str], settings: Settings) -> dict[str, Any]:
+    """Returns the settings for training files of a well-known shape, where flags name no input."""
+    if settings.input_column or settings.input_template is not None or settings.lenient_reading:
+        return {}
+    options = ReadOptions.of(settings)
+    for pattern in filter(text_lines.STANDARD_INPUT.__ne__, patterns):
+        for path in text_lines.expand(pattern)[:_SAMPLE_FILES]:
+            with contextlib.suppress(UsageError):  # Reading the file will name its problem.
+                if found := ExampleReader(options, _SAMPLE_LINES).known_templates(path):
+                    return {f"{side}_template": template for side, template in found.items()}
+    return {}
+
+
+def with_known_templates(patterns: Sequence[str], settings: Settings) -> Settings:
+    return dataclasses.replace(settings, **known_templates(patterns, settings))
 
 
 def check_files(patterns: Sequence[str], settings: Settings, are_pairs: bool) -> None:
@@ -36,7 +57,8 @@ def _check_tables(pattern: str, settings: Settings, needs_target: bool) -> None:
     files = InputFiles(pattern, ReadOptions.of(settings), needs_target)
     for path in filter(files.is_table, files.paths[:_SAMPLE_FILES]):
         try:
-            next(files.reader(_SAMPLE_LINES).records(path), None)
+            for _ in itertools.islice(files.reader(_SAMPLE_LINES).records(path), _SAMPLE_ROWS):
+                pass
         except UsageError:
             if not is_delimited(path):
                 raise

@@ -1,21 +1,21 @@
-"""Finds the header among a table's first rows: by its names, or by how unlike the data it is."""
+"""Finds the header among a table's first rows, or stops where it cannot tell."""
 
 import collections
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from meshrun.data import column_names, columns
+from meshrun.data import column_names, columns, formats
 from meshrun.data.column_names import usual_column
 from meshrun.data.columns import ColumnError
 from meshrun.data.dialects import Row
 from meshrun.data.read_options import SIDES, ReadOptions
-from meshrun.data.remarks import Remarks
 from meshrun.errors import UsageError
 
 _WITHIN_ROWS = 10
-_ENOUGH_ROWS = 10  # To tell by their look alone that a row is not one of them.
-_NAME = re.compile(r"(Unnamed: \d+|[^\W\d][\w /#%().-]{0,39}(?<!\.)|#)?")
+_ENOUGH_ROWS = 10  # To tell that a column holds classes.
+_NAME = re.compile(r"(Unnamed: \d+|([^\W\d]|#)[\w /#%().-]{0,39}(?<!\.))?")
+_NAME_WORDS = 3
 _NUMBER = re.compile(r"[-+]?\d[\d.,:/ -]*([eE][-+]?\d+)?%?|true|false", re.IGNORECASE)
 
 
@@ -25,12 +25,7 @@ class Header(NamedTuple):
 
 
 def find(
-    path: str,
-    sample: Sequence[Row],
-    width: int,
-    options: ReadOptions,
-    needs_target: bool,
-    remarks: Remarks,
+    path: str, sample: Sequence[Row], width: int, options: ReadOptions, needs_target: bool
 ) -> Header | None:
     """`width` is that of most rows."""
     needed = _names_asked_for(options, needs_target)
@@ -63,13 +58,9 @@ def find(
         return Header(named, top[named])
     if full is None:
         return None
-    verdict = _is_header(top[full], sample[full + 1 :], has_title=full > 0)
+    expects_one = full > 0 or formats.ending(path) == "csv"
+    verdict = _is_header(top[full], sample[full + 1 :], expects_one)
     if verdict:
-        if not any(map(column_names.is_known, top[full])):
-            remarks.note(
-                f"{path}:{sample[full].number} is unlike the rows below it, and so is taken for a "
-                "header. If it is an example, give --header=no."
-            )
         return Header(full, top[full])
     if full and sample[0].width == 1 < min(width, len(sample[0].cells)):
         raise UsageError(
@@ -77,9 +68,9 @@ def find(
             "--header=yes if a header follows it, or --header=no if it is an example."
         )
     if verdict is None:
-        remarks.note(
-            f"{path}:{sample[full].number} ({columns.listed(top[full])}) could be a header, and is "
-            "read as an example. Give --header=yes if it is one, or --header=no."
+        options.doubt(
+            f"{path}:{sample[full].number} ({columns.listed(top[full])}) could be a header or an "
+            "example. Give --header=yes if it names the columns, or --header=no."
         )
     return None
 
@@ -115,47 +106,33 @@ def _has_usual_names(sample: Sequence[Row], at: int, width: int, needs_target: b
     return second is not None or not (needs_target or [cells[first]] in others)
 
 
-def _is_header(names: list[str], below: Sequence[Row], has_title: bool) -> bool | None:
-    """None if it could be either."""
-    others = [row for row in below if row.cells[: len(names)] != names]
-    is_repeated, below = len(others) < len(below), others
-    if names[:1] == [""] and columns.are_row_numbers([row.cells for row in below]):
+def _is_header(names: list[str], rows: Sequence[Row], expects_one: bool) -> bool | None:
+    """Returns None if it could be either. A CSV file, or a title, makes one expected."""
+    below = [row.cells for row in rows if row.cells[: len(names)] != names]
+    if names[:1] == [""] and columns.are_row_numbers(below):
         return True  # pandas leaves the cell above its index empty.
-    named = {
-        name: [row.cells[index] for row in below if any(row.cells[index : index + 1])]
+    named = [
+        (name, [cells[index] for cells in below if any(cells[index : index + 1])])
         for index, name in enumerate(names)
         if name
-    }
+    ]
+    are_known = all(column_names.is_known(name) for name, _ in named)
     if not below:
-        return len(names) > 1 and all(len(n) > 2 and column_names.is_known(n) for n in names)
-    if len(named) < sum(map(bool, names)):
+        are_names = are_known or (expects_one and all(map(_NAME.fullmatch, names)))
+        return are_names and len(names) > 1 and all(len(name) > 2 for name in names)
+    if [name for name, _ in named] == list(map(str, range(len(named)))):  # pandas' own names.
+        return not all(_are_numbers(values) for _, values in named)
+    if any(name in values for name, values in named):
         return False
-    if list(named) == list(map(str, range(len(named)))):  # What pandas calls unnamed columns.
-        return not all(_are_numbers(values) for values in named.values())
-    if any(name in values for name, values in named.items()):
-        return False
-    numeric = any(_are_numbers(v) and not _NUMBER.fullmatch(name) for name, v in named.items())
-    if not all(_NAME.fullmatch(name) and len(name.split()) <= 4 for name in names):
-        is_odd = numeric or any(_are_classes(v) and not _are_numbers(v) for v in named.values())
-        return None if is_odd and len(below) >= _ENOUGH_ROWS and not is_repeated else False
-    known = sum(map(column_names.is_known, named))
-    unlike = sum(_stands_out(name, values) for name, values in named.items())
-    signs = sum(column_names.is_known(name) or _stands_out(name, v) for name, v in named.items())
-    is_supported = known or has_title or len(below) >= _ENOUGH_ROWS
-    if known == len(named) or (numeric and len(below) > 2):
+    heads_numbers = any(_are_numbers(v) and not _NUMBER.fullmatch(name) for name, v in named)
+    if not all(map(_NAME.fullmatch, names)):
+        heads_classes = any(_are_classes(v) and not _are_numbers(v) for _, v in named)
+        return None if (heads_numbers or heads_classes) and len(below) == len(rows) else False
+    words = max(len(name.split()) for name in names)
+    if are_known or (heads_numbers and len(below) > 2) or (expects_one and words <= _NAME_WORDS):
         return True
-    if is_supported and unlike and signs >= min(2, len(named)):
-        return True
-    is_doubtful = signs or all(len(name.split()) <= 2 for name in names)
-    return None if is_doubtful and not is_repeated else False
-
-
-def _stands_out(name: str, values: Sequence[str]) -> bool:
-    def is_as_plain(value: str) -> bool:
-        is_short = len(value) <= 2 * len(name) + 10 and len(value.split()) <= len(name.split())
-        return is_short and bool(_NAME.fullmatch(value))
-
-    return bool(values) and (_are_classes(values) or not any(map(is_as_plain, values)))
+    is_odd = heads_numbers or any(_are_classes(values) for _, values in named)
+    return None if is_odd or words <= _NAME_WORDS + expects_one else False
 
 
 def _are_numbers(values: Sequence[str]) -> bool:

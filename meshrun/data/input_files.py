@@ -3,7 +3,15 @@
 from collections.abc import Iterator
 
 from meshrun import console
-from meshrun.data import dataset_folders, json_files, pairs, plausibility, read_options, text_lines
+from meshrun.data import (
+    dataset_folders,
+    json_files,
+    pairs,
+    plausibility,
+    read_options,
+    text_lines,
+    text_size,
+)
 from meshrun.data.pairs import ExampleReader, ReadOptions, Record
 from meshrun.data.text_lines import STANDARD_INPUT
 from meshrun.errors import UsageError
@@ -32,6 +40,8 @@ class InputFiles:
 
     def is_table(self, path: str) -> bool:
         """Any file is one if the flags describe a table."""
+        if self._options.delimiter == "" and not self._needs_target:
+            return False
         return self._needs_target or self._options.describes_a_table or pairs.has_table_name(path)
 
     def reader(self, most_rows: int | None = None) -> ExampleReader:
@@ -79,19 +89,19 @@ class InputFiles:
         return list(names)
 
     def _lines(self, path: str, reader: ExampleReader) -> Iterator[Record]:
-        remarks, has_warned = reader.remarks, False
+        remarks, may_have_columns = reader.remarks, self._options.delimiter is None
         remarks.path = place = _place(path)
         remarks.say(f"Reading {place} as one input on each line.")
         for note in self._options.notes(with_target=False):
             remarks.say(note)
         for number, text in reader.lines(path):
             is_json = number == 1 and json_files.looks_like_json_lines(text)
-            if not has_warned and (is_json or "\t" in text.strip()):
-                has_warned = True
+            if (is_json or (number == 1 and "\t" in text.strip())) and may_have_columns:
                 what, ending = ("looks like JSON", "jsonl") if is_json else ("has a tab", "tsv")
-                remarks.warn(
-                    f"Line {number:,} of {place} {what}, and each whole line is one input. To read "
-                    f"one column, name a .{ending} file, or a file and its --input_column."
+                self._options.doubt(
+                    f"The first line of {place} {what}. To read one column, name a .{ending} file, "
+                    "or a file and its --input_column; if each line is one input, give "
+                    "--delimiter=''."
                 )
             yield self._line(text)
 
@@ -113,8 +123,9 @@ def line_record(text: str) -> Record:
 
 def lines_of(pattern: str, encoding: str | None) -> Iterator[str]:
     """Whole lines, whatever the files are called."""
-    files = (text_lines.read_lines(path, encoding, console.notice) for path in paths_of(pattern))
-    return (line.text for lines in files for line in lines)
+    for path in paths_of(pattern):
+        lines = text_lines.read_lines(path, encoding, console.notice)
+        yield from (line.text for line in text_size.short(_place(path), lines))
 
 
 def pairs_of(pattern: str, settings: Settings) -> Iterator[tuple[str, str]]:

@@ -3,15 +3,25 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from meshrun import console
-from meshrun.data import column_choice, columnar, columns, delimited, formats, json_files
+from meshrun.data import (
+    column_choice,
+    columnar,
+    columns,
+    delimited,
+    formats,
+    json_files,
+    known_shapes,
+    text_size,
+)
 from meshrun.data.class_names import ClassNames
 from meshrun.data.columns import BadRowError, ColumnError, Side
 from meshrun.data.example_maker import ExampleMaker
-from meshrun.data.formats import has_table_name, is_delimited
+from meshrun.data.formats import has_table_name
 from meshrun.data.read_options import SIDES, ReadOptions
 from meshrun.data.remarks import Remarks
 from meshrun.data.table import Place, Table
@@ -57,14 +67,13 @@ class ExampleReader:
                 "Plain text has no targets, so --target_template and --labels do not apply."
             )
         is_asked = options.input_column or (options.input_template and has_table_name(path))
-        if is_asked or columnar.is_columnar(path):
+        has_fields = has_table_name(path) and formats.ending(path) != "tsv"
+        if is_asked or columnar.is_columnar(path) or (has_fields and not options.lenient_reading):
             records = self._records(path, whole_rows=False, needs_target=False)
             return ((record.input,) for record in records if record.input)
         remarks.say(f"Reading {path} as plain text, a line at a time.")
         if options.input_template:
             remarks.note(f"{path} is plain text, to which the input template does not apply.")
-        elif not is_delimited(path):
-            remarks.note(f"Each line of {path} is taken for text. --input_column reads one field.")
         return ((line.text.strip(),) for line in self.lines(path) if line.text.strip())
 
     def pairs(self, path: str) -> Iterator[tuple[str, str]]:
@@ -75,16 +84,19 @@ class ExampleReader:
         return self._records(path, whole_rows, self._needs_target)
 
     def maker_for(
-        self, source: str, names: Sequence[str], classes: ClassNames | None = None
+        self, source: str, sample: Sequence[Mapping[str, Any]], classes: ClassNames | None = None
     ) -> ExampleMaker:
-        """For rows whose names are known."""
-        sides = self._sides(source, names, self._needs_target)[0]
+        """For rows that come from no table. The first of the sample has their names."""
+        sides = self._checked_sides(source, list(sample[0]), sample, self._needs_target)
         return ExampleMaker(sides, self._options.labels, classes or {}, self.remarks.say)
 
-    def choose_among(self, source: str, names: Sequence[str]) -> list[int]:
-        """The columns to read, where their names are known: the input's, then the target's."""
-        sides = self._sides(source, names, self._needs_target)[0]
-        return [names.index(field.column) for side in sides for field in side.fields.values()]
+    def known_templates(self, path: str) -> dict[str, str]:
+        """Returns the templates by side, if the file's rows have a well-known shape."""
+        with contextlib.ExitStack() as files:
+            table = self._open(path, files, whole_rows=False, needs_target=True)
+        if table is None or not table.is_named:
+            return {}
+        return known_shapes.templates_of(table.every_name, table.sample, self._options)
 
     def _records(self, path: str, whole_rows: bool, needs_target: bool) -> Iterator[Record]:
         self.remarks.path = path
@@ -93,12 +105,15 @@ class ExampleReader:
             if table is None:
                 return
             make = self._maker(path, table, needs_target) if table.names else None
-            for place, row in self._first(table.rows(make.columns if make else ())):
+            needed = [name for name in make.columns if name in table.names] if make else []
+            for place, row in self._first(table.rows(needed)):
                 try:
                     if isinstance(row, BadRowError):
                         raise row
-                    make = make or self.maker_for(path, list(row))
+                    make = make or self.maker_for(path, [row])
                     record = Record(*make(row), row)
+                    if not self._options.lenient_reading:
+                        text_size.check_row(record.input, record.target)
                 except BadRowError as error:
                     self._bad_row(path, place, error)
                     continue
@@ -125,7 +140,8 @@ class ExampleReader:
         return json_files.open_table(path, lines, options.encoding, remarks)
 
     def lines(self, path: str) -> Iterator[Line]:
-        return self._first(read_lines(path, self._options.encoding, self.remarks.note))
+        lines = read_lines(path, self._options.encoding, self.remarks.note)
+        return self._first(lines if self._options.lenient_reading else text_size.short(path, lines))
 
     def _first(self, items: Iterator[Any]) -> Iterator[Any]:
         yield from itertools.islice(items, self._most_rows)
@@ -134,42 +150,54 @@ class ExampleReader:
     def _sides(
         self, source: str, names: Sequence[str], needs_target: bool
     ) -> tuple[list[Side], list[str]]:
-        """And the columns that have a role without a template, which the target has in predict."""
+        """Returns how each side is made, and the columns of a target that is not needed."""
         options = self._options
         if columns.templates_for(options, needs_target, names):
             plain: Sequence[int | None] = (None, None)
             with contextlib.suppress(ColumnError):
-                plain = column_choice.by_name(source, names, options, needs_target)[:2]
+                plain = column_choice.by_name(source, names, options, needs_target)
             return columns.templated_sides(source, names, options, needs_target, plain), []
         chosen = column_choice.by_name(source, names, options, needs_target)
-        if chosen.doubt:
-            self.remarks.warn(chosen.doubt)
-        roles = [names[index] for index in chosen[:2] if index is not None]
-        return list(map(Side.of_column, roles[: 1 + needs_target])), roles
+        roles = [names[index] for index in chosen if index is not None]
+        spare = [*roles[1:], *columns.named_for(names, options, "target")]
+        return list(map(Side.of_column, roles[: 1 + needs_target])), spare
+
+    def _checked_sides(
+        self,
+        source: str,
+        names: Sequence[str],
+        sample: Sequence[Mapping[str, Any]],
+        needs_target: bool,
+    ) -> list[Side]:
+        """Stops if the input is chosen here, and that would leave a column of text unused."""
+        sides, spare = self._sides(source, names, needs_target)
+        if self._options.says_what_is("input"):
+            return sides
+        used = [field.column for side in sides for field in side.fields.values()]
+        if needs_target == self._needs_target:  # Plain text has no target to spare.
+            used += spare
+        every = list(dict.fromkeys(itertools.chain(names, *sample)))
+        if unused := column_choice.unused_text(every, sample, used):
+            known = known_shapes.templates_of(every, sample, self._options).get("input")
+            template = known or column_choice.template_with(every, [used[0], *unused[:8]])
+            self._options.doubt(
+                f"{source} has text in {columns.listed(unused)}, which the model would not see. To "
+                f"use it, give --input_template {shlex.quote(template)}; to leave it out, give "
+                f"--input_column {shlex.quote(used[0])}."
+            )
+        return sides
 
     def _maker(self, path: str, table: Table, needs_target: bool) -> ExampleMaker:
         try:
-            sides, roles = self._sides(path, table.names, needs_target)
+            sample = table.sample if table.is_named else []
+            sides = self._checked_sides(path, table.names, sample, needs_target)
         except ColumnError as error:
             hint = column_choice.nested_hint(table.sample[0]) if table.sample else ""
             raise ColumnError(f"{error}{hint}") from error
-        names = list(dict.fromkeys(itertools.chain(table.names, *table.sample)))
-        self.remarks.say(_description(path, table, names, sides))
+        self.remarks.say(_description(path, table, sides))
         for note in self._options.notes(needs_target):
             self.remarks.say(note)
-        if roles and not self._options.input_column and table.is_named:
-            self._warn_of_unused_text(path, table, names, roles)
         return ExampleMaker(sides, self._options.labels, table.classes, self.remarks.say)
-
-    def _warn_of_unused_text(
-        self, path: str, table: Table, names: list[str], roles: list[str]
-    ) -> None:
-        if unused := column_choice.unused_text(names, table.sample, roles):
-            template = column_choice.template_with(names, [roles[0], *unused[:8]])
-            self.remarks.warn(
-                f"{path} has text in {columns.listed(unused)}, which the model will not see. To "
-                f"use it, give --input_template {template}; to leave it out, give --input_column."
-            )
 
     def _bad_row(self, path: str, place: Place, error: BadRowError) -> None:
         where = f"{path}:{place}" if isinstance(place, int) else f"{path}, {place}"
@@ -179,7 +207,9 @@ class ExampleReader:
         self._first_bad_row = self._first_bad_row or f"{where} ({error.problem})"
 
 
-def _description(path: str, table: Table, names: list[str], sides: Sequence[Side]) -> str:
+def _description(path: str, table: Table, sides: Sequence[Side]) -> str:
+    names = table.every_name
+
     def shown(name: str) -> str:
         return console.quoted(name, 30) if table.is_named else f"column {names.index(name) + 1}"
 
@@ -188,7 +218,7 @@ def _description(path: str, table: Table, names: list[str], sides: Sequence[Side
 
     used = {one.column for side in sides for one in side.fields.values()}
     parts = [
-        f"{name} {' and '.join(map(field, side.fields.values()))}"
+        f"{name} {' and '.join(field(f) for f in side.fields.values() if f.column in names)}"
         for name, side in zip(SIDES, sides, strict=False)
     ]
     left_out = console.listed([shown(name) for name in names if name not in used])

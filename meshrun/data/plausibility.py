@@ -8,7 +8,8 @@ from meshrun.data.pairs import ExampleReader
 from meshrun.data.read_options import ReadOptions
 from meshrun.errors import UsageError
 
-_FEW_INPUTS, _MANY_TARGETS = 10, 100
+_MOST_LABELS = 200
+_TARGETS_OF_A_LABEL = 20  # On average. An input with several references has fewer.
 Example = TypeVar("Example", bound=tuple)
 
 
@@ -21,9 +22,9 @@ def checked(
     count, last_input, has_target = 0, "", False
     for count, example in enumerate(examples, 1):  # noqa: B007  It is read after the loop.
         last_input, has_target = example[0], has_target or bool(example[1])
-        if len(inputs) <= _FEW_INPUTS:
+        if len(inputs) <= _MOST_LABELS:
             inputs.add(hash(example[0]))
-            if len(targets) < _MANY_TARGETS:
+            if len(targets) < _MOST_LABELS * _TARGETS_OF_A_LABEL:
                 targets.add(hash(example[1]))
         yield example
     if reader.is_cut_short:  # A sorted file may begin with any number of equal inputs.
@@ -33,16 +34,14 @@ def checked(
         raise UsageError(
             f"Every target in {source} is empty. Check --target_column and --delimiter; {look}."
         )
-    if options.input_column or options.input_template:
+    if options.says_what_is("input"):
         return
-    if len(inputs) == 1 < count:
-        only = console.quoted(last_input, 40) if last_input else "empty"
-        same = f"Every input in {source} is {only}."
-        if len(targets) > 1:
-            raise UsageError(f"{same} Name the input with --input_column, even if it is that.")
-        reader.remarks.warn(f"{same} The targets are equal too. Check the file.")
-    elif len(inputs) <= _FEW_INPUTS and len(targets) >= _MANY_TARGETS:
-        reader.remarks.warn(
-            f"{source} has only {len(inputs)} different inputs, such as "
-            f"{console.quoted(last_input, 40)}. If those are labels, give --input_column."
+    fix = "Name the input with --input_column, even if it is that."
+    shown = console.quoted(last_input, 40) if last_input else "empty"
+    if len(inputs) == 1 < len(targets):
+        raise UsageError(f"Every input in {source} is {shown}. {fix}")
+    if len(targets) >= _TARGETS_OF_A_LABEL * len(inputs) > 0:
+        options.doubt(
+            f"{source} has only {len(inputs)} different inputs, such as {shown}, which look like "
+            f"labels. {fix}"
         )

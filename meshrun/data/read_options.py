@@ -22,7 +22,8 @@ class ReadOptions:
     input_template: str | None = None
     target_template: str | None = None
     labels: str | None = None
-    delimiter: str | None = None
+    delimiter: str | None = None  # An empty one says that lines have no columns.
+    lenient_reading: bool = False
 
     def __post_init__(self) -> None:
         for side in SIDES:
@@ -38,7 +39,12 @@ class ReadOptions:
     def of(cls, settings: Settings) -> "ReadOptions":
         values = {field.name: getattr(settings, field.name) for field in dataclasses.fields(cls)}
         # An empty text switches a saved one off.
-        return cls(**{name: value for name, value in values.items() if value != ""})
+        return cls(**{n: value for n, value in values.items() if value != "" or n == "delimiter"})
+
+    def doubt(self, message: str) -> None:
+        """Stops the run, unless it is one that has to go on with the likeliest reading."""
+        if not self.lenient_reading:
+            raise UsageError(message)
 
     @property
     def delimiter_character(self) -> str | None:
@@ -51,11 +57,14 @@ class ReadOptions:
         text = self.input_template if side == "input" else self.target_template
         return Template.parse(text, f"{side}_template") if text else None
 
+    def says_what_is(self, side: str) -> bool:
+        return bool(self.column(side) or self.template(side))
+
     @property
     def describes_a_table(self) -> bool:
         """A model's own settings say nothing about the file at hand."""
-        of_any_file = dict.fromkeys(("encoding", *SAVED_WITH_MODEL))
-        return dataclasses.replace(self, **of_any_file) != ReadOptions()  # type: ignore[arg-type]
+        flags = (self.input_column, self.target_column, self.delimiter, self.skip_bad_rows)
+        return any(flags) or (self.header, self.quoting) != ("auto", "auto")
 
     def notes(self, with_target: bool) -> list[str]:
         """What the model's own settings do, since nobody may have typed them for this run."""
@@ -77,9 +86,9 @@ def shown(text: str) -> str:
 def field_of_whole_text(options: ReadOptions, side: str, what: str, fix: str) -> str | None:
     """The template's one field, which a text that has no columns fills. `what` is that text."""
     template = options.template(side)
-    if template and len(template.fields) > 1:
+    if template and len(template.required_fields) > 1:
         raise UsageError(
             f"The {side} template needs {console.listed(template.fields, 8)}, and {what} has no "
             f"columns. {fix} If it is the whole {side} already, use --{side}_template=''."
         )
-    return template.fields[0] if template else None
+    return template.required_fields[0] if template else None

@@ -17,15 +17,12 @@ class Remarks:
     def note(self, message: str) -> None:
         self.say(f"{console.NOTE} {message}")
 
-    def warn(self, message: str) -> None:
-        self.say(f"{console.WARNING} {message}")
-
     @property
     def lines(self) -> list[str]:
-        """For `console.say`, with the facts before the doubts."""
+        """For `console.say`, with the facts before the notes."""
         lines = []
         for (before, after), paths in self._paths.items():
             more = console.counted(len(paths) - 1, "more file")
             rest = f" (Likewise {more}.)" if len(paths) > 1 else ""
             lines.append(before + next(iter(paths), "") + after + rest)
-        return sorted(lines, key=lambda line: line.startswith((console.NOTE, console.WARNING)))
+        return sorted(lines, key=lambda line: line.startswith(console.NOTE))

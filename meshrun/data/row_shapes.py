@@ -12,7 +12,7 @@ from meshrun.data.token_store import Examples
 from meshrun.layout.batching import round_up
 from meshrun.layout.row_cost import RowCost
 
-USUAL_LIMIT = 512  # Of a length that nobody chose.
+USUAL_LIMIT = 512  # Of a length that nobody chose, unless an example needs more.
 # Tensor cores take multiples of 8. On a CPU, attention is a sixth slower at other lengths, which
 # only very short rows make up for.
 _MULTIPLE, _SHORT = 8, 32
@@ -36,9 +36,9 @@ def flags_to_hold(
 ) -> dict[str, int]:
     """Returns the flags that other data needs, where rows that were shaped would cut it."""
     return {
-        f"{name[:-1]}_sequence_length": min(statistics.round_length(longest[name]), USUAL_LIMIT)
+        f"{name[:-1]}_sequence_length": statistics.round_length(longest[name])
         for name in shaped
-        if lengths[name] < min(longest[name], USUAL_LIMIT)
+        if lengths[name] < longest[name]
     }
 
 

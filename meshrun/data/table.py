@@ -1,5 +1,6 @@
 """A file of any format, opened: named columns, and rows that come one at a time."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +18,11 @@ class Table(NamedTuple):
     rows: Callable[[Sequence[str]], Rows]  # Once, given the columns that each row must have.
     classes: ClassNames = {}  # noqa: RUF012  It is never changed.
     is_named: bool = True  # Without a header, the names are meshrun's.
+
+    @property
+    def every_name(self) -> list[str]:
+        """Returns the names of all sampled rows, since JSON objects may differ."""
+        return list(dict.fromkeys(itertools.chain(self.names, *self.sample)))
 
 
 def distinct_names(names: Sequence[str]) -> list[str]:

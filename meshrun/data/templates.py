@@ -3,13 +3,25 @@
 import csv
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from meshrun import console
 from meshrun.errors import UsageError
 
 _ESCAPES = {"{{": "{", "}}": "}", r"\n": "\n", r"\t": "\t", "\\\\": "\\"}
 _MARK = re.compile(r"(\{\{|\}\}|\\[nt\\]|\{[^{}]*\}|[{}])")
+
+
+class Filled(str):
+    """A text that a template made. It knows where its fields lie, so that they can be cut."""
+
+    spans: Sequence[Sequence[int]]  # The start and the stop of each field, in characters.
+
+    @classmethod
+    def of(cls, text: str, spans: Sequence[Sequence[int]]) -> "Filled":
+        filled = cls(text)
+        filled.spans = spans
+        return filled
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,11 +58,26 @@ class Template:
     def fields(self) -> list[str]:
         return list(dict.fromkeys(self.slots))
 
+    @property
+    def required_fields(self) -> list[str]:
+        """Returns the fields that a row must have. Beside those, `{name?}` may be missing."""
+        return [name for name in self.fields if not name.endswith("?")] or self.fields
+
+    @property
+    def ends_in_its_only_slot(self) -> bool:
+        """Whether cutting the text's end is the same as cutting its longest field."""
+        return len(self.slots) == 1 and not self.texts[1]
+
     def fill(self, values: Mapping[str, str]) -> str:
-        pieces = [self.texts[0]]
-        for name, text in zip(self.slots, self.texts[1:], strict=True):
-            pieces += (values[name], text)
-        return "".join(pieces).strip()
+        if self.ends_in_its_only_slot:
+            return (self.texts[0] + values[self.slots[0]]).strip()
+        whole, spans = self.texts[0], []
+        for name, after in zip(self.slots, self.texts[1:], strict=True):
+            value = values.get(name, "")
+            spans.append((len(whole), len(whole) + len(value)))
+            whole += value + after
+        text, indent = whole.strip(), len(whole) - len(whole.lstrip())
+        return Filled.of(text, [[min(max(at - indent, 0), len(text)) for at in s] for s in spans])
 
 
 def parse_labels(text: str) -> dict[str, str]:

@@ -23,13 +23,14 @@ import numpy as np
 from tqdm import tqdm
 
 from meshrun import cache, console, hosts, storage
-from meshrun.data import pairs, plausibility, round_trip, text_lines
+from meshrun.data import cells, cutting, pairs, plausibility, round_trip, text_lines
 from meshrun.data.hold_out import Split
 from meshrun.data.vocabulary import Vocabulary
 from meshrun.errors import MeshrunError, UsageError
 
 BLOCK_EXAMPLES = 64
 _CHUNK_CHARACTERS = 2**20
+_NAMES = ("inputs", "targets")
 _FOOTER = struct.Struct("<QQI")
 
 
@@ -68,8 +69,12 @@ class TokenStore:
         vocabularies: Sequence[Vocabulary],
         options: pairs.ReadOptions,
         split: Split | None = None,
+        rooms: Sequence[int] = (),
     ) -> None:
-        """With two vocabularies the files hold pairs; with one, plain text."""
+        """With two vocabularies the files hold pairs; with one, plain text.
+
+        With `rooms`, each feature's texts are cut to that many tokens, and counted whole.
+        """
         self.paths = list(paths)
         self.split = split
         self.features = len(vocabularies)
@@ -79,6 +84,7 @@ class TokenStore:
             self.paths,
             options,
             split,
+            rooms,
             hosts.share(),
             *(words.identity for words in vocabularies),
         ]
@@ -86,7 +92,7 @@ class TokenStore:
             recipe.append(module.read_bytes())  # A mended reader must read again.
         self._path = cache.folder("tokens") / hashlib.sha256(ascii(recipe).encode()).hexdigest()
         if not (self._open() or (cache.fetch(self._path) and self._open())):
-            _tokenize(paths, vocabularies, options, split, self._path)
+            _tokenize(paths, vocabularies, options, split, rooms, self._path)
             cache.publish(self._path)
             cache.trim("tokens", keep=self._path)
             if not self._open():
@@ -127,7 +133,8 @@ class TokenStore:
     def held_out(self) -> Iterator[tuple[str, ...]]:
         """The texts of all hosts' held-out examples, which only the first host keeps."""
         for place in self._held_out_index:
-            yield from map(tuple, json.loads(self._content(*place)))
+            for example in json.loads(self._content(*place)):
+                yield tuple(map(cells.unpacked, example))
 
     def close(self) -> None:
         self._file.close()
@@ -162,6 +169,7 @@ def _tokenize(
     vocabularies: Sequence[Vocabulary],
     options: pairs.ReadOptions,
     split: Split | None,
+    rooms: Sequence[int],
     destination: Path,
 ) -> None:
     reader = pairs.ExampleReader(options)
@@ -171,7 +179,7 @@ def _tokenize(
         tempfile.NamedTemporaryFile(dir=destination.parent) as file,
         tqdm(desc="tokenizing", unit=" examples", delay=2, disable=None, leave=False) as progress,
     ):
-        writer = _Writer(file, vocabularies)
+        writer = _Writer(file, vocabularies, rooms)
         every: Iterable[tuple[str, ...]] = itertools.chain.from_iterable(map(read, paths))
         if len(vocabularies) == 2:
             every = plausibility.checked(every, console.listed(paths), options, reader)
@@ -220,8 +228,10 @@ def _chunks(examples: Iterator[tuple[str, ...]]) -> Iterator[list[tuple[str, ...
 
 
 class _Writer:
-    def __init__(self, file: IO[bytes], vocabularies: Sequence[Vocabulary]) -> None:
-        self._file, self._vocabularies = file, vocabularies
+    def __init__(
+        self, file: IO[bytes], vocabularies: Sequence[Vocabulary], rooms: Sequence[int]
+    ) -> None:
+        self._file, self._vocabularies, self._rooms = file, vocabularies, rooms
         self._index = bytearray()
         self._histograms = [collections.Counter[int]() for _ in vocabularies]
         self._unknown = 0
@@ -266,6 +276,9 @@ class _Writer:
         # A user's own kind of vocabulary, which has no spec, need not be able to decode.
         if len(columns) == 2 and self._vocabularies[1].spec:
             self._losses.add([example[1] for example in chunk], columns[1])
+        for feature, room in enumerate(self._rooms):
+            texts, words = [example[feature] for example in chunk], self._vocabularies[feature]
+            columns[feature] = cutting.fitted(texts, columns[feature], words, room, _NAMES[feature])
         encoded = list(zip(*columns, strict=True))
         for start in range(0, len(encoded), BLOCK_EXAMPLES):
             block = Examples.of(encoded[start : start + BLOCK_EXAMPLES])
@@ -294,7 +307,8 @@ class _Writer:
 
     def _set_aside(self, examples: list[tuple[str, ...]]) -> None:
         if examples and hosts.share().index == 0:
-            self._held_out_index.append(self._write(json.dumps(examples).encode()))
+            packed = [list(map(cells.packed, example)) for example in examples]
+            self._held_out_index.append(self._write(json.dumps(packed).encode()))
 
     def _write(self, content: bytes) -> tuple[int, int, int]:
         offset = self._file.tell()

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from meshrun import console, versions
-from meshrun.data import statistics
+from meshrun.data import cutting, statistics
 from meshrun.data.vocabulary import EOS, Vocabularies
 from meshrun.decoding.batch import Beams
 from meshrun.infer import mesh_tf_loop, program_kinds, search_rules
@@ -125,9 +125,11 @@ class TextModel:
         self.counts["tokens"] += sum(map(len, encoded))
         self.counts["unknown tokens"] += sum(ids.count(vocabulary.unk_id) for ids in encoded)
         # A plain language model continues its input, which therefore must not end.
-        return [
-            self._fit(feature, ids, add_eos and self.model.model_type != "lm") for ids in encoded
-        ]
+        add_eos = add_eos and self.model.model_type != "lm"
+        room = self.lengths[feature] - add_eos
+        self.counts[feature] += sum(len(ids) > room for ids in encoded)
+        encoded = cutting.fitted_on_all_hosts(texts, encoded, vocabulary, room, feature)
+        return [self._fit(feature, ids, add_eos) for ids in encoded]
 
     def report_counts(self) -> None:
         for feature, flag in (("inputs", "input"), ("targets", "target")):

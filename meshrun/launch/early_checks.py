@@ -12,7 +12,7 @@ from meshrun.config.bindings import LIBRARIES
 from meshrun.config.request import Request
 from meshrun.config.statements import Import, Macro, Reference, leaves
 from meshrun.data import dataset_folders
-from meshrun.data.first_look import check_files, check_files_for_use
+from meshrun.data.first_look import check_files, check_files_for_use, with_known_templates
 from meshrun.data.read_options import ReadOptions
 from meshrun.job import TRAIN_FILE
 from meshrun.prepare import inheritance
@@ -81,6 +81,7 @@ def _check_training_files(statements: Statements, known: Settings, trains_on_fil
     named = [leaf for leaf in leaves(patterns) if isinstance(leaf, str)]
     named = [dataset_folders.narrowed(pattern, dataset_folders.TRAIN) for pattern in named]
     with console.muted():
+        known = known if is_text else with_known_templates(named, known)
         check_files([*named, *known.eval_file], known, not is_text)
 
 

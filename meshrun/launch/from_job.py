@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from meshrun import console, jax_support, job_files, saved_config, settings, storage, versions
-from meshrun.checkpoints import locate, saved_values, stores, vocabulary_files
+from meshrun.checkpoints import earlier_reading, locate, saved_values, stores, vocabulary_files
 from meshrun.data import dataset_folders, first_look, text_lines
 from meshrun.data.read_options import SAVED_WITH_MODEL, SIDES
 from meshrun.data.vocabulary import Vocabularies, from_spec
@@ -211,6 +211,8 @@ def _relocated(job: Job, flags: Flags) -> Job:
     _found("eval_file", patterns, dataset_folders.VALIDATION)
     if "eval_file" in flags:
         bindings["meshrun/eval_file"] = list(patterns) if len(patterns) > 1 else patterns[0]
+    earlier = earlier_reading.settings_for(flags.get("model_dir"), files.paths if files else ())
+    job = dataclasses.replace(job, settings=dataclasses.replace(job.settings, **earlier))
     are_pairs = files is None or files.objective == "pairs"
     first_look.check_files([*(files.paths if files else ()), *patterns], job.settings, are_pairs)
     if training.warm_start and (name := flags.get("pretrained")):

@@ -9,7 +9,7 @@ import dataclasses
 import os
 
 from meshrun import cache, console, job_files, observations, versions
-from meshrun.checkpoints import vocabulary_files
+from meshrun.checkpoints import earlier_reading, vocabulary_files
 from meshrun.config.request import Request
 from meshrun.job import Job, PreparedJob, run_record_of
 from meshrun.launch.site import Site
@@ -66,6 +66,10 @@ def _continues(job: Job, site: Site) -> bool:
         return False
     if site.resumed is None:
         return job.training.resumes_config is None
+    paths = job.training.files.paths if job.training.files else ()
+    earlier = earlier_reading.settings_for(site.model_dir, paths)
+    if earlier.get("recorded_epoch") != job.settings.recorded_epoch:
+        return False
     expected = run_record_of(job) | {"begun_by": job.training.begun_by}
     is_same_run = all(site.resumed.record.get(key) == value for key, value in expected.items())
     return is_same_run and saved is not None and _saved_config(site) == job.config_text

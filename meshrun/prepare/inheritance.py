@@ -8,13 +8,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from meshrun import console, observations, saved_config, settings, storage
-from meshrun.checkpoints import huggingface, locate, peft, stores
+from meshrun.checkpoints import earlier_reading, huggingface, locate, peft, stores
 from meshrun.checkpoints.adapters import Adapted
 from meshrun.checkpoints.directory import OPERATIVE_CONFIG, ModelDirectory
 from meshrun.checkpoints.huggingface import HuggingFaceModel
 from meshrun.checkpoints.weights import Weights
 from meshrun.config import gin_files
-from meshrun.config.origin import Origin, Source
+from meshrun.config.origin import CHOSEN, Origin, Source
 from meshrun.config.request import Request
 from meshrun.config.statements import Assignment, Import, Macro, leaves, map_leaves
 from meshrun.data import text_lines
@@ -68,6 +68,10 @@ def gather(request: Request) -> Gathered:
         request, statements, [*saved, *given], folders
     ):
         statements = [s for s in statements if not is_saved_data_setting(s)]
+    if request.trains:
+        paths = _paths(last_value(statements, TRAIN_FILE))
+        earlier = earlier_reading.settings_for(request.model_dir, paths).items()
+        statements += [Assignment(settings.PREFIX + n, value, CHOSEN) for n, value in earlier]
     return Gathered(_with_column_or_template(statements), pretrained, folders, not from_own)
 
 

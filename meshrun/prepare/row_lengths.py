@@ -17,6 +17,7 @@ from meshrun.prepare.configure import Config
 LENGTHS = "run.sequence_length"
 FITTED = settings.PREFIX + "fitted_lengths"
 SHAPED = settings.PREFIX + "shaped_lengths"
+_LONGEST_UNASKED = 2048  # Attention costs so much beyond it that the user has to choose.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,6 +73,9 @@ def settle(
     if not are_unchosen(config):
         return Rows(bound)
     limits = {name: max(length, row_shapes.USUAL_LIMIT) for name, length in bound.items()}
+    if not config.settings.lenient_reading:
+        require_room(config, store, {name: max(n, _LONGEST_UNASKED) for name, n in bound.items()})
+        limits = {n: max(limits[n], statistics.round_length(longest[n])) for n in limits}
     plain = {name: min(statistics.round_length(n), limits[name]) for name, n in longest.items()}
     plain |= given
     if plain == bound:
@@ -84,6 +88,19 @@ def settle(
     sample = file_data.sample(store)
     chosen = hosts.from_first(row_shapes.choose(sample, plain, ranges, cost, context.platform))
     return Rows(chosen, True, tuple(name for name in chosen if name not in given))
+
+
+def require_room(config: Config, store: TokenStore | Mixture, most: Mapping[str, int]) -> None:
+    """Stops if an example has more tokens than `most`, where the user has chosen no length."""
+    longest = row_shapes.longest_of(store.summary["histograms"], most)
+    for name, chosen in zip(most, config.request.lengths, strict=False):
+        if longest[name] > most[name] and are_unchosen(config) and not chosen:
+            flag = f"--{name[:-1]}_sequence_length"
+            raise UsageError(
+                f"The longest of the {name} has {longest[name]:,} tokens, and a row holds "
+                f"{most[name]:,} unless you choose. Give {flag}={row_shapes.USUAL_LIMIT} to cut "
+                f"examples to that, or {flag}={statistics.round_length(longest[name])} to cut none."
+            )
 
 
 def _shaped_earlier(config: Config, bound: dict[str, int], resumed: str | None) -> Rows | None:

@@ -8,7 +8,15 @@ from typing import Any
 from meshrun import console, hosts, storage
 from meshrun.compat import mesh_transformer, tf
 from meshrun.config.statements import leaves
-from meshrun.data import file_data, hold_out, mixture, objectives, row_shapes, text_lines
+from meshrun.data import (
+    file_data,
+    first_look,
+    hold_out,
+    mixture,
+    objectives,
+    row_shapes,
+    text_lines,
+)
 from meshrun.data.batches import TrainingData
 from meshrun.data.vocabulary import Vocabularies
 from meshrun.errors import UsageError
@@ -19,6 +27,7 @@ from meshrun.job import TRAIN_FILE, TrainFiles
 from meshrun.prepare import row_lengths
 from meshrun.prepare.configure import Config
 from meshrun.prepare.row_lengths import LENGTHS
+from meshrun.settings import PREFIX, Settings
 
 DATASET_FN = "run.train_dataset_fn"
 DEFAULT_LENGTH = row_shapes.USUAL_LIMIT
@@ -33,7 +42,7 @@ class Data:
     opened: TrainingData | None  # None for a plan that does without the data.
     files: TrainFiles | None
     resolved: Mapping[str, Any]  # What the saved config must say to find the same rows.
-    rows: row_lengths.Rows | None = None  # Of files.
+    settings: Settings | None = None  # With what the files have settled, if there are any.
 
 
 def training_task(config: Config) -> Any:
@@ -239,18 +248,21 @@ def _files(
         bound = with_noises_targets(config, bound)
     features = ("targets",) if objective == "lm" else ("inputs", "targets")
     rows = row_lengths.Rows({name: bound.get(name, bound["targets"]) for name in features})
-    with contextlib.closing(
-        file_data.training_store(files, vocabularies, config.settings)
-    ) as store:
+    templates = first_look.known_templates(paths, config.settings) if objective == "pairs" else {}
+    resolved |= {PREFIX + name: template for name, template in templates.items()}
+    settings = dataclasses.replace(config.settings, **templates)
+    with contextlib.closing(file_data.training_store(files, vocabularies, settings)) as store:
         if model_type == "aligned":
             _require_aligned(store.summary["histograms"], paths)
+            if not settings.lenient_reading:
+                row_lengths.require_room(config, store, rows.lengths)
         elif objective == "pairs":
             rows = row_lengths.settle(config, store, rows.lengths, vocabularies, context)
     resolved |= rows.bindings if rows.are_fitted else changed_lengths(config, bound)
-    settings = rows.applied_to(config.settings)
+    settings = rows.applied_to(settings)
     data = file_data.open_for_training(files, rows.lengths, vocabularies, settings)
     config.scope.callback(data.close)
-    return Data(vocabularies, data.features, rows.lengths, data, files, resolved, rows)
+    return Data(vocabularies, data.features, rows.lengths, data, files, resolved, settings)
 
 
 def _patterns(config: Config) -> list[Any]:

@@ -92,7 +92,7 @@ def prepare_training(config: Config, look: Look) -> tuple[Job, Data]:
     plan = make_plan(request, footprint)
     _check_divides_over_hosts(plan, graphs)
 
-    settings = data.rows.applied_to(config.settings) if data.rows else config.settings
+    settings = data.settings or config.settings
     first = steps.beginning(config, graphs.model, (gradients, update), initial, resumed, saved_text)
     if config.settings.lora_rank:
         first = _for_adapters(config, first, gradients, resumed)
