@@ -70,6 +70,9 @@ class Settings:
     generation_config: str | None = _model(
         None, str, "run", "JSON in place of the model's generation_config.json, such as '{}'"
     )
+    # For the original's command line, and for a run that began before the reader stopped at doubts.
+    lenient_reading: bool = _launch(False, bool, "internal", "take a file's likeliest reading")
+    recorded_epoch: str | None = _launch(None, str, "internal", "the size of such a run's epoch")
     tfds_data_dir: str | None = _run(None, str, "internal", "--t5_tfds_data_dir")
     task_cache_dirs: tuple[str, ...] = _run(
         (), _SEVERAL, "internal", "--additional_task_cache_dirs"

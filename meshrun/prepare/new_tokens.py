@@ -14,6 +14,7 @@ from meshrun.data.vocabulary import Vocabularies
 from meshrun.job import TrainFiles
 from meshrun.prepare import vocabulary_choice
 from meshrun.prepare.configure import Config
+from meshrun.settings import Settings
 
 
 def are_wanted(config: Config) -> bool:
@@ -21,11 +22,13 @@ def are_wanted(config: Config) -> bool:
     return not (config.request.is_original or config.settings.keep_vocabulary)
 
 
-def for_files(config: Config, vocabularies: Vocabularies, files: TrainFiles) -> Vocabularies:
+def for_files(
+    config: Config, vocabularies: Vocabularies, files: TrainFiles, settings: Settings
+) -> Vocabularies:
     """Returns vocabularies that can write every target. A run that has begun keeps its own."""
     if not are_wanted(config) or _has_begun(config):
         return vocabularies
-    gaps = _gaps(config, vocabularies, files)
+    gaps = _gaps(settings, vocabularies, files)
     gaps.require_script()
     if not gaps.lost:
         return vocabularies
@@ -33,7 +36,7 @@ def for_files(config: Config, vocabularies: Vocabularies, files: TrainFiles) -> 
         gaps.require_none(f"{reason} Name a --vocabulary that has them. {coverage.TO_KEEP}")
     completed = Vocabularies.shared(added_tokens.completed(vocabularies.targets, sorted(gaps.lost)))
     console.say(f"Adding to the vocabulary, for the targets: {round_trip.named(gaps.lost)}.")
-    _gaps(config, completed, files).require_none(f"Take that out of the data. {coverage.TO_KEEP}")
+    _gaps(settings, completed, files).require_none(f"Take that out of the data. {coverage.TO_KEEP}")
     vocabulary_choice.fit_table(config, completed)
     return completed
 
@@ -60,9 +63,9 @@ def _has_begun(config: Config) -> bool:
         return bool(folder and ModelDirectory(folder).steps())
 
 
-def _gaps(config: Config, vocabularies: Vocabularies, files: TrainFiles) -> Gaps:
+def _gaps(settings: Settings, vocabularies: Vocabularies, files: TrainFiles) -> Gaps:
     with contextlib.closing(
-        file_data.training_store(files, vocabularies, config.settings)
+        file_data.training_store(files, vocabularies, settings)
     ) as store:
         return Gaps.on_all_hosts([store.summary])
 

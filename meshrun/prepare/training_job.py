@@ -95,9 +95,8 @@ def prepare_training(config: Config, look: Look) -> tuple[Job, Data]:
     plan = make_plan(request, footprint)
     _check_divides_over_hosts(plan, graphs)
 
-    settings = data.rows.applied_to(config.settings) if data.rows else config.settings
     cuts = text_limits.cuts_in_training(data)
-    settings = dataclasses.replace(settings, **cuts)  # type: ignore[arg-type]
+    settings = dataclasses.replace(data.settings or config.settings, **cuts)  # type: ignore[arg-type]
     first = steps.beginning(config, graphs.model, (gradients, update), initial, resumed, saved_text)
     if config.settings.lora_rank:
         first = _for_adapters(config, first, gradients, resumed)
