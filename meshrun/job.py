@@ -280,7 +280,6 @@ class TrainingSpec:
     validation: InferenceSpec | None
     origins: tuple[dict[str, str], ...]  # Each gin binding and where it came from.
     row_use: RowUse | None = None  # Known only of files.
-    is_original: bool = False  # The original's entry points leave a finished run without a word.
     needs_full_vocabulary: bool = False  # Whether a new run refuses text that its vocabulary lacks.
 
     @property
@@ -310,6 +309,7 @@ class Job:
     command: tuple[str, ...] = ()
     # Set when a job is read from a folder, whose config may import only these of the user's.
     trusted_modules: tuple[str, ...] | None = None
+    is_original: bool = False  # From the original's entry points, whose rules hold.
 
     @property
     def memory(self) -> int | None:

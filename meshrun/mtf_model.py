@@ -80,7 +80,7 @@ class MtfModel:
         }
         extra = [extra_gin_bindings] if isinstance(extra_gin_bindings, str) else extra_gin_bindings
         # The command line puts its own request here, to add gin files and flags.
-        self.request = Request(str(model_dir), gin_params=list(extra or []), is_original=True)
+        self.request = Request(str(model_dir), gin_params=list(extra or []))
         self._batch_size = batch_size
 
     @property

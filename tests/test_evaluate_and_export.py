@@ -153,11 +153,12 @@ def test_a_model_that_transformers_lacks_is_not_exported_as_t5(model):
     assert "this model is neither" in refuse(*subcommand("export", model), *arguments)
 
 
-def test_an_export_warns_of_the_weights_that_it_leaves_out(model):
+def test_a_model_is_not_used_without_some_of_its_layers(model):
     export = [*subcommand("export", model), "--format=huggingface"]
     assert "does not use" not in succeed(*export, f"--export_dir={model}/whole")
-    fewer = succeed(*export, f"--export_dir={model}/cut", *bind("num_layers = 1"))
-    assert "warning: The model does not use" in fewer and "block_001" in fewer
+    fewer = refuse(*export, f"--export_dir={model}/cut", *bind("num_layers = 1"))
+    assert "layers that the model lacks: decoder/block_001" in fewer
+    assert not (model / "cut").exists()
 
 
 def test_an_untied_head_is_never_dropped_in_silence(tmp_path):

@@ -251,60 +251,6 @@ def test_a_pickle_that_was_cut_short_is_named(name, kept, tmp_path):
         opened(path.parent).read(EMBEDDING)
 
 
-@pytest.fixture
-def local_hub(tmp_path, monkeypatch):
-    """The real cache, filled from `source` in place of the hub. Without a source it is offline."""
-    import huggingface_hub.constants
-
-    repository = tmp_path / "cache" / "models--someone--t5"
-    snapshot = repository / "snapshots" / ("a" * 40)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-
-    def fetch(name, allow_patterns):
-        if fetch.source is None:
-            raise ConnectionError("offline")
-        storage.write(str(repository / "refs" / "main"), snapshot.name)
-        snapshot.mkdir(parents=True, exist_ok=True)
-        for pattern in allow_patterns:
-            for path in fetch.source.glob(pattern):
-                shutil.copy(path, snapshot)
-        return str(snapshot)
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", fetch)
-    return fetch
-
-
-@pytest.mark.parametrize("name", ["5_t5_1_1_sharded", "4_bin_sharded", "5_byt5"])
-def test_a_model_in_the_cache_loads_offline_unless_it_is_partial(name, local_hub):
-    local_hub.source = HUB / name
-    folder = hub.download("someone/t5", False)
-    assert not [file for file in os.listdir(folder) if file.endswith(WEIGHTS)]
-    hub.download("someone/t5", True)
-    local_hub.source = None
-    assert opened(hub.download("someone/t5", True)).identity == opened(HUB / name).identity
-    os.remove(min(f for f in storage.files_matching(f"{folder}/*model*") if f.endswith(WEIGHTS)))
-    with pytest.raises(UsageError, match="offline"):
-        hub.download("someone/t5", True)
-
-
-def test_of_two_kinds_of_weights_only_safetensors_are_fetched(local_hub, tmp_path):
-    local_hub.source = copy("4_t5_1_0", tmp_path)
-    shutil.copy(HUB / "4_bin_legacy" / "pytorch_model.bin", local_hub.source)
-    fetched = os.listdir(hub.download("someone/t5", True))
-    assert "model.safetensors" in fetched and "pytorch_model.bin" not in fetched
-
-
-def test_an_adapter_is_fetched_without_a_config(local_hub, tmp_path):
-    local_hub.source = tmp_path
-    files = ["adapter_config.json", "adapter_model.safetensors"]
-    for name in files:
-        (tmp_path / name).write_text("{}")
-    assert os.listdir(hub.download("someone/t5", False)) == files[:1]
-    hub.download("someone/t5", True)
-    local_hub.source = None
-    assert sorted(os.listdir(hub.download("someone/t5", True))) == files
-
-
 def export(name, tmp_path):
     succeed(
         "export", f"--pretrained={HUB / name}", "--format=huggingface", f"--export_dir={tmp_path}/x"

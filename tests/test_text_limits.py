@@ -150,7 +150,7 @@ def test_long_inputs_are_decoded_apart_from_short_ones(tmp_path):
 
 
 def test_a_text_past_the_limit_stops_the_run(loaded, tmp_path):
-    with pytest.raises(UsageError, match="4,097 tokens, .* --input_sequence_length=4097 reads"):
+    with pytest.raises(UsageError, match=r"4,097 tokens, .* --input_sequence_length=4097 reads"):
         loaded.predict(["red " * 4096])
     with pytest.raises(UsageError, match="--target_sequence_length=5001 reads"):
         loaded.score(["spell"], ["red " * 5000])
@@ -166,7 +166,7 @@ def test_a_prediction_that_the_default_limit_would_cut_stops_the_run(loaded, mon
         return loaded.predict(["spell"])
 
     varied = [token for a in range(3, 19) for b in range(19, 35) for token in (a, b)]
-    with pytest.raises(UsageError, match="did not end within 512 tokens.* --max_decode_length"):
+    with pytest.raises(UsageError, match=r"did not end within 512 tokens.* --max_decode_length"):
         ending_in(varied)
     with pytest.warns(UserWarning, match="limit of 512 tokens in a loop"):
         ending_in(varied[:64] * 8)

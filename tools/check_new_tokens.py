@@ -51,7 +51,9 @@ def outputs(folder: Path, checked: list[dict[str, str]]) -> dict[str, list[str]]
     found = {"meshrun": [json.loads(line)["prediction"] for line in support.lines(predictions)]}
     for kind in ("huggingface", "peft", "saved_model"):
         support.succeed("export", model, f"--format={kind}", f"--export_dir={folder / kind}")
-    command = peer_environment.command("generate_everywhere.py", folder / "huggingface", folder / "peft")
+    command = peer_environment.command(
+        "generate_everywhere.py", folder / "huggingface", folder / "peft"
+    )
     peers = subprocess.check_output(command, input=json.dumps(texts), text=True)
     served = support.serve_in_plain_tensorflow(folder / "saved_model", inputs=texts)
     return found | json.loads(peers) | {"SavedModel": served["outputs"]}

@@ -4,7 +4,15 @@ import os
 import re
 
 from meshrun import console, storage
-from meshrun.checkpoints import adapters, huggingface, huggingface_tokenizer, moves, peft, selection, stores
+from meshrun.checkpoints import (
+    adapters,
+    huggingface,
+    huggingface_tokenizer,
+    moves,
+    peft,
+    selection,
+    stores,
+)
 from meshrun.checkpoints.adapters import Adapted, AdapterRecord
 from meshrun.checkpoints.directory import ModelDirectory
 from meshrun.checkpoints.hub import download

@@ -187,13 +187,27 @@ def from_one(weights: Weights, variables: Iterable[str]) -> VariableSources:
     return sources
 
 
-def for_inference(weights: Weights, variables: Mapping[str, Variable]) -> VariableSources:
-    """Every variable must be stored, and a stored weight that none takes gets a warning."""
-    sources = from_one(weights, variables)
-    sources.check(variables, variables, "Give the gin file that the model was trained with.")
+def for_inference(
+    weights: Weights, variables: Mapping[str, Variable], may_drop_layers: bool
+) -> VariableSources:
+    """Takes every variable from `weights`, which must have no layer that the model lacks.
+
+    Other stored weights may be left over, since a layer can have some for training alone.
+    """
+    sources, fix = from_one(weights, variables), "Give the config that it was trained with."
+    sources.check(variables, variables, fix)
+    unused = [name for name in sources.unused(weights) if not name.startswith("teacher/")]
+    if not may_drop_layers and (dropped := sorted(_layers_of(unused) - _layers_of(variables))):
+        raise UsageError(
+            f"{weights.name} has layers that the model lacks: {console.listed(dropped, 3)}. {fix}"
+        )
     sources.report(variables, variables)
-    if unused := [name for name in sources.unused(weights) if not name.startswith("teacher/")]:
+    if unused:
         console.warn(
             f"The model does not use {len(unused)} stored weights: {console.listed(unused, 3)}."
         )
     return sources
+
+
+def _layers_of(variables: Iterable[str]) -> set[str]:
+    return {found[0] for name in variables if (found := re.match(r".*block_\d+/layer_\d+", name))}

@@ -78,10 +78,9 @@ def original(flags: Flags, command: Command) -> None:
     from meshrun.launch.original import dispatch
 
     model_api.report_unread(flags)
-    request = dataclasses.replace(shorthand.training_request(flags, command), is_original=True)
     if flags.use_model_api:
         _with_tensorflow("meshrun.mtf_model")
-        model_api.run(flags, request)
+        model_api.run(flags, shorthand.training_request(flags, command))
         return
     request = shorthand.original_request(flags, command)
     dispatch.run_mode(dispatch.configured_mode(request), request)
@@ -174,7 +173,7 @@ def evaluate(flags: Flags, command: Command) -> None:
 
         with console.stdout_reserved(flags.output_file == STANDARD_OUTPUT):
             request = shorthand.inference_request(flags, command, "eval")
-            records = dispatch.run_mode("eval", request, as_original=False)
+            records = dispatch.run_mode("eval", request)
     if flags.output_file:
         line_output.write_lines(flags.output_file, map(line_output.json_line, records))
 

@@ -14,7 +14,6 @@ class Request:
     data_files: Sequence[str] = ()  # What a command other than training reads.
     use_saved_config: bool = False  # Start from the model directory's operative config.
     needs_weights: bool = True  # A plan does without, and opens only what is on this machine.
-    as_original: bool = False  # One of the original's modes, which keeps its limits on texts.
     # These four are applied in this order, after the saved or pretrained settings.
     defaults: Sequence[Assignment] = ()
     gin_files: Sequence[str] = ()
@@ -35,3 +34,8 @@ class Request:
     @property
     def trains(self) -> bool:
         return self.mode == "train"
+
+    @property
+    def has_originals_limits(self) -> bool:
+        """Whether texts are cut and decoded as in the original, which has no validation."""
+        return self.is_original and not self.trains

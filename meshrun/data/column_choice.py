@@ -26,7 +26,7 @@ def by_name(source: str, names: Sequence[str], options: ReadOptions, needs_targe
     usable = usable or list(range(len(names)))
     found = _asked(source, names, options, needs_target)
     if found == [None, None] and len(usable) == 2:
-        return _of_two(source, names, *usable, options)
+        return _of_two(source, names, usable[0], usable[1], options)
     for number, side in enumerate(SIDES):
         if found[number] is None:
             free = ["" if index in found else name for index, name in enumerate(names)]

@@ -252,7 +252,7 @@ class Runner:
             if self.job.mode == "predict":  # It seldom needs another program.
                 self._placed.builder.release()
             turned = transposed & absent.keys()
-            sources = restore.for_inference(self._source, absent)
+            sources = restore.for_inference(self._source, absent, self.job.is_original)
             unread = f"Cannot read the weights of {self._source.name}"
             with (
                 blame_input(unread, "They must stay in place until they are first used."),

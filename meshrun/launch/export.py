@@ -95,7 +95,7 @@ def _export(config: Config, folder: str, kind: str) -> str:
     elif kind == "huggingface":
         search = drafted.search_for_transformers()
         graph = _logits(Model.of(drafted.model))
-        weights = _weights(checkpoint, graph)
+        weights = _weights(config, checkpoint, graph)
         described = _huggingface_config(drafted, graph)
         huggingface_export.write(folder, described, weights, drafted.vocabularies.targets)
         model_card.write_with_usage(folder, checkpoint.weights, drafted.usage, search)
@@ -106,8 +106,8 @@ def _export(config: Config, folder: str, kind: str) -> str:
     return folder
 
 
-def _weights(checkpoint: Checkpoint, graph: GraphSummary) -> dict[str, np.ndarray]:
-    sources = restore.for_inference(checkpoint.weights, graph.variables)
+def _weights(config: Config, checkpoint: Checkpoint, graph: GraphSummary) -> dict[str, np.ndarray]:
+    sources = restore.for_inference(checkpoint.weights, graph.variables, config.request.is_original)
     return {
         name: np.asarray(value, graph.variables[name].dtype)
         for name, value in sources.values(graph.variables)
@@ -162,7 +162,7 @@ def _write_saved_model(drafted: Draft, checkpoint: Checkpoint, folder: str, scor
     graph = summarize_graph(
         inference.of_kind(kind, Model.of(model), _rows(config), spec.lengths, predict_fn)
     )
-    weights = _weights(checkpoint, graph)
+    weights = _weights(config, checkpoint, graph)
     vocabularies = {name: for_serving(one) for name, one in drafted.vocabularies._asdict().items()}
     with storage.writing(folder), tempfile.TemporaryDirectory() as staging:
         local = folder if storage.is_local(folder) else staging  # TensorFlow has no s3://.

@@ -70,7 +70,7 @@ class Draft:
     def holding(self, lengths: dict[str, int]) -> "Draft":
         """Returns the draft for examples of these lengths. The original decodes no further."""
         longest = max(lengths.values())
-        if not self.config.request.as_original:
+        if not self.config.request.has_originals_limits:
             longest = max(self.limits.decode_length, lengths["targets"])
         return dataclasses.replace(self, limits=Limits(lengths, longest, self.limits.cuts))
 
@@ -131,6 +131,7 @@ class Draft:
             config.is_cacheable,
             inference=spec,
             checkpoints=self.checkpoints,
+            is_original=config.request.is_original,
         )
 
 
@@ -142,7 +143,7 @@ def draft(config: Config, look: Look, task: Any = None) -> Draft:
     vocabularies = choose_vocabularies(config, task, _weights(config, choice))
     sizes = (vocabularies.inputs.size, vocabularies.targets.size)
     model = ModelSpec(config.values.model_type, *sizes, machine.precision)
-    longest = None if config.request.as_original else _longest_readable(config, model)
+    longest = None if config.request.has_originals_limits else _longest_readable(config, model)
     limits = text_limits.for_use(config, model, longest)
     return Draft(config, machine, choice, vocabularies, model, limits, longest is not None)
 
@@ -259,7 +260,7 @@ def _weights(config: Config, choice: CheckpointChoice) -> Weights | None:
 
 def _search(config: Config, model: ModelSpec, limits: Limits) -> Search:
     """Returns the model's own defaults, with whatever gin and the flags bind over them."""
-    values, as_original = config.values, config.request.as_original
+    values, as_original = config.values, config.request.has_originals_limits
     for setting in ("temperature", "sampling_keep_top_k"):
         config.bindings.mark_read(f"{DECODER}.{setting}", f"{SAMPLER}.{setting}")
     owner = SAMPLER if model.is_language_model else DECODER

@@ -64,9 +64,7 @@ def _has_begun(config: Config) -> bool:
 
 
 def _gaps(settings: Settings, vocabularies: Vocabularies, files: TrainFiles) -> Gaps:
-    with contextlib.closing(
-        file_data.training_store(files, vocabularies, settings)
-    ) as store:
+    with contextlib.closing(file_data.training_store(files, vocabularies, settings)) as store:
         return Gaps.on_all_hosts([store.summary])
 
 

@@ -68,7 +68,7 @@ def for_use(config: Config, model: ModelSpec, longest: int | None) -> Limits:
     bound = training_data.sequence_lengths(config) or {"targets": USUAL_LENGTH}
     bound = {"inputs": bound["targets"], **bound}
     input_flag, target_flag = request.lengths
-    if request.as_original:
+    if request.has_originals_limits:
         limits = _as_the_original(config, model, bound)
         return dataclasses.replace(limits, cuts=(*_FEATURES, "outputs"))
     limits = after_training(model, bound, config.settings, longest)

@@ -147,7 +147,6 @@ def prepare_training(config: Config, look: Look) -> tuple[Job, Data]:
         validation=inference_job.for_validation(config, model, data, settings),
         origins=_origins(config, found),
         row_use=row_use,
-        is_original=config.request.is_original,
         needs_full_vocabulary=new_tokens.are_wanted(config),
     )
     for name in config.bindings.unwritable():
@@ -165,6 +164,7 @@ def prepare_training(config: Config, look: Look) -> tuple[Job, Data]:
         text,
         config.is_cacheable,
         training,
+        is_original=config.request.is_original,
     )
     return job, data
 

@@ -45,7 +45,10 @@ def choose_vocabularies(config: Config, task: Any, weights: Weights | None) -> V
         if is_own:
             raise vocabulary_files.another_vocabulary(weights.name)
         whose = f" of the task {task.name}" if task else ""
-        console.warn(f"The vocabulary{whose} is not the one that {weights.name} was trained with.")
+        problem = f"The vocabulary{whose} is not the one that {weights.name} was trained with."
+        if not (named or config.request.is_original):
+            raise UsageError(f"{problem} If that is meant, name it with --vocabulary too.")
+        console.warn(problem)
     if config.request.trains and config.settings.add_tokens:
         chosen = _with_added_tokens(config, chosen, task, resumes=is_own)
     fit_table(config, chosen)

@@ -87,7 +87,7 @@ class TrainRun:
 
     def _refuse_changes(self, flag_to_go_on: str) -> None:
         """Silence would pass the finished model off as the result of what is asked for now."""
-        if self.training.is_original or not self.resumed:
+        if self.job.is_original or not self.resumed:
             return
         directory, record = self.directory, self.resumed.record
         config = directory.config_text(self.start)

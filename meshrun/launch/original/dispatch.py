@@ -1,6 +1,5 @@
 """The original's `run.mode` values."""
 
-import dataclasses
 import importlib
 from typing import Any
 
@@ -34,10 +33,9 @@ def configured_mode(request: Request) -> str:
     return mode
 
 
-def run_mode(mode: str, request: Request, as_original: bool = True) -> Any:
+def run_mode(mode: str, request: Request) -> Any:
     """Imports the mode only now, since training on files needs no TensorFlow in this process."""
     module, function, *arguments = _MODES[mode]
-    request = dataclasses.replace(request, as_original=as_original and mode != "train")
     with quiet.importing():
         imported = importlib.import_module(f"meshrun.launch.{module}")
     return getattr(imported, function)(request, *arguments)

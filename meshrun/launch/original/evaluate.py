@@ -34,7 +34,7 @@ def evaluate_tasks(request: Request, with_scores: bool = False) -> list[dict[str
         drafted = launch.draft(function.task)
         # The task would cut its examples to any lengths that it is given.
         is_whole = training_data.sequence_lengths(config) is None
-        if not request.as_original:
+        if not request.has_originals_limits:
             is_whole = drafted.takes_any_length and not drafted.limits.cuts
         lengths = None if is_whole else drafted.lengths
         tasks = function.load(drafted.vocabularies, split, lengths, needs_metrics=True)
