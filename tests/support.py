@@ -23,6 +23,7 @@ VOCABULARY = REFERENCE / "spiece.model"
 PAIRS = REFERENCE / "train.tsv"
 CASES = ("t5_1_0", "t5_1_1")
 MICROBATCH = "serialize_num_microbatches.tokens_per_microbatch_per_replica"
+ORIGINALS_LIMIT = "--max_decode_length=32"  # One of the reference's hard inputs never ends.
 TOY = ("--module_import=toy_task", f"--gin_location_prefix={REFERENCE},{DATA / 'cases'}")
 
 

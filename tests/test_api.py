@@ -24,6 +24,7 @@ INPUTS, HARD, TARGETS = (
     lines(REFERENCE / f"{n}.txt") for n in ("inputs", "hard_inputs", "targets")
 )
 TOY = {"module_import": "toy_task", "cpu_devices": 1}
+LIMITS = {"input_sequence_length": 32, "max_decode_length": 32}  # As the original had them.
 # One of the hard inputs never ends.
 pytestmark = pytest.mark.filterwarnings("ignore:.*reached the limit")
 TINY = {"gin_file": DATA / "tiny.gin", "vocabulary": VOCABULARY, "cpu_devices": 1}
@@ -35,7 +36,7 @@ def expected(name, case="t5_1_0"):
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return meshrun.load(copy_of("t5_1_0", tmp_path_factory.mktemp("api")), **TOY)
+    return meshrun.load(copy_of("t5_1_0", tmp_path_factory.mktemp("api")), **TOY, **LIMITS)
 
 
 @contextlib.contextmanager

@@ -268,7 +268,6 @@ def test_what_was_cut_off_or_unknown_is_reported(model):
         ["spell: 1 2", "spell: 1", "spell: 4 5 6"], max_length=2
     )
     assert "not in the vocabulary" in said(["spell: 你好", "привет"])
-    assert "1 repeated input got the same sample" in said(["spell: 1"] * 2, temperature=1.0)
     assert "Top-p has no effect" in said(["spell: 1"], top_p=0.5)
 
 

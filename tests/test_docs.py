@@ -51,8 +51,8 @@ def users_folder(tiny_run, tmp_path, monkeypatch):
         shutil.copytree("tiny", name)
     shutil.copy(PAIRS, "pairs.tsv")
     shutil.copy(PAIRS, "AFINN-en-165.txt")
-    for name in ("valid.tsv", "in.txt"):
-        (tmp_path / name).write_text("\n".join(support.lines(REFERENCE / "validation.tsv")[:8]))
+    for name, source in (("valid.tsv", "validation.tsv"), ("in.txt", "inputs.txt")):
+        (tmp_path / name).write_text("\n".join(support.lines(REFERENCE / source)[:8]))
     return tmp_path
 
 

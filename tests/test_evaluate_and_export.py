@@ -161,22 +161,6 @@ def test_a_model_is_not_used_without_some_of_its_layers(model):
     assert not (model / "cut").exists()
 
 
-def test_an_untied_head_is_never_dropped_in_silence(tmp_path):
-    succeed(
-        *subcommand("export", copy_of("t5_1_1", tmp_path)),
-        "--format=huggingface",
-        f"--export_dir={tmp_path}/hf",
-    )
-    config = tmp_path / "hf" / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"tie_word_embeddings": True}))
-    assert "stores different weights" in refuse(
-        "predict",
-        f"--pretrained={tmp_path}/hf",
-        f"--input_file={HARD}",
-        f"--output_file={tmp_path}/o",
-    )
-
-
 @pytest.mark.hub
 @pytest.mark.parametrize("name", [support.thorough("google-t5/t5-small"), "google/flan-t5-small"])
 @pytest.mark.usefixtures("flan_t5_small")

@@ -235,7 +235,11 @@ def test_bad_rows_are_found_before_compiling_or_skipped_and_counted(tmp_path):
     path.write_text("spell: 1\tone\noops\n" + "red " * 40 + "\t中\n")
     assert f"{path}:2: expected 2 columns" in refuse(*tiny(tmp_path / "m", path), "--steps=1")
     out = succeed(
-        *tiny(tmp_path / "m", path), "--epochs=9", "--skip_bad_rows", "--verbose"
+        *tiny(tmp_path / "m", path),
+        "--epochs=9",
+        "--skip_bad_rows",
+        "--verbose",
+        "--keep_vocabulary",
     )  # Smaller than a batch.
     assert "Skipped 1 bad row" in out and "Data: 2 examples" in out and "2.0% unknown" in out
     assert "longest 41; 1 (50.0%) truncated to 32" in out and "Finished at step 3" in out

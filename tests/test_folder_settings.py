@@ -1,6 +1,5 @@
 """A model is used with the weights and settings that its folder holds, as in Transformers."""
 
-
 import numpy as np
 import pytest
 import safetensors.numpy

@@ -25,7 +25,7 @@ def opened(folder, rows=ROWS, **settings):
     path.write_text("".join(f"{text}\t{target}\n" for text, target in rows))
     files = TrainFiles((str(path),), "", "pairs", 1)
     lengths, words = {"inputs": 16, "targets": 16}, Vocabularies.shared(Bytes())
-    return file_data.open_for_training(files, lengths, words, Settings(**settings))
+    return file_data.open_for_training(files, lengths, words, Settings(header="no", **settings))
 
 
 def sides(folder, rows=ROWS, **settings):

@@ -67,8 +67,8 @@ def test_validation_sees_what_eval_will(home):
 def test_it_resumes_exactly_and_follows_a_moved_base(home, tmp_path):
     later = shutil.ignore_patterns("*ckpt-8*", "*ckpt-10*")
     run = shutil.copytree(home / "run", tmp_path / "run", ignore=later)
-    record = run / "model.ckpt-4.meshrun.json"
-    record.write_text(record.read_text().replace(str(home / "base"), str(tmp_path / "gone")))
+    for record in run.glob("*meshrun.json"):
+        record.write_text(record.read_text().replace(str(home / "base"), str(tmp_path / "gone")))
     assert "name it with --lora_base" in refuse("train", f"--model_dir={run}", ONE)
     assert "4 to 10" in succeed("train", f"--model_dir={run}", f"--lora_base={home}/base", ONE)
     support.assert_same_weights(home / "run/model.ckpt-10", run / "model.ckpt-10")

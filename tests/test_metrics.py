@@ -161,7 +161,8 @@ def test_saved_predictions_give_the_same_metrics_again(folder):
     targets = [text if n % 4 else f"{text} more" for n, text in enumerate(greedy)]
     (folder / "hard.tsv").write_text("".join(map("{}\t{}\n".format, hard, targets)))
     evaluate = ["eval", "--eval_file=hard.tsv"]
-    out = succeed(*evaluate, *model, "--save_predictions=saved.csv", "--output_file=first")
+    saving = ["--save_predictions=saved.csv", "--output_file=first", support.ORIGINALS_LIMIT]
+    out = succeed(*evaluate, *model, *saving)
     with open("saved.csv", newline="") as file:
         assert list(map(tuple, csv.reader(file))) == [
             ("input", "target", "prediction"),

@@ -5,6 +5,7 @@ import json
 
 import pytest
 import sacrebleu
+import support
 from support import DATA, REFERENCE, TOY, copy_of, lines, refuse, succeed, tiny, validations
 
 CASES = DATA / "cases"
@@ -174,7 +175,7 @@ def test_a_model_loses_nothing_by_its_vocabularys_spelling_nor_by_rows(folder):
     wide = {code: code + 0xFEE0 for code in range(ord("a"), ord("z") + 1)}
     spelled = [(text, target.translate(wide).replace(" ", " \n ")) for text, target in pairs]
     rows = [*((text, f"not {text}") for text, _ in pairs), *spelled]
-    found = evaluated(gold(rows), *model, "--save_predictions=saved.jsonl")
+    found = evaluated(gold(rows), *model, "--save_predictions=saved.jsonl", support.ORIGINALS_LIMIT)
     assert (found["examples"], found["exact_match"], found["rouge1"]) == (len(pairs), 100, 100)
     again = evaluated("gold.jsonl", "--predictions_file=saved.jsonl")
     assert len(lines("saved.jsonl")) == len(rows) and again | {"loss": found["loss"]} == {

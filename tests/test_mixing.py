@@ -185,4 +185,4 @@ def test_training_warns_of_targets_and_not_of_inputs(tmp_path, capsys):
         path.write_text(json.dumps(dict(zip(("input", "target"), pair, strict=True))))
         file_data.open_files([str(path)], "pairs", LENGTHS, words, Settings()).describe()
         out = capsys.readouterr().out
-        assert ("line breaks in 1, '<' in 1. Add" in out and "--add_tokens" in out) == is_warned
+        assert ("never write: line breaks in 1, '<' in 1." in out) == is_warned

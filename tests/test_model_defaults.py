@@ -86,10 +86,10 @@ def test_keys_that_cannot_be_followed_stop_decoding(keys, message, plain, tmp_pa
 def tuned(plain, tmp_path_factory):
     """Adapters with a template and labels, on a base that has beams and a limit."""
     folder = tmp_path_factory.mktemp("tuned")
-    base = with_keys(plain, folder, {"num_beams": 2, "max_length": 3})
+    base = with_keys(plain, folder, {"num_beams": 2, "max_length": 3}).rename(folder / "base")
     (folder / "rows.csv").write_text("digit,label\n1,0\n2,1\n" + "1 " * 20 + ",0\n")
     flags = [f"--train_file={folder}/rows.csv", "--input_template=spell: {digit} 3"]
-    flags += ["--labels=0=one three,1=two three", "--lora_rank=2", "--input_sequence_length=8"]
+    flags += ["--labels=0=one three,1=two three", "--lora_rank=2", "--input_sequence_length=11"]
     flags += ["--batch_size=2", "--steps=1", "--cpu_devices=1"]
     succeed("train", f"--pretrained={base}", f"--model_dir={folder}/run", *flags)
     for kind in ("huggingface", "peft"):
@@ -105,13 +105,14 @@ def tuned(plain, tmp_path_factory):
 @pytest.mark.filterwarnings("ignore:.*truncated")
 @pytest.mark.parametrize("name", ["run", "huggingface", "peft"])
 def test_an_export_predicts_as_its_source_does(name, tuned):
-    model = meshrun.load(tuned / name, cpu_devices=1)
+    base = {"lora_base": tuned / "base"} if name == "peft" else {}
+    model = meshrun.load(tuned / name, cpu_devices=1, **base)
     assert model.predict(["2", "4 5"]) == ["two three", "four five three"]
     opened = model._model
     assert str(opened.search) == "beam search with 2 beams, length_penalty 1, up to 512 tokens"
     assert (opened.runner.job.settings.labels, opened.lengths["inputs"]) == (
         "0=one three,1=two three",
-        8,
+        11,
     )
 
 
@@ -122,6 +123,7 @@ def test_the_cards_code_applies_the_template_the_limit_and_the_labels(kind, tune
     if not python.exists():
         pytest.skip("run tools/peers/install")
     code = card.partition("```python\n")[2].partition("```")[0]
+    code = code.replace('"BASE"', '"../base"')
     code += "print(predict({'digit': 2}), '|', predict({'digit': '4 5 6 7 8 9 1 2'}))"
     done = subprocess.run([python, "-c", code], cwd=tuned / kind, capture_output=True, text=True)
     assert done.stdout.endswith("two three | four five six seven three\n"), (

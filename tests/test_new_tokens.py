@@ -44,7 +44,7 @@ def predictions(home, *model):
 
 
 def lora(home, folder, steps):
-    flags = ["--lora_rank=8", "--lora_targets=all", "--learning_rate=0.02", "--dropout=0"]
+    flags = ["--lora_rank=8", "--lora_targets=all", "--learning_rate=0.004", "--dropout=0"]
     return train(home / "base", folder, home / "rows.jsonl", *flags, f"--steps={steps}")
 
 

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 import support
-from support import DATA, REFERENCE, TOY, copy_of, lines, refuse, run, succeed
+from support import DATA, ORIGINALS_LIMIT, REFERENCE, TOY, copy_of, lines, refuse, run, succeed
 
 INPUTS = f"--input_file={REFERENCE / 'hard_inputs.txt'}"
 OVERWRITES = "would overwrite"
@@ -25,7 +25,7 @@ def test_a_links_target_changes_only_when_the_output_is_whole(model, tmp_path):
     (tmp_path / "bad.txt").write_bytes(b"spell: 1\nspell: \0\n")
     assert run("predict", *model, "--input_file=bad.txt", "--output_file=link.txt").code == 2
     assert lines(kept) == ["precious"]
-    succeed("predict", *model, INPUTS, "--output_file=link.txt")
+    succeed("predict", *model, INPUTS, ORIGINALS_LIMIT, "--output_file=link.txt")
     assert link.is_symlink() and lines(kept) == lines(REFERENCE / "t5_1_0/hard_greedy.txt")
     assert kept.stat().st_mode & 0o777 == 0o600
 
@@ -80,7 +80,7 @@ def test_every_output_flag_and_spelling_is_guarded(flags, model, tmp_path):
 
 def test_an_earlier_output_beside_a_model_is_replaced(model, tmp_path):
     (tmp_path / "t5_1_0/predictions.txt").write_text("earlier\n")
-    succeed("predict", *model, INPUTS, "--output_file=t5_1_0/predictions.txt")
+    succeed("predict", *model, INPUTS, ORIGINALS_LIMIT, "--output_file=t5_1_0/predictions.txt")
     assert lines("t5_1_0/predictions.txt") == lines(REFERENCE / "t5_1_0/hard_greedy.txt")
 
 

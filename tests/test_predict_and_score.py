@@ -87,16 +87,18 @@ def test_the_originals_predictions_and_scores(case, layout, tmp_path):
 
 def test_one_line_for_each_line_in_order(model):
     texts = ["", *lines(HARD), "", "spell: 1 " * 30, ""]
-    predictions, out = predict(model, texts)
+    limit = "--input_sequence_length=32"
+    predictions, out = predict(model, texts, limit, support.ORIGINALS_LIMIT)
     assert len(predictions) == len(texts) and predictions[1:-3] == lines(model / "hard_greedy.txt")
     assert "1 input truncated to 32 tokens" in out
-    with support.text_model(*TOY, f"--model_dir={model}") as loaded:
+    with support.text_model(*TOY, f"--model_dir={model}", limit) as loaded:
         (ids,) = loaded.encode("inputs", [texts[-2]])
     assert len(ids) == 32 and ids[-1] == 1
 
 
 def test_standard_input_to_standard_output(model):
-    result = support.run_process(*subcommand("predict", model), stdin=HARD.read_text(), LC_ALL="C")
+    arguments = [*subcommand("predict", model), support.ORIGINALS_LIMIT]
+    result = support.run_process(*arguments, stdin=HARD.read_text(), LC_ALL="C")
     assert (result.code, result.out) == (0, (model / "hard_greedy.txt").read_text())
     assert (
         "Placement OK" in result.err
@@ -229,7 +231,7 @@ def test_a_language_model_continues_a_tasks_examples(tmp_path):
         (["--num_samples=2"], "Set --temperature"),
         (["--n_best=3", "--beam_size=2"], "Raise --beam_size"),
         (["--checkpoint_step=5"], "Its steps are 0, 1200"),
-        ([f"--output_file={INPUTS}"], "would overwrite an input"),
+        ([f"--output_file={INPUTS}"], "--output_file is repeated"),
         (["--input_file=absent.txt"], "No file matches"),
     ],
 )

@@ -160,8 +160,8 @@ def test_a_job_trains_alike_and_refuses_data_that_it_would_cut(shaped, longer, t
     assert "prepare" in mend and "--target_sequence_length=64" in mend
 
 
-def test_validation_and_prediction_have_the_room_that_round_lengths_gave(shaped, tmp_path):
+def test_shaped_rows_limit_neither_validation_nor_prediction(shaped, tmp_path):
     with support.training_step(*train(tmp_path, "--steps=1", f"--eval_file={PAIRS}")) as run:
-        assert run.training.validation.lengths == {"inputs": 32, "targets": 32}
+        assert run.training.validation.lengths == {"inputs": 4096, "targets": 4096}
     with support.text_model(f"--model_dir={shaped[0]}") as model:
-        assert model.search.max_length == 32
+        assert model.search.max_length == 512

@@ -104,7 +104,8 @@ def test_what_may_surprise_is_said(tmp_path):
         return "\n".join(messages)
 
     assert said("a.txt", "a\n\nb\n").endswith("a.txt as one input on each line.")
-    assert "blank rows" in said("a.tsv", "a\n\nb\n") and "blank" not in said("a.tsv", "a\nb\n\n")
+    assert "blank rows" in said("a.tsv", "A.\n\nB.\n")
+    assert "blank" not in said("a.tsv", "A.\nB.\n\n")
     assert "first: 'a'" in said("a.tsv", "sentence\tgold\na\tX\n")
     with pytest.raises(UsageError, match="cannot be standard input"):
         InputFiles("-", ReadOptions(input_column="1"), needs_target=False)

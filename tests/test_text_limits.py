@@ -155,9 +155,9 @@ def test_a_text_past_the_limit_stops_the_run(loaded, tmp_path):
     with pytest.raises(UsageError, match="--target_sequence_length=5001 reads"):
         loaded.score(["spell"], ["red " * 5000])
     found, said = predicted(
-        tmp_path, REFERENCE_MODEL, ["spell: 1 " * 3000], "--input_sequence_length=4"
+        tmp_path, REFERENCE_MODEL, ["spell: 1 " * 3000], "--input_sequence_length=7"
     )
-    assert found == ["one"] and "1 input truncated to 4 tokens" in said
+    assert found == ["one"] and "1 input truncated to 7 tokens" in said
 
 
 def test_a_prediction_that_the_default_limit_would_cut_stops_the_run(loaded, monkeypatch):

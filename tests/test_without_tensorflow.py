@@ -69,11 +69,15 @@ def test_span_corruption_is_t5s(length, density, span):
         np.testing.assert_equal(vars(ours), vars(Examples.of(theirs)))
 
 
+# A typed <unk> or </s> is that token, as in Transformers and unlike in seqio.
+_NOT_OF_A_TYPED_TOKEN = st.characters(exclude_categories=["Cs"], exclude_characters="<")
+
+
 @pytest.mark.parametrize(
     ("ours", "theirs"), [(PIECES, SEQIO_PIECES), (Bytes(5), seqio.ByteVocabulary(5))]
 )
 @given(
-    st.lists(st.text(st.characters(exclude_categories=["Cs"])) | st.just(" <extra_id_3> red")),
+    st.lists(st.text(_NOT_OF_A_TYPED_TOKEN) | st.just(" <extra_id_3> red")),
     st.lists(st.integers(0, 300)),
 )
 def test_vocabularies_are_seqios(ours, theirs, texts, ids):

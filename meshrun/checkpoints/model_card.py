@@ -20,13 +20,17 @@ model = AutoModelForSeq2SeqLM.from_pretrained(".")
 tokenizer = AutoTokenizer.from_pretrained(".")
 """
 _LOAD_ADAPTERS = """\
-from peft import AutoPeftModelForSeq2SeqLM
-from transformers import AutoTokenizer, GenerationConfig
+from peft import PeftModel
+from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, GenerationConfig
 
-model = AutoPeftModelForSeq2SeqLM.from_pretrained(".")
-model.generation_config = GenerationConfig.from_pretrained(".")
+base, revision = {base}
 tokenizer = AutoTokenizer.from_pretrained({tokenizer})
+model = AutoModelForSeq2SeqLM.from_pretrained(base, revision=revision)
+model.resize_token_embeddings(max(len(tokenizer), model.config.vocab_size))
+model.generation_config = GenerationConfig.from_pretrained(".")
+model = PeftModel.from_pretrained(model, ".")
 """
+_LOCAL_BASE = '"BASE", None  # Name the folder of the model that these adapters were trained on.'
 _WHOLE = """\
     text = "".join(pieces).strip()
     ids = tokenizer(text).input_ids
@@ -74,11 +78,7 @@ def write_with_usage(folder: str, checkpoint: Weights, used: Settings, search: S
 
 def _code(folder: str, used: Settings, is_adapter: bool) -> str:
     """The user's texts appear as Python's literals, which have no line breaks."""
-    load = _LOAD_MODEL
-    if is_adapter:
-        has_own = storage.is_file(os.path.join(folder, "tokenizer_config.json"))
-        base = 'model.peft_config["default"].base_model_name_or_path'
-        load = _LOAD_ADAPTERS.format(tokenizer='"."' if has_own else base)
+    load = _code_to_load_adapters(folder) if is_adapter else _LOAD_MODEL
     template = Template.parse(used.input_template or "{text}", "input_template")
     pieces = [repr(template.texts[0])]
     for slot, text in zip(template.slots, template.texts[1:], strict=True):
@@ -92,6 +92,16 @@ def _code(folder: str, used: Settings, is_adapter: bool) -> str:
         return "".join([*code, "print(prediction)"])
     classes = {word: label for label, word in parse_labels(used.labels).items()}
     return "".join([*code, f"labels = {classes!r}\nprint(prediction, labels.get(prediction))"])
+
+
+def _code_to_load_adapters(folder: str) -> str:
+    config = storage.read_json(os.path.join(folder, peft.CONFIG))
+    base, revision = config["base_model_name_or_path"], config["revision"]
+    has_tokenizer = storage.is_file(os.path.join(folder, "tokenizer_config.json"))
+    return _LOAD_ADAPTERS.format(
+        base=f"{base!r}, {revision!r}" if base else _LOCAL_BASE,
+        tokenizer='"."' if has_tokenizer else "base, revision=revision",
+    )
 
 
 def _base_model(checkpoint: Weights) -> str | None:

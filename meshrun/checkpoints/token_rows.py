@@ -15,12 +15,12 @@ def grown(table: np.ndarray, size: int) -> np.ndarray:
 
 
 def first_values(name: str, table: np.ndarray, ids: Sequence[int]) -> np.ndarray:
-    """Draws a row for each id, around the mean of the table's rows.
+    """Draws a row for each id, around the mean of the rows before them.
 
     A table's spare rows will not do. Training has pushed them all the same way, so they are nearly
     equal, and a quantized model would take one new token for another.
     """
-    table = np.asarray(table, np.float32)
+    table = np.asarray(table[: min(ids)], np.float32)
     seeds = ([zlib.crc32(name.encode()), number] for number in ids)
     noise = np.array([np.random.default_rng(s).standard_normal(table.shape[1:]) for s in seeds])
     return np.asarray(table.mean(0) + _SPREAD * table.std(0) * noise, np.float32)

@@ -118,8 +118,9 @@ def _is_header(names: list[str], rows: Sequence[Row], expects_one: bool) -> bool
     ]
     are_known = all(column_names.is_known(name) for name, _ in named)
     if not below:
-        are_names = are_known or (expects_one and all(map(_NAME.fullmatch, names)))
-        return are_names and len(names) > 1 and all(len(name) > 2 for name in names)
+        if len(names) < 2 or any(len(name) <= 2 for name in names):
+            return False
+        return are_known or (None if expects_one and all(map(_NAME.fullmatch, names)) else False)
     if [name for name, _ in named] == list(map(str, range(len(named)))):  # pandas' own names.
         return not all(_are_numbers(values) for _, values in named)
     if any(name in values for name, values in named):

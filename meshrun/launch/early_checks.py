@@ -44,8 +44,8 @@ def check(request: Request, reads_pairs: bool = False) -> Findings:
             with console.muted():
                 check_files_for_use(request.mode, request.data_files, known, reads_pairs)
     if known and request.mode == "predict":
-        names = ("Bitransformer.decode", "Unitransformer.sample_autoregressive")
-        temperatures = [last_value(statements, f"{name}.temperature") for name in names]
+        names = ("decode.temperature", "sample_autoregressive.temperature")
+        temperatures = [last_value(statements, name) for name in names]
         search_rules.check_samples_early(known, temperatures)
     modules = [statement.module for statement in statements if isinstance(statement, Import)]
     has_own_code = any(module.partition(".")[0] not in LIBRARIES for module in modules)

@@ -40,7 +40,7 @@ def settle(bindings: Bindings, request: Request) -> None:
         bindings.bind(RATE, FINE_TUNING_RATE, CHOSEN)
     if asked.dropout is not None:
         _set_dropout(bindings, asked.dropout)
-    elif request.pretrained and not asked.asks_for_plain_text:
+    elif request.pretrained and not (request.is_original or asked.asks_for_plain_text):
         _turn_dropout_on(bindings, request)
 
 
