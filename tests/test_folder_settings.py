@@ -33,7 +33,7 @@ def with_own_head(tmp_path):
     return path.parent
 
 
-IN_TRANSFORMERS = {padded: [0, 0], with_own_head: [0, 0]}
+IN_TRANSFORMERS = {padded: [-16.7412, -27.6152], with_own_head: [-14.4840, -24.0428]}
 
 
 @pytest.mark.parametrize("make", IN_TRANSFORMERS)

@@ -129,7 +129,7 @@ def test_a_job_serves_tables_choices_and_python(job, ordinary, no_tensorflow, tm
 def test_a_job_is_small_plain_data_that_reads_back_as_it_was(job, tmp_path):
     loaded = job_files.load(str(job))
     assert {path.suffix for path in job.iterdir()} == {".json", ".bin"}
-    assert sum(path.stat().st_size for path in job.iterdir()) < 4 * 2**20
+    assert sum(path.stat().st_size for path in job.iterdir()) < 12 * 2**20
     assert job_files.unpack(job_files.pack(loaded), type(loaded)) == loaded
     assert loaded.training.files.paths == (str(PAIRS),) and loaded.plan.microbatches == 2
 

@@ -144,11 +144,14 @@ def test_predicting_with_unequal_inputs(launch, tmp_path):
 def test_validation_eval_and_score_give_one_hosts_results(launch, tmp_path):
     pairs, model = REFERENCE / "validation.tsv", tmp_path / "model"
     flags = ["--steps=4", "--eval_every=1", "--keep_best", "--profile_steps=2:2"]
-    finish(launch(*tiny(model), *flags, f"--eval_file={pairs}"))
+    # A model of four steps never ends a prediction, and each token waits for both hosts.
+    (short,) = support.bind("Bitransformer.decode.max_decode_length = 8")
+    finish(launch(*tiny(model), *flags, short, f"--eval_file={pairs}"))
     assert {record["examples"] >= 8 for record in support.metrics(model)} == {True}
     results = {}
     for command, file in (("eval", "--eval_file"), ("score", "--input_file")):
         arguments = [command, f"--model_dir={model}", f"{file}={pairs}"]
+        arguments += [short] * (command == "eval")
         finish(launch(*arguments, f"--output_file={tmp_path}/two"))
         succeed(*arguments, f"--output_file={tmp_path}/one", "--cpu_devices=1")
         one, two = ([*map(json.loads, lines(tmp_path / name))] for name in ("one", "two"))
@@ -156,10 +159,10 @@ def test_validation_eval_and_score_give_one_hosts_results(launch, tmp_path):
             assert one[0].pop("signatures") == two[0].pop("signatures")
         assert two == [pytest.approx(value, rel=1e-4) for value in one]
         results[command] = one[0]
-    saving = [f"--model_dir={model}", f"--eval_file={pairs}"]
+    saving = [f"--model_dir={model}", f"--eval_file={pairs}", short]
     finish(launch("eval", *saving, f"--save_predictions={tmp_path}/two.csv"))
     table = [f"--model_dir={model}", f"--input_file={pairs}", f"--output_file={tmp_path}/one.csv"]
-    finish(launch("predict", *table))
+    finish(launch("predict", *table, short))
     assert lines(tmp_path / "two.csv") == lines(tmp_path / "one.csv")
     assert len(lines(tmp_path / "one.csv")) == len(lines(pairs)) + 1
     validated = support.validations(model)[-1]["metrics"]

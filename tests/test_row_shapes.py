@@ -67,7 +67,7 @@ def test_the_chosen_lengths_waste_less_and_keep_the_examples_in_a_row(platform, 
 @pytest.mark.hub
 @pytest.mark.parametrize(
     ("name", "least", "examples_before"),
-    [("SST-2", 0.88, 34), ("MRPC", 0.88, 16), ("newstest2013", 0.88, 31), ("SQuAD", 0.8, 19)],
+    [("SST-2", 0.88, 34), ("MRPC", 0.88, 16), ("newstest2013", 0.88, 31), ("SQuAD", 0.8, 35)],
 )
 def test_real_data_wastes_little_of_a_step(name, least, examples_before, tmp_path):
     file = real_data.write(name, support.shared("real"), tmp_path)

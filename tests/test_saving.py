@@ -175,7 +175,9 @@ def test_only_abandoned_partial_files_are_swept(tiny_run, tmp_path):
 
 
 def test_denied_access_is_named_and_not_blamed_on_space(tmp_path, monkeypatch):
-    def deny(*_, **__):
+    def deny(source, destination, replace=os.replace):
+        if not str(destination).startswith(str(tmp_path)):
+            return replace(source, destination)
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
 
     monkeypatch.setattr(os, "replace", deny)

@@ -116,8 +116,7 @@ def _for_texts(job: Job, spec: InferenceSpec, with_predict_fn: bool) -> Iterator
         if not kind.rows_are_independent or job.has_experts:
             yield _request(job, kind, limits)
             continue
-        longest = usual | {name: limits[name] for name in kind.features[:1]}
-        for lengths in (trained, usual, longest):
+        for lengths in (trained, usual, limits):
             length = max(lengths[name] for name in kind.features)
             rows = rows_at(length, plan.microbatch_size, plan.mesh.replicas, 2)
             yield dataclasses.replace(_request(job, kind, lengths), rows=rows)
