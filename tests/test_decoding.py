@@ -18,7 +18,7 @@ from test_plan import needs_libtpu
 from meshrun import console
 from meshrun.decoding import batch, controls, search, shapes, slots
 from meshrun.errors import MeshrunError, UsageError
-from meshrun.infer import decoder
+from meshrun.infer import decoder, search_rules
 
 T5 = [*TOY, f"--pretrained={REFERENCE / 't5_1_0'}", "--input_sequence_length=32"]
 HARD = lines(REFERENCE / "hard_inputs.txt")
@@ -268,7 +268,9 @@ def test_what_was_cut_off_or_unknown_is_reported(model):
         ["spell: 1 2", "spell: 1", "spell: 4 5 6"], max_length=2
     )
     assert "not in the vocabulary" in said(["spell: 你好", "привет"])
-    assert "Top-p has no effect" in said(["spell: 1"], top_p=0.5)
+    with console.overheard() as messages:
+        search_rules.overridden(model.search, {"top_p": 0.5})
+    assert "Top-p has no effect" in "\n".join(messages)
 
 
 @pytest.mark.parametrize(

@@ -89,7 +89,7 @@ def tuned(plain, tmp_path_factory):
     base = with_keys(plain, folder, {"num_beams": 2, "max_length": 3}).rename(folder / "base")
     (folder / "rows.csv").write_text("digit,label\n1,0\n2,1\n" + "1 " * 20 + ",0\n")
     flags = [f"--train_file={folder}/rows.csv", "--input_template=spell: {digit} 3"]
-    flags += ["--labels=0=one three,1=two three", "--lora_rank=2", "--input_sequence_length=11"]
+    flags += ["--labels=0=one three,1=two three", "--lora_rank=2", "--input_sequence_length=10"]
     flags += ["--batch_size=2", "--steps=1", "--cpu_devices=1"]
     succeed("train", f"--pretrained={base}", f"--model_dir={folder}/run", *flags)
     for kind in ("huggingface", "peft"):
@@ -112,7 +112,7 @@ def test_an_export_predicts_as_its_source_does(name, tuned):
     assert str(opened.search) == "beam search with 2 beams, length_penalty 1, up to 512 tokens"
     assert (opened.runner.job.settings.labels, opened.lengths["inputs"]) == (
         "0=one three,1=two three",
-        11,
+        10,
     )
 
 
@@ -126,9 +126,7 @@ def test_the_cards_code_applies_the_template_the_limit_and_the_labels(kind, tune
     code = code.replace('"BASE"', '"../base"')
     code += "print(predict({'digit': 2}), '|', predict({'digit': '4 5 6 7 8 9 1 2'}))"
     done = subprocess.run([python, "-c", code], cwd=tuned / kind, capture_output=True, text=True)
-    assert done.stdout.endswith("two three | four five six seven three\n"), (
-        done.stdout + done.stderr
-    )
+    assert done.stdout.endswith("two three | four five six three\n"), done.stdout + done.stderr
 
 
 def test_an_export_keeps_the_flags_for_decoding(plain, tmp_path):

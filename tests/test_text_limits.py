@@ -239,6 +239,7 @@ def test_many_samples_are_decoded_for_few_inputs_at_a_time(tmp_path, monkeypatch
     monkeypatch.setattr(text_model.TextModel, "stream", refusing)
     (tmp_path / "in").write_text("spell: 1\n" * 5000)
     flags = [f"--input_file={tmp_path}/in", "--num_samples=1024", "--temperature=1"]
+    flags += [f"--output_file={tmp_path}/out"]
     assert refuse("predict", *REFERENCE_MODEL, *flags).endswith(" 2048 at once")
 
 
