@@ -39,7 +39,7 @@ def test_a_saved_config_imports_a_module_only_when_asked_to(text, downloaded, tm
     (downloaded / "more.gin").write_text("import brought_along")
     add_to_config(downloaded, text)
     for arguments in (
-        ["predict", "--model_dir=.", f"--input_file={PAIRS}", ONE],
+        ["predict", "--model_dir=.", f"--input_file={PAIRS}", f"--output_file={tmp_path}/o", ONE],
         export(tmp_path, "--pretrained=."),
         ["train", "--model_dir=.", "--steps=5", ONE],
         ["--gin_file=operative_config.gin", f"--model_dir={tmp_path}/new", ONE],

@@ -10,15 +10,16 @@ meshrun's half. It needs tools/peers/install.
     settings  the same, with a generation_config.json that has beams and penalties
     export    its export after three steps on short pairs with a template, run by its card's code
 
-Two things that Transformers' tokenizer does to the generated text are left out of the comparison.
-It is told not to join " ." and "n't" to the word before, and since it drops the unknown token,
-meshrun's mark for that is dropped too.
+Three things that Transformers' tokenizer does to the generated text are left out of the comparison.
+It is told not to join " ." and "n't" to the word before. It drops the unknown token, so meshrun's
+mark for that is dropped too. And it can leave a space before the text, which SentencePiece does not.
 """
 
 import argparse
 import hashlib
 import itertools
 import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -43,7 +44,7 @@ SETTINGS = {
 }
 TEMPLATE = "{task}: {text}"
 TRANSLATE = "translate English to German"
-UNKNOWN = " \u2047 "
+UNKNOWN = re.compile(" \u2047 |<unk>")  # SentencePiece's mark, and that of a tokenizer.json.
 SHORTEST, LONG_SIZES = 5, (1500, 1184, 800, 600)
 Row = dict[str, str]
 
@@ -90,7 +91,7 @@ def from_meshrun(model: str, rows: list[Row], scratch: Path) -> list[str]:
     inputs, outputs = write_rows(scratch / "in.jsonl", rows), scratch / "out.jsonl"
     meshrun("predict", model, f"--input_file={inputs}", f"--output_file={outputs}")
     texts = (json.loads(line)["prediction"] for line in outputs.read_text().splitlines())
-    return [text.replace(UNKNOWN, "") for text in texts]
+    return [UNKNOWN.sub("", text) for text in texts]
 
 
 def from_transformers(folder: Path, request: dict[str, object], results: Path) -> list[str]:
@@ -105,7 +106,7 @@ def from_transformers(folder: Path, request: dict[str, object], results: Path) -
             file.write(json.dumps(request))
             file.flush()
             subprocess.run([*command, file.name, result], check=True, stdout=subprocess.DEVNULL)
-    return json.loads(result.read_text())
+    return [text.lstrip(" ") for text in json.loads(result.read_text())]
 
 
 def linked(name: str, folder: Path) -> Path:
