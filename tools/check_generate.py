@@ -12,7 +12,7 @@ meshrun's half. It needs tools/peers/install.
 
 Three things that Transformers' tokenizer does to the generated text are left out of the comparison.
 It is told not to join " ." and "n't" to the word before. It drops the unknown token, so meshrun's
-mark for that is dropped too. And it can leave a space before the text, which SentencePiece does not.
+mark for that is dropped too. And it can leave a space before the text, unlike SentencePiece.
 """
 
 import argparse
