@@ -158,7 +158,7 @@ def test_a_layer_that_is_not_covered_is_named(case, obstacle):
     assert f"does not cover {obstacle}, and Mesh-TF has no repetition_penalty" in message
 
 
-@pytest.mark.parametrize("case", ["lm", "delimited_lm", "student_teacher"])
+@pytest.mark.parametrize("case", ["lm", support.thorough("delimited_lm"), "student_teacher"])
 def test_other_model_types_decode_as_in_mesh_tf(case):
     positions = bind("Unitransformer.positional_embedding = True")
     positions += bind("Unitransformer.sinusoid_positional_embedding = True")

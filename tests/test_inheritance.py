@@ -10,7 +10,6 @@ import jax
 import numpy as np
 import pytest
 import support
-from mesh_tensorflow.transformer import transformer
 from support import (
     PAIRS,
     REFERENCE,
@@ -24,7 +23,7 @@ from support import (
 )
 
 from meshrun import console, saved_config, settings
-from meshrun.compat import mtf, seqio, tf
+from meshrun.compat import mtf, seqio, tf, transformer
 from meshrun.config.origin import CHOSEN
 from meshrun.devices import hardware, runtime
 from meshrun.errors import PlacementError
@@ -137,7 +136,7 @@ def test_a_fresh_optimizer_behaves_as_at_step_0_and_resumes_exactly(tmp_path):
     np.testing.assert_allclose(slot(1200, "--steps=1"), slot(0), rtol=1e-4)
 
 
-@pytest.mark.parametrize("batch", [4, 32])
+@pytest.mark.parametrize("batch", [support.thorough(4), 32])
 def test_epochs_go_on_from_the_saved_position_with_another_batch(batch, tmp_path):
     (tmp_path / "a.tsv").write_text("".join(f"{line}\n" for line in lines(PAIRS)[:400]))
     arguments = [*tiny(tmp_path / "m", tmp_path / "a.tsv"), "--epochs=1", "--log_every=1"]

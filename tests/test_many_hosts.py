@@ -152,15 +152,14 @@ def test_validation_eval_and_score_give_one_hosts_results(launch, tmp_path):
     for command, file in (("eval", "--eval_file"), ("score", "--input_file")):
         arguments = [command, f"--model_dir={model}", f"{file}={pairs}"]
         arguments += [short] * (command == "eval")
-        finish(launch(*arguments, f"--output_file={tmp_path}/two"))
+        saving = [f"--save_predictions={tmp_path}/two.csv"] * (command == "eval")
+        finish(launch(*arguments, *saving, f"--output_file={tmp_path}/two"))
         succeed(*arguments, f"--output_file={tmp_path}/one", "--cpu_devices=1")
         one, two = ([*map(json.loads, lines(tmp_path / name))] for name in ("one", "two"))
         if command == "eval":
             assert one[0].pop("signatures") == two[0].pop("signatures")
         assert two == [pytest.approx(value, rel=1e-4) for value in one]
         results[command] = one[0]
-    saving = [f"--model_dir={model}", f"--eval_file={pairs}", short]
-    finish(launch("eval", *saving, f"--save_predictions={tmp_path}/two.csv"))
     table = [f"--model_dir={model}", f"--input_file={pairs}", f"--output_file={tmp_path}/one.csv"]
     finish(launch("predict", *table, short))
     assert lines(tmp_path / "two.csv") == lines(tmp_path / "one.csv")

@@ -50,7 +50,7 @@ def predict(model_dir, texts, *more):
 @pytest.mark.parametrize(
     ("case", "layout"),
     [
-        ("t5_1_0", "one"),
+        support.thorough("t5_1_0", "one"),
         ("t5_1_1", "2x2"),
         support.thorough("t5_1_0", "2x2"),
         support.thorough("t5_1_1", "one"),

@@ -91,7 +91,7 @@ def from_meshrun(model: str, rows: list[Row], scratch: Path) -> list[str]:
     inputs, outputs = write_rows(scratch / "in.jsonl", rows), scratch / "out.jsonl"
     meshrun("predict", model, f"--input_file={inputs}", f"--output_file={outputs}")
     texts = (json.loads(line)["prediction"] for line in outputs.read_text().splitlines())
-    return [UNKNOWN.sub("", text) for text in texts]
+    return [UNKNOWN.sub("", text).lstrip(" ") for text in texts]
 
 
 def from_transformers(folder: Path, request: dict[str, object], results: Path) -> list[str]:
