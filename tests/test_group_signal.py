@@ -1,5 +1,7 @@
 """`timeout` and Slurm signal every process of a run, and so also the child that builds programs."""
 
+import contextlib
+import signal
 import subprocess
 import sys
 
@@ -51,6 +53,15 @@ def test_sigterm_during_validation_saves_and_gives_one_message(tmp_path):
     )
     stopped = "meshrun: error: Stopped by SIGTERM after saving step 2. The same command resumes.\n"
     assert (done.returncode, done.stderr) == (143, stopped)
+
+
+def test_a_child_outlives_the_signals_from_its_first_moment():
+    with contextlib.closing(Child()) as child:
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            child._process.send_signal(number)
+        with pytest.raises(subprocess.TimeoutExpired):
+            child._process.wait(1)
+    assert not signal.pthread_sigmask(signal.SIG_BLOCK, [])
 
 
 def test_a_child_that_was_killed_between_calls_gives_one_message():

@@ -39,7 +39,7 @@ TRAIN = (*MESHRUN, "train", "--model_dir=out", f"--gin_file={DATA / 'tiny.gin'}"
 PREDICT = (*MESHRUN, "predict", "--max_decode_length=8")
 MODEL, FEW, MANY = "--pretrained=../model", "--input_file=../few.txt", "--input_file=../many.txt"
 EVAL = (*MESHRUN, "eval", "--max_decode_length=8", MODEL)
-VALIDATE = (*TRAIN, PAIRS, "--steps=2", "--eval_every=1", "--eval_file=../few.tsv", "--verbose")
+VALIDATE = (*TRAIN, PAIRS, "--steps=4", "--eval_every=1", "--eval_file=../few.tsv", "--verbose")
 LOAD = """
 import shutil, sys, meshrun
 from meshrun.errors import MeshrunError

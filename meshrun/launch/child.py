@@ -10,12 +10,14 @@ import signal
 import subprocess
 import sys
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 from meshrun import console, hosts, jax_support, quiet
 from meshrun.errors import MeshrunError
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class Child:
@@ -29,7 +31,7 @@ class Child:
             "PYTHONPATH": os.pathsep.join(sys.path),
         }
         arguments = [str(theirs.fileno()), "verbose" if quiet.is_verbose() else "quiet"]
-        with theirs:
+        with theirs, _stop_signals_blocked():
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, *arguments],
                 stdin=subprocess.DEVNULL,
@@ -64,6 +66,19 @@ class Child:
         self._connection.close()
 
 
+@contextlib.contextmanager
+def _stop_signals_blocked() -> Iterator[None]:
+    """Has a child that starts meanwhile never receive them, not even before its first line.
+
+    Ctrl-C, `timeout` and Slurm signal the parent too, which may need the child in order to save.
+    """
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 def _serve(connection: Connection) -> None:
     def ask(service: str, *arguments: Any) -> Any:
         connection.send((service, arguments))
@@ -92,9 +107,6 @@ def _serve(connection: Connection) -> None:
 
 
 if __name__ == "__main__":
-    # Ctrl-C, `timeout` and Slurm signal the parent too. It may need this to save, and then ends it.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.SIG_IGN)
     quiet.silence(verbose=sys.argv[2] == "verbose")
     with contextlib.suppress(EOFError, ConnectionError):  # The parent was killed.
         _serve(Connection(int(sys.argv[1])))
