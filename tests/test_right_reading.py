@@ -191,6 +191,11 @@ def test_english_lines_do_not_hide_an_encoding(tmp_path):
     assert examples(saved(tmp_path / "a.tsv", text.encode("cp1250")))[0] == [polish, "1"]
 
 
+@pytest.mark.parametrize("text", ["żółć: it is\t1\n", "żółć and żółć\t1\nżółć\t2\n"])
+def test_one_word_does_not_decide_an_encoding(text, tmp_path):
+    assert "--encoding" in refuse("data", saved(tmp_path / "a.tsv", text.encode("cp1250")))
+
+
 def test_lines_that_may_have_columns_are_not_fed_whole(tmp_path):
     path = saved(tmp_path / "a.txt", "spell: 1\tone\n")
     assert "--delimiter=''" in refuse("data", path, "--inputs_only")

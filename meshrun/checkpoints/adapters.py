@@ -167,9 +167,10 @@ class FirstRows:
     def read(self, variable: str) -> np.ndarray:
         start, table = self._start, variable.removesuffix(f"/{ROWS}")
         stored = _by_token(table, start.read(table))
-        rows = token_rows.first_values(table, stored, self._ids)
         trained = list(start.record.token_ids) if isinstance(start, Adapted) else []
-        rows[: len(trained)] = stored[trained]
+        rows = np.asarray(stored[trained], np.float32)
+        if new := self._ids[len(trained) :]:
+            rows = np.concatenate([rows, token_rows.first_values(table, stored, new)])
         return rows / np.float32(ROW_GAIN)
 
 

@@ -12,8 +12,10 @@ from meshrun.errors import UsageError
 
 UNDECODED = re.compile("[\udc80-\udcff]")
 _COMMONEST = "cp1252"
-# A rarer encoding needs this many letters beyond ASCII, and this many times any other's score.
-_ENOUGH_LETTERS, _CLEAR_LEAD = 5, 2
+# Windows-1252 has these signs where its neighbours have letters, as in "¿ó³æ" for "żółć".
+_SIGN_IN_A_WORD = re.compile(r"[^\W\d_][¢-©¯±-³¹¼-¾][^\W\d_]")
+# A rarer encoding needs this many different letters beyond ASCII, and this lead in its score.
+_ENOUGH_LETTERS, _CLEAR_LEAD = 4, 2
 _AS_TABLE = "To read it as a table, give it uncompressed, as a file whose name ends in .parquet"
 _NOT_TEXT = {
     "application/x-tar": "a tar archive. Unpack it, and name a file in it",
@@ -67,18 +69,22 @@ def _encoding_of(path: str, sample: bytes, note: Callable[[str], None]) -> str:
     if encoding.startswith("utf"):
         return encoding
     read = functools.partial(sample.decode, errors="replace")
-    if read(encoding) == read(_COMMONEST):
-        encoding = _COMMONEST
-    elif beyond_ascii < _ENOUGH_LETTERS or any(
-        _CLEAR_LEAD * other["confidence"] > best["confidence"]
-        and read(str(other["encoding"])) != read(encoding)
-        for other in others
-    ):
+    text = read(encoding)
+    if text == read(_COMMONEST):
+        encoding, is_unclear = _COMMONEST, bool(_SIGN_IN_A_WORD.search(text))
+    else:
+        is_unclear = sum(not letter.isascii() for letter in set(text)) < _ENOUGH_LETTERS or any(
+            _CLEAR_LEAD * other["confidence"] > best["confidence"]
+            and read(str(other["encoding"])) != text
+            for other in others
+        )
+    if is_unclear:
+        rival = "cp1250" if encoding == _COMMONEST else encoding
         raise UsageError(
             f"{path} is not UTF-8, and has too few accents to tell what it is. Save it as UTF-8, "
-            f"or name its --encoding, such as {_COMMONEST} or {encoding}."
+            f"or name its --encoding, such as {_COMMONEST} or {rival}."
         )
-    note(f"{path} is not UTF-8, and is read as {encoding}: {console.quoted(read(encoding), 40)}")
+    note(f"{path} is not UTF-8, and is read as {encoding}: {console.quoted(text, 40)}")
     return encoding
 
 
