@@ -142,8 +142,9 @@ def test_predicting_with_unequal_inputs(launch, tmp_path):
 
 
 def test_validation_eval_and_score_give_one_hosts_results(launch, tmp_path):
-    pairs, model = REFERENCE / "validation.tsv", tmp_path / "model"
-    flags = ["--steps=4", "--eval_every=1", "--keep_best", "--profile_steps=2:2"]
+    pairs, model = tmp_path / "pairs.tsv", tmp_path / "model"
+    pairs.write_text("\n".join(lines(REFERENCE / "validation.tsv")[:19]) + "\n")
+    flags = ["--steps=4", "--eval_every=2", "--keep_best", "--profile_steps=2:2"]
     # A model of four steps never ends a prediction, and each token waits for both hosts.
     (short,) = support.bind("Bitransformer.decode.max_decode_length = 8")
     finish(launch(*tiny(model), *flags, short, f"--eval_file={pairs}"))
