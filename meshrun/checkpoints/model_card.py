@@ -5,7 +5,7 @@ import os
 import textwrap
 
 from meshrun import __version__, storage
-from meshrun.checkpoints import hub, locate, peft, usage
+from meshrun.checkpoints import hub, huggingface_tokenizer, locate, peft, usage
 from meshrun.checkpoints.directory import ModelDirectory
 from meshrun.checkpoints.huggingface import HuggingFaceModel
 from meshrun.checkpoints.weights import Weights, is_slot
@@ -97,10 +97,9 @@ def _code(folder: str, used: Settings, is_adapter: bool) -> str:
 def _code_to_load_adapters(folder: str) -> str:
     config = storage.read_json(os.path.join(folder, peft.CONFIG))
     base, revision = config["base_model_name_or_path"], config["revision"]
-    has_tokenizer = storage.is_file(os.path.join(folder, "tokenizer_config.json"))
     return _LOAD_ADAPTERS.format(
         base=f"{base!r}, {revision!r}" if base else _LOCAL_BASE,
-        tokenizer='"."' if has_tokenizer else "base, revision=revision",
+        tokenizer='"."' if huggingface_tokenizer.is_in(folder) else "base, revision=revision",
     )
 
 
