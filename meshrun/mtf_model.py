@@ -6,18 +6,19 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from meshrun import storage
-from meshrun.checkpoints import locate, stores
-from meshrun.checkpoints.huggingface import HuggingFaceModel
-from meshrun.compat import mesh_transformer
+from meshrun.checkpoints import stores
+from meshrun.commands.original.dispatch import run_mode
 from meshrun.config.bindings import callers_bindings
 from meshrun.config.origin import CHOSEN, Origin, Source
 from meshrun.config.request import Request
 from meshrun.config.statements import Assignment, Reference
-from meshrun.data import pairs
+from meshrun.data.readers import pairs
 from meshrun.errors import UsageError
-from meshrun.graph import tasks
-from meshrun.launch.original.dispatch import run_mode
+from meshrun.graph.tasks import tasks
+from meshrun.io import storage
+from meshrun.libraries.compat import mesh_transformer
+from meshrun.models import locate
+from meshrun.models.huggingface import HuggingFaceModel
 from meshrun.prepare import recipe
 
 _LAYOUT_RULES = "ensemble:ensemble,batch:batch,d_ff:model,heads:model,vocab:model,experts:batch"

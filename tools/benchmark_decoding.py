@@ -23,7 +23,7 @@ import workload
 from figures import HEADER, peak, row, spread
 from measure import Measured, Program, in_turns, measure
 
-from meshrun.data.vocabulary import SentencePieces
+from meshrun.data.tokenizers.vocabulary import SentencePieces
 
 MODEL = "google-t5/t5-small"
 MESHRUN = [sys.executable, "-m", "meshrun"]

@@ -24,13 +24,13 @@ from tabulate import tabulate
 ROOT = Path(__file__).resolve().parent.parent
 MESHRUN = [sys.executable, "-m", "meshrun"]
 TINY_MODEL = [
-    f"--gin_file={ROOT}/tests/data/tiny.gin",
-    f"--vocabulary={ROOT}/tests/data/reference/spiece.model",
+    f"--gin_file={ROOT}/tests/fixtures/tiny.gin",
+    f"--vocabulary={ROOT}/tests/fixtures/reference/spiece.model",
     "--steps=2",
 ]
 READ_ALL = """
 import sys
-from meshrun.data.pairs import ExampleReader, ReadOptions
+from meshrun.data.readers.pairs import ExampleReader, ReadOptions
 print(sum(1 for _ in ExampleReader(ReadOptions()).pairs(sys.argv[1])), "examples")"""
 ROWS, PREDICTED_ROWS = 50_000, 3_000
 CAP = ["timeout", "10", "prlimit", f"--data={2**30}"]

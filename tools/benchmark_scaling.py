@@ -23,10 +23,10 @@ def input_pipeline(pairs: Path) -> None:
     """From opening the file to the last packed batch of an epoch, in seconds of all threads."""
     import numpy as np
 
-    from meshrun.checkpoints import vocabulary_files
-    from meshrun.data.file_data import FileData
-    from meshrun.data.pairs import ReadOptions
-    from meshrun.data.token_store import TokenStore
+    from meshrun.data.batches.file_data import FileData
+    from meshrun.data.batches.token_store import TokenStore
+    from meshrun.data.readers.pairs import ReadOptions
+    from meshrun.models import vocabulary_files
 
     words = vocabulary_files.named(MODEL, None, None)
     print("| Pass over the file | Real tokens a second and core |\n|---|---|")
@@ -41,7 +41,7 @@ def input_pipeline(pairs: Path) -> None:
 def microbatches(support: ModuleType, pairs: Path, count: int) -> str:
     import jax
 
-    from meshrun.xla import costs
+    from meshrun.runtime.xla import costs
 
     arguments = [
         *("--gin_file=models/t5.1.0.small.gin", f"--vocabulary={MODEL}", "--device=cpu"),

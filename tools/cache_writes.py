@@ -15,16 +15,18 @@ import math
 import re
 import sys
 
-from meshrun import console, quiet
 from meshrun.cli import shorthand
 from meshrun.cli.main import parser_for
-from meshrun.decoding.search import Method
-from meshrun.decoding.shapes import Shape
-from meshrun.decoding.slots import Slots
-from meshrun.devices import gpu_compiler, runtime, specs, tpu_compiler
+from meshrun.inference.decoding.search import Method
+from meshrun.inference.decoding.shapes import Shape
+from meshrun.inference.decoding.slots import Slots
+from meshrun.io import console
+from meshrun.layout import specs
+from meshrun.libraries import quiet
 from meshrun.prepare.situation import Situation
-from meshrun.xla import hlo
-from meshrun.xla.device_mesh import DeviceMesh
+from meshrun.runtime.devices import gpu_compiler, runtime, tpu_compiler
+from meshrun.runtime.xla import hlo
+from meshrun.runtime.xla.device_mesh import DeviceMesh
 
 _MOVE_NO_DATA = ("parameter", "get-tuple-element", "tuple", "bitcast")
 SEARCHES = [{}, {"temperature": 1.0, "top_p": 0.9, "no_repeat_ngram_size": 3}, {"beam_size": 4}]

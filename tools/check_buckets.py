@@ -19,15 +19,15 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests" / "helpers"))
 
 import bucket_servers
 import support
 from bucket_servers import Gateway, Request
 from launches import Launch
 
-from meshrun import storage
 from meshrun.checkpoints import stores
+from meshrun.io import storage
 
 STEPS = 60
 
@@ -70,7 +70,7 @@ def measure_costs(gateway: Gateway) -> None:
     for keep in (1, None):
         arguments = [*support.tiny(f"{gateway.root}/costs-{keep}"), *flags]
         arguments += support.bind(f"run.keep_checkpoint_max = {keep}")
-        with mock.patch("meshrun.buckets.SECONDS_BETWEEN_WRITES", 0.0):
+        with mock.patch("meshrun.io.buckets.SECONDS_BETWEEN_WRITES", 0.0):
             costs = costs_between_saves(
                 gateway, lambda arguments=arguments: support.succeed(*arguments), (100, 10_000)
             )

@@ -2,7 +2,7 @@
 
     python tools/check_fine_tuning.py [flan] [tiny]
 
-Needs tools/peers/install. `tiny` rewrites the tests' records in tests/data/peft.
+Needs tools/peers/install. `tiny` rewrites the tests' records in tests/fixtures/peft.
 """
 
 import itertools

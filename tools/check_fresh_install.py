@@ -26,7 +26,11 @@ TARGET = "H100"
 JOB = [
     *("--gin_file=models/t5.1.1.base.gin", "--gin_param=num_layers = 1", "--vocabulary=bytes"),
     *("--input_sequence_length=512", "--target_sequence_length=114", "--batch_size=8"),
-    *(f"--train_file={ROOT / 'tests/data/reference/train.tsv'}", "--steps=1", f"--target={TARGET}"),
+    *(
+        f"--train_file={ROOT / 'tests/fixtures/reference/train.tsv'}",
+        "--steps=1",
+        f"--target={TARGET}",
+    ),
 ]
 
 
@@ -68,7 +72,7 @@ import jax
 from meshrun import job_files
 from meshrun.devices import gpu_compiler, runtime, specs
 from meshrun.xla import programs
-from meshrun.xla.device_mesh import DeviceMesh
+from meshrun.runtime.xla.device_mesh import DeviceMesh
 
 runtime.select("cpu", None, None, strict=False)
 jax.config.update("jax_enable_compilation_cache", False)

@@ -29,7 +29,7 @@ import pyarrow as pa
 from tabulate import tabulate
 
 ROOT = Path(__file__).resolve().parent.parent
-DATA = ROOT / "tests" / "data"
+DATA = ROOT / "tests" / "fixtures"
 REFERENCE = DATA / "reference"
 SPARE_SECONDS, SPARE_BYTES = 10, 2**30
 MESHRUN = (sys.executable, "-m", "meshrun")

@@ -3,7 +3,7 @@
     python tools/check_parity.py [losses] [original] [transformers] [controls] [export]
 
 `original` needs tools/original/install; the last three need tools/peers/install.
-`transformers` and `controls` also rewrite the tests' extracts in tests/data/transformers.
+`transformers` and `controls` also rewrite the tests' extracts in tests/fixtures/transformers.
 """
 
 import itertools
@@ -20,7 +20,7 @@ import the_original
 import workload
 
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
-sys.path[:0] = [str(the_original.ROOT / "tests"), str(the_original.DATA / "reference")]
+sys.path[:0] = [str(the_original.ROOT / "tests" / "helpers"), str(the_original.DATA / "reference")]
 
 import support  # noqa: E402
 

@@ -24,7 +24,7 @@ from typing import Any
 from playwright.sync_api import sync_playwright
 
 ROOT = Path(__file__).resolve().parent.parent
-DATA = ROOT / "tests" / "data"
+DATA = ROOT / "tests" / "fixtures"
 STEPS = 400
 TRAINING = [
     *(ROOT / ".venv" / "bin" / "python", "-m", "meshrun", "train", "--cpu_devices=2"),

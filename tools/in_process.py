@@ -4,15 +4,15 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
-from meshrun import quiet
 from meshrun.cli import huge_pages
+from meshrun.libraries import quiet
 
 
 def start() -> ModuleType:
     """Returns tests/support.py, which opens models and steps from command lines."""
     huge_pages.restart_with_them()
     quiet.silence(verbose=False)
-    sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
+    sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests" / "helpers"))
     import support
 
     return support

@@ -1,4 +1,4 @@
-"""Records the original's initial weights and first losses for the cases in tests/data/cases.
+"""Records the original's initial weights and first losses for the cases in tests/fixtures/cases.
 
 python tools/record_references.py [CASE ...]
 """

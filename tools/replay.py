@@ -20,8 +20,8 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from meshrun.devices.specs import peak_flops
-from meshrun.telemetry import trace
+from meshrun.layout.specs import peak_flops
+from meshrun.telemetry.placement import trace
 
 
 def random_arguments(exported: Any, description: dict[str, Any], mesh: Any) -> tuple[Any, ...]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-DATA = ROOT / "tests" / "data"
+DATA = ROOT / "tests" / "fixtures"
 ENVIRONMENT = ROOT / ".venv-original"
 STEP_LINE = re.compile(r"step, tf_loss\[([^\]]+)\]")
 
@@ -41,7 +41,7 @@ def environment(*module_folders: Path) -> dict[str, str]:
 
 
 def run(arguments: Sequence[str]) -> str:
-    """Runs it in tests/data with the toy task registered, and returns its log."""
+    """Runs it in tests/fixtures with the toy task registered, and returns its log."""
     toy = ["--module_import=toy_task", f"--gin_location_prefix={DATA}/reference,{DATA}/cases"]
     result = subprocess.run(
         command([*toy, *arguments]), cwd=DATA, env=environment(), capture_output=True, text=True

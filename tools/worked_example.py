@@ -23,10 +23,10 @@ import peer_environment
 from measure import Measured, measure
 from tabulate import tabulate
 
-from meshrun.checkpoints import locate
-from meshrun.data.hold_out import Split
-from meshrun.data.input_files import pairs_of
-from meshrun.settings import Settings
+from meshrun.data.batches.hold_out import Split
+from meshrun.data.readers.input_files import pairs_of
+from meshrun.models import locate
+from meshrun.settings.sections import Settings
 from meshrun.telemetry import metrics, run_record
 
 MESHRUN = [sys.executable, "-m", "meshrun"]

@@ -8,14 +8,15 @@ import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import Any
 
-from meshrun import console
-from meshrun.data import cells, class_names, columns, known_shapes, limits, read_options, text_size
-from meshrun.data.cells import is_text
-from meshrun.data.columns import BadRowError
-from meshrun.data.example_maker import ExampleMaker
-from meshrun.data.pairs import ExampleReader
-from meshrun.data.read_options import SIDES, ReadOptions
+from meshrun.data.readers import limits, read_options, text_size
+from meshrun.data.readers.columns import cells, class_names, columns, known_shapes
+from meshrun.data.readers.columns.cells import is_text
+from meshrun.data.readers.columns.columns import BadRowError
+from meshrun.data.readers.columns.example_maker import ExampleMaker
+from meshrun.data.readers.pairs import ExampleReader
+from meshrun.data.readers.read_options import SIDES, ReadOptions
 from meshrun.errors import UsageError
+from meshrun.io import console
 
 Cell = str | list[str] | None  # None is a bad one that the reader is to skip.
 Pair = tuple[Cell, Cell]

@@ -5,7 +5,8 @@ import re
 import warnings
 from collections.abc import Iterator
 
-from meshrun import console, quiet
+from meshrun.io import console
+from meshrun.libraries import quiet
 
 _SHOWN = re.compile(
     r"note: |Reading |(Inputs|Targets) |.* class names: |step \d|validation at step "

@@ -6,19 +6,21 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Never, Protocol
 
-from meshrun import console, settings, storage
 from meshrun.api import arguments, messages
-from meshrun.checkpoints import locate, stores
+from meshrun.checkpoints import stores
 from meshrun.checkpoints.directory import OPERATIVE_CONFIG
 from meshrun.cli import actions
 from meshrun.cli import flags as cli_flags
-from meshrun.data.read_options import ReadOptions
+from meshrun.data.readers.read_options import ReadOptions
 from meshrun.errors import UsageError
-from meshrun.infer import choices as choosing
-from meshrun.infer import search_rules
+from meshrun.inference import choices as choosing
+from meshrun.inference.decoding import search_rules
+from meshrun.io import console, storage
+from meshrun.models import locate
+from meshrun.settings import sections
 
 if TYPE_CHECKING:  # It imports jax, which must not load before its logs are silenced.
-    from meshrun.infer.text_model import TextModel
+    from meshrun.inference.text_model import TextModel
 
 
 class DataFrame(Protocol):
@@ -90,7 +92,7 @@ class Model:
             options = choosing.checked(arguments.texts("choices", choices), list(given))
             return list(map(choosing.likeliest, self.choice_probabilities(inputs, options)))
         texts = self._texts(inputs)
-        changes = {settings.SEARCH_FIELDS[name]: value for name, value in given.items()}
+        changes = {sections.SEARCH_FIELDS[name]: value for name, value in given.items()}
         with messages.for_python(self._verbose):
             search = search_rules.overridden(self._model.search, changes)
             model = self._model.searching(search, seed)
@@ -187,6 +189,6 @@ def _checked_decoding(**keywords: Any) -> dict[str, Any]:
     parser = _parser(cli_flags.add_search, cli_flags.add_common)
     parsed = parser.parse(parser.arguments_for(keywords, "predict"))
     given = {name: getattr(parsed, name) for name, value in keywords.items() if value is not None}
-    for name in given.keys() & settings.FIELDS.keys():
-        settings.checked(name, given[name], "predict")
+    for name in given.keys() & sections.FIELDS.keys():
+        sections.checked(name, given[name], "predict")
     return given

@@ -7,16 +7,18 @@ import os
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from meshrun import job_files, storage, versions
 from meshrun.api import arguments, messages
 from meshrun.api.model import DataFrame, Model, load
 from meshrun.checkpoints.directory import DATA_FOLDER
 from meshrun.cli import actions
 from meshrun.cli.flags import settings_of
 from meshrun.cli.main import parser_for
-from meshrun.data import line_output
-from meshrun.data.pairs import ReadOptions
+from meshrun.data.readers.pairs import ReadOptions
+from meshrun.data.writers import line_output
 from meshrun.errors import UsageError
+from meshrun.io import storage
+from meshrun.job import job_files
+from meshrun.libraries import versions
 from meshrun.telemetry import metrics
 from meshrun.training import stop_requests
 

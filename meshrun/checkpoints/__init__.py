@@ -1,1 +1,1 @@
-"""Weights on disk: model directories, bundles, Orbax checkpoints and Hugging Face folders."""
+"""The model directory: its checkpoints, records and locks."""

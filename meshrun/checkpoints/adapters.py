@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from meshrun import console
 from meshrun.checkpoints import digests, token_rows
 from meshrun.checkpoints.weights import Weights, is_slot
 from meshrun.errors import UsageError
-from meshrun.job import Variable
+from meshrun.io import console
+from meshrun.job.spec import Variable
 
 DOWN, UP = "lora_a", "lora_b"  # [inputs, rank] and [rank, outputs], under their matrix's name.
 ROWS = "lora_rows"  # [new tokens, d_model], under their table's name.

@@ -5,8 +5,8 @@ import weakref
 
 import numpy as np
 
-from meshrun.checkpoints.huggingface import HuggingFaceModel
 from meshrun.checkpoints.weights import Weights
+from meshrun.models.huggingface import HuggingFaceModel
 
 _OF_ALL_VALUES = "all:"
 _known: weakref.WeakKeyDictionary[Weights, str] = weakref.WeakKeyDictionary()

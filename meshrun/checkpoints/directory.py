@@ -11,10 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from meshrun import __version__, console, storage
-from meshrun.checkpoints import adapters, bundle, orbax_store, step_logs, stores
+from meshrun import __version__
+from meshrun.checkpoints import adapters, step_logs, stores
+from meshrun.checkpoints.formats import bundle, orbax_store
 from meshrun.checkpoints.weights import STEP, Weights
 from meshrun.errors import UsageError
+from meshrun.io import console, storage
 
 FORMAT_VERSION = 3
 # A directory is stamped with the oldest format that holds it, so that older releases open it.

@@ -4,11 +4,11 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any
 
-from meshrun import observations
 from meshrun.checkpoints.directory import ModelDirectory
-from meshrun.data import text_lines
-from meshrun.data.batches import STRICTLY_READ
+from meshrun.data.batches.source import STRICTLY_READ
+from meshrun.data.readers import text_lines
 from meshrun.errors import UsageError
+from meshrun.io import observations
 
 
 def settings_for(model_dir: str | None, patterns: Sequence[str]) -> dict[str, Any]:

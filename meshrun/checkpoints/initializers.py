@@ -6,8 +6,8 @@ import zlib
 
 import numpy as np
 
-from meshrun import philox
-from meshrun.job import Initializer, Variable
+from meshrun.data import philox
+from meshrun.job.spec import Initializer, Variable
 
 _SAMPLERS = {
     "uniform": philox.uniform,

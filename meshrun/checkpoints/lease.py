@@ -14,8 +14,8 @@ import time
 import uuid
 from collections.abc import Iterator
 
-from meshrun import console, storage
 from meshrun.errors import MeshrunError, UsageError
+from meshrun.io import console, storage
 
 FOLDER = ".leases"
 BEAT_SECONDS = 10.0

@@ -7,10 +7,11 @@ from pathlib import Path
 
 import filelock
 
-from meshrun import console, hosts, storage
 from meshrun.checkpoints import lease, step_logs
 from meshrun.checkpoints.directory import COMMANDS_FOLDER, JOB_FOLDER, ModelDirectory
+from meshrun.cluster import hosts
 from meshrun.errors import UsageError
+from meshrun.io import console, storage
 
 LOCK_FILE = ".lock"
 # Other files are replaced whole, which leaves a link's target alone.

@@ -4,9 +4,9 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from meshrun import storage
 from meshrun.checkpoints import adapters, stores
 from meshrun.checkpoints.directory import DATA_FOLDER, WRITTEN_IN, ModelDirectory
+from meshrun.io import storage
 
 
 def data_file(directory: ModelDirectory, path: str) -> str:

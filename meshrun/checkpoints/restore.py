@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from meshrun import console
 from meshrun.checkpoints import token_rows
+from meshrun.checkpoints.formats.orbax_store import OrbaxCheckpoint
 from meshrun.checkpoints.initializers import initial_value
-from meshrun.checkpoints.orbax_store import OrbaxCheckpoint
 from meshrun.checkpoints.weights import STEP, Weights, is_slot
 from meshrun.errors import UsageError, VocabularyError
-from meshrun.job import Initializer, Variable
-from meshrun.xla.device_mesh import DeviceMesh
+from meshrun.io import console
+from meshrun.job.spec import Initializer, Variable
+from meshrun.runtime.xla.device_mesh import DeviceMesh
 
 # (Today's, 2019's) names of the same variables.
 _RENAMED_NORMS = (

@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from meshrun import saved_config, storage
 from meshrun.checkpoints import stores
 from meshrun.checkpoints.directory import ONLY_AS_BEST, ONLY_AS_NEWEST, ModelDirectory
 from meshrun.checkpoints.weights import Weights
 from meshrun.errors import MeshrunError, UsageError
+from meshrun.io import storage
+from meshrun.settings import saved_config
 
 _SCHEDULED, _FOREIGN = "scheduled", "foreign"
 _LISTED_BUNDLES = 100  # So that the `checkpoint` file does not grow with the run.

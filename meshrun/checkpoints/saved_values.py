@@ -6,12 +6,13 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from meshrun import saved_config, settings, storage
 from meshrun.checkpoints import selection, stores
 from meshrun.checkpoints.directory import ModelDirectory
-from meshrun.data.read_options import SAVED_WITH_MODEL
+from meshrun.data.readers.read_options import SAVED_WITH_MODEL
+from meshrun.io import storage
+from meshrun.settings import saved_config, sections
 
-OF_READING = [settings.PREFIX + name for name in SAVED_WITH_MODEL]
+OF_READING = [sections.PREFIX + name for name in SAVED_WITH_MODEL]
 
 
 def read(model: str, names: Sequence[str], step: Any = selection.AUTO) -> dict[str, Any]:

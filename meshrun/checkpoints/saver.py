@@ -9,14 +9,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from meshrun import hosts, storage
-from meshrun.checkpoints import orbax_store
 from meshrun.checkpoints.directory import ModelDirectory
-from meshrun.checkpoints.orbax_store import OrbaxWriter
+from meshrun.checkpoints.formats import orbax_store
+from meshrun.checkpoints.formats.orbax_store import OrbaxWriter
 from meshrun.checkpoints.retention import Retention
+from meshrun.cluster import hosts
 from meshrun.errors import MeshrunError
-from meshrun.job import Variable
-from meshrun.xla.device_mesh import copy_to_host, to_host
+from meshrun.io import storage
+from meshrun.job.spec import Variable
+from meshrun.runtime.xla.device_mesh import copy_to_host, to_host
 
 
 class Saver:

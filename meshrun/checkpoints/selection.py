@@ -9,11 +9,13 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from meshrun import console, hosts, saved_config
 from meshrun.checkpoints import stores
 from meshrun.checkpoints.directory import ModelDirectory
 from meshrun.checkpoints.weights import Weights
+from meshrun.cluster import hosts
 from meshrun.errors import UsageError
+from meshrun.io import console
+from meshrun.settings import saved_config
 
 LATEST, BEST, AUTO = -1, "best", "auto"
 POLL_SECONDS = 2.0

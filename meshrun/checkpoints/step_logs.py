@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from meshrun import storage
+from meshrun.io import storage
 
 TRAINING, VALIDATION = "metrics.jsonl", "validation.jsonl"
 PARTS = ".parts"

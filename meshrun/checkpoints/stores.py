@@ -3,11 +3,11 @@
 import os
 import re
 
-from meshrun import storage
-from meshrun.checkpoints import orbax_store
-from meshrun.checkpoints.bundle import Bundle
+from meshrun.checkpoints.formats import orbax_store
+from meshrun.checkpoints.formats.bundle import Bundle
 from meshrun.checkpoints.weights import Weights
 from meshrun.errors import UsageError
+from meshrun.io import storage
 
 RECORD_SUFFIX = ".meshrun.json"  # Beside each checkpoint that meshrun wrote, and only those.
 _CHECKPOINT = re.compile(r"model\.ckpt-(\d+)\.(index|orbax)")

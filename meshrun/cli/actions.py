@@ -16,22 +16,24 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from meshrun import console, jax_support, job_files, quiet, storage, versions
 from meshrun.checkpoints.directory import JOB_FOLDER
 from meshrun.cli import eval_flags
 from meshrun.cli.flags import settings_of
-from meshrun.data import line_output, overwriting
-from meshrun.data.line_output import STANDARD_OUTPUT
-from meshrun.data.text_lines import STANDARD_INPUT
-from meshrun.devices import specs
+from meshrun.data.readers.text_lines import STANDARD_INPUT
+from meshrun.data.writers import line_output, overwriting
+from meshrun.data.writers.line_output import STANDARD_OUTPUT
 from meshrun.errors import UsageError
-from meshrun.infer import choices
+from meshrun.inference import choices
+from meshrun.io import console, storage
+from meshrun.job import job_files
 from meshrun.launch import from_job
 from meshrun.launch.reopening_builder import ReopeningBuilder
-from meshrun.settings import SEARCH_FIELDS
+from meshrun.layout import specs
+from meshrun.libraries import jax_support, quiet, versions
+from meshrun.settings.sections import SEARCH_FIELDS
 
 if TYPE_CHECKING:
-    from meshrun.infer.trained_model import TrainedModel
+    from meshrun.inference.trained_model import TrainedModel
 
 Flags = argparse.Namespace
 Command = Sequence[str]
@@ -74,8 +76,8 @@ def _check_outputs(given: dict[str, Any]) -> None:
 
 
 def original(flags: Flags, command: Command) -> None:
-    from meshrun.cli import model_api, shorthand
-    from meshrun.launch.original import dispatch
+    from meshrun.cli import shorthand
+    from meshrun.commands.original import dispatch, model_api
 
     model_api.report_unread(flags)
     if flags.use_model_api:
@@ -98,9 +100,9 @@ def train(flags: Flags, command: Command) -> None:
 
 def prepare(flags: Flags, command: Command) -> None:
     from meshrun.cli import shorthand
-    from meshrun.launch import prepare_command
+    from meshrun.commands import prepare
 
-    prepare_command.prepare(shorthand.training_request(flags, command), flags.job_dir, flags.target)
+    prepare.prepare(shorthand.training_request(flags, command), flags.job_dir, flags.target)
 
 
 def plan(flags: Flags, command: Command) -> None:
@@ -111,8 +113,7 @@ def plan(flags: Flags, command: Command) -> None:
     target = specs.parse_target(flags.target) if flags.target else None
     early_checks.check(request)
     with quiet.importing():
-        from meshrun.launch import plan as planning
-        from meshrun.telemetry import plan_report
+        from meshrun.commands.plan import plan_report, planning
 
     with console.stdout_reserved(bool(flags.json)):
         planned = planning.plan(request, target, bool(flags.estimate), bool(flags.save_program))
@@ -134,7 +135,7 @@ def predict(flags: Flags, command: Command) -> None:
         decoding = [name for name in _given(flags) if name in _DECODING_FLAGS]
         flags.choices = choices.checked(flags.choices, decoding)
     with _trained_model("predict", flags, command, files, False) as trained:
-        from meshrun.infer.predict import predict_file
+        from meshrun.inference.predict import predict_file
 
         predict_file(trained, files, flags.output_file, flags.choices)
 
@@ -142,7 +143,7 @@ def predict(flags: Flags, command: Command) -> None:
 def score(flags: Flags, command: Command) -> None:
     files = [*flags.input_file, *(flags.target_file or ())]
     with _trained_model("score", flags, command, files, not flags.target_file) as trained:
-        from meshrun.infer.score import score_file
+        from meshrun.inference.score import score_file
 
         score_file(trained, flags.input_file, flags.target_file or (), flags.output_file)
 
@@ -150,7 +151,7 @@ def score(flags: Flags, command: Command) -> None:
 def evaluate(flags: Flags, command: Command) -> None:
     eval_flags.check(_given(flags))
     if flags.predictions_file:
-        from meshrun.infer.given_predictions import evaluate_predictions
+        from meshrun.inference.metrics.given_predictions import evaluate_predictions
 
         reading = settings_of(flags)
         selection = eval_flags.selection_without_model(flags)
@@ -160,7 +161,7 @@ def evaluate(flags: Flags, command: Command) -> None:
     elif flags.eval_file:
         asked = eval_flags.selection(flags)
         with _trained_model("eval", flags, command, flags.eval_file, True) as trained:
-            from meshrun.infer.evaluate import evaluate_files
+            from meshrun.inference.evaluate import evaluate_files
 
             records = evaluate_files(trained, flags.eval_file, asked, flags.save_predictions)
     elif flags.job or not versions.can_prepare():
@@ -169,7 +170,7 @@ def evaluate(flags: Flags, command: Command) -> None:
         )
     else:
         from meshrun.cli import shorthand
-        from meshrun.launch.original import dispatch
+        from meshrun.commands.original import dispatch
 
         with console.stdout_reserved(flags.output_file == STANDARD_OUTPUT):
             request = shorthand.inference_request(flags, command, "eval")
@@ -184,13 +185,13 @@ def export(flags: Flags, command: Command) -> None:
 
     request = shorthand.inference_request(flags, command, "export")
     early_checks.check(request)
-    _with_tensorflow("meshrun.launch.export").export(request, flags.export_dir, flags.format)
+    _with_tensorflow("meshrun.commands.export").export(request, flags.export_dir, flags.format)
 
 
 def data(flags: Flags, command: Command) -> None:
-    from meshrun.cli import data_command
+    from meshrun.commands import data
 
-    data_command.show(flags)
+    data.show(flags)
 
 
 def report(flags: Flags, command: Command) -> None:
@@ -200,9 +201,11 @@ def report(flags: Flags, command: Command) -> None:
 
 
 def doctor(flags: Flags, command: Command) -> None:
-    from meshrun.telemetry.doctor import examine
+    from meshrun.commands.doctor.doctor import examine
 
-    examine(settings_of(flags), bool(flags.run), lambda: _with_tensorflow("meshrun.compat"))
+    examine(
+        settings_of(flags), bool(flags.run), lambda: _with_tensorflow("meshrun.libraries.compat")
+    )
 
 
 def demo(flags: Flags, command: Command) -> None:
@@ -275,8 +278,8 @@ def _job_in(model_dir: str | None) -> str:
 
 
 def _with_estimator(action: str, flags: Flags, command: Command) -> None:
-    from meshrun.cli import model_api, shorthand
-    from meshrun.launch.original import dispatch
+    from meshrun.cli import shorthand
+    from meshrun.commands.original import dispatch, model_api
 
     is_plain = not (getattr(flags, "use_model_api", False) or getattr(flags, "job", None))
     if action not in ("train", "original") or not is_plain:
@@ -286,7 +289,7 @@ def _with_estimator(action: str, flags: Flags, command: Command) -> None:
         model_api.report_unread(flags)
         request = shorthand.original_request(flags, command)
         mode = dispatch.configured_mode(request)
-    _with_tensorflow("meshrun.estimator.engine").run(request, mode)
+    _with_tensorflow("meshrun.commands.estimator.engine").run(request, mode)
 
 
 def _with_tensorflow(module: str) -> ModuleType:

@@ -4,19 +4,19 @@ import argparse
 from collections.abc import Mapping
 from typing import Any
 
-from meshrun import settings
-from meshrun.data import line_output
-from meshrun.data.read_options import SAVED_WITH_MODEL
+from meshrun.data.readers.read_options import SAVED_WITH_MODEL
+from meshrun.data.writers import line_output
 from meshrun.errors import UsageError
-from meshrun.infer.text_metrics import DEFAULT, LOSS, Selection
-from meshrun.setting_kinds import Kind
+from meshrun.inference.metrics.text_metrics import DEFAULT, LOSS, Selection
+from meshrun.settings import sections
+from meshrun.settings.gin_names import Kind
 
 Given = Mapping[str, Any]
 _FOR_ONE_FILE = ("save_predictions", "predictions_file")
 _FOR_FILES = ("metrics", "bleu_tokenizer", *_FOR_ONE_FILE)
 _WITHOUT_MODEL = {
     *("eval_file", "predictions_file", "output_file", "metrics", "bleu_tokenizer", "verbose"),
-    *settings.names_of(Kind.DATA),
+    *sections.names_of(Kind.DATA),
     *SAVED_WITH_MODEL,
     *("device", "cpu_devices"),  # A script may give these to every command.
 }

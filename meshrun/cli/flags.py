@@ -7,10 +7,10 @@ import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NoReturn
 
-from meshrun import settings
 from meshrun.cli import transformers_names
 from meshrun.errors import UsageError
 from meshrun.layout.precision import DTYPES
+from meshrun.settings import sections
 from meshrun.tpu import flags as tpu_flags
 
 
@@ -74,7 +74,7 @@ def unknown_keyword(function: str, name: str, known: Collection[str]) -> UsageEr
     return UsageError(f"{function} has no keyword {name}.{transformers_names.hint(name, known)}")
 
 
-def count(text: str, most: int = settings.MOST_STEPS) -> int:
+def count(text: str, most: int = sections.MOST_STEPS) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {text!r}")
     if int(text) > most:
@@ -86,7 +86,7 @@ def count_up_to(most: int) -> Callable[[str], int]:
     return lambda text: count(text, most)
 
 
-_TOKENS: dict[str, Any] = {"type": count_up_to(settings.MOST_TOKENS), "metavar": "N"}
+_TOKENS: dict[str, Any] = {"type": count_up_to(sections.MOST_TOKENS), "metavar": "N"}
 
 
 def amount(text: str) -> float:
@@ -135,7 +135,7 @@ def add_settings(parser: Parser, *groups: str) -> None:
     """The flag of each of meshrun's own settings in these groups."""
     for group in groups:
         add = parser.add_argument_group(group).add_argument
-        for name, field in settings.FIELDS.items():
+        for name, field in sections.FIELDS.items():
             rules = field.metadata
             if rules["group"] != group:
                 continue
@@ -155,11 +155,11 @@ def _placeholder(name: str, rules: Mapping[str, Any]) -> str | None:
     return {int: "N", float: "X"}.get(rules["type"], name.rpartition("_")[2].upper())
 
 
-def settings_of(flags: argparse.Namespace) -> settings.Settings:
+def settings_of(flags: argparse.Namespace) -> sections.Settings:
     """From the flags alone, for use where no config has been read."""
-    given = {name: getattr(flags, name, None) for name in settings.FIELDS}
-    return settings.Settings(
-        **{n: settings.checked(n, v, f"--{n}") for n, v in given.items() if v is not None}
+    given = {name: getattr(flags, name, None) for name in sections.FIELDS}
+    return sections.Settings(
+        **{n: sections.checked(n, v, f"--{n}") for n, v in given.items() if v is not None}
     )
 
 
@@ -181,7 +181,7 @@ def add_common(parser: Parser) -> None:
     add("--additional_task_cache_dirs", **lists, help="more folders of cached tasks")
     add("--additional_deprecated_gin_references", **lists, help="gin names to drop")
     add_switch(add, "--skip_all_gin_unknowns", "skip gin names that do not exist")
-    rows = count_up_to(settings.MOST_ROWS)
+    rows = count_up_to(sections.MOST_ROWS)
     add("--batch_size", type=rows, metavar="N", help="sequences in a batch, over all devices")
     _add_lengths(add)
     add_settings(parser, "run", "devices")
@@ -222,7 +222,7 @@ def add_checkpoint(parser: Parser) -> None:
 
 def add_search(parser: Parser) -> None:
     add = parser.add_argument_group("decoding").add_argument
-    beams = count_up_to(settings.MOST_BEAMS)
+    beams = count_up_to(sections.MOST_BEAMS)
     add("--beam_size", type=beams, help="beams to search with (default: 1)")
     add("--temperature", type=amount, help="above 0, sample (default: 0)")
     add("--keep_top_k", type=int, metavar="K", help="sample from the K likeliest tokens")
@@ -345,11 +345,11 @@ def add_data(parser: Parser) -> None:
     model = parser.add_mutually_exclusive_group().add_argument
     model("--pretrained", metavar="MODEL", help="also measure all of the data in its tokens")
     model("--model_dir", metavar="DIR", help="the same, against the lengths that it trained with")
-    add("--vocabulary", help=settings.FIELDS["vocabulary"].metadata["help"])
+    add("--vocabulary", help=sections.FIELDS["vocabulary"].metadata["help"])
     _add_lengths(add)
     add("--examples", type=count, default=3, metavar="N", help="how many to show (default: 3)")
     add_switch(add, "--inputs_only", "read the files as predict does")
-    objective = settings.FIELDS["objective"].metadata
+    objective = sections.FIELDS["objective"].metadata
     add("--objective", choices=objective["choices"], help=objective["help"])
     add_switch(add, "--json", "print the findings as JSON")
     add_settings(parser, "files")
@@ -370,6 +370,6 @@ def add_doctor(parser: Parser) -> None:
     add_switch(parser.add_argument, "--run", text)
     add = parser.add_argument_group("several hosts").add_argument
     for name in ("coordinator_address", "num_processes", "process_id"):
-        rules = settings.FIELDS[name].metadata
+        rules = sections.FIELDS[name].metadata
         add(f"--{name}", type=rules["type"], help=rules["help"])
     add_verbose(parser)

@@ -8,9 +8,12 @@ import sys
 import traceback
 from collections.abc import Callable, Sequence
 
-from meshrun import __version__, console, hosts, quiet, streams
+from meshrun import __version__
 from meshrun.cli import flags, help_text, huge_pages
+from meshrun.cluster import hosts
 from meshrun.errors import MeshrunError, StoppedError, UsageError, suggest, summarize
+from meshrun.io import console, streams
+from meshrun.libraries import quiet
 
 
 @dataclasses.dataclass(frozen=True)

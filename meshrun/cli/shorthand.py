@@ -5,11 +5,12 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from meshrun import settings, storage
 from meshrun.checkpoints.selection import AUTO
 from meshrun.config.origin import CHOSEN, Origin, Source
 from meshrun.config.request import Request
 from meshrun.config.statements import Assignment, Reference
+from meshrun.io import storage
+from meshrun.settings import sections
 
 _BINDINGS = {
     "batch_size": "run.batch_size",
@@ -20,7 +21,7 @@ _BINDINGS = {
     "temperature": "Bitransformer.decode.temperature",
     "keep_top_k": "Bitransformer.decode.sampling_keep_top_k",
     "max_decode_length": "Bitransformer.decode.max_decode_length",
-    **{name: settings.PREFIX + name for name in settings.FIELDS},
+    **{name: sections.PREFIX + name for name in sections.FIELDS},
 }
 
 

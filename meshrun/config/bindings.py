@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 import gin
 from gin import config as gin_state
 
-from meshrun import console
 from meshrun.config import stored
 from meshrun.config.origin import UNBOUND, Origin, Source
 from meshrun.config.statements import Assignment, Import, Macro, Reference, leaves, map_leaves
 from meshrun.errors import UsageError, blame_input, suggest, summarize
+from meshrun.io import console
 
 _MACRO = "gin.macro"
 LIBRARIES = ("mesh_tensorflow", "t5", "seqio", "tensorflow", "gin", "meshrun")

@@ -7,12 +7,13 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from meshrun import storage, versions
 from meshrun.config import stored
 from meshrun.config.bindings import Bindings, empty_gin_config
 from meshrun.config.origin import Origin, Source
 from meshrun.config.statements import Assignment, Import, Include, parse
 from meshrun.errors import UsageError, suggest
+from meshrun.io import storage
+from meshrun.libraries import versions
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # Inside the package in a wheel, beside it in a checkout.

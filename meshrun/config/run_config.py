@@ -9,10 +9,10 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from meshrun import settings
-from meshrun.compat import learning_rate_schedules, mtf, mtf_utils
 from meshrun.config.bindings import Bindings
 from meshrun.errors import UsageError, blame_input, suggest
+from meshrun.libraries.compat import learning_rate_schedules, mtf, mtf_utils
+from meshrun.settings import sections
 
 MODEL_TYPES = ("bitransformer", "lm", "delimited_lm", "aligned", "bi_student_teacher")
 BATCH_METHODS = (
@@ -31,19 +31,19 @@ class RunConfig:
     def __init__(self, bindings: Bindings) -> None:
         self.bindings = bindings
         self._check_setting_names()
-        self.settings = settings.Settings(
+        self.settings = sections.Settings(
             **{
-                name: settings.checked(name, bindings.peek(key), bindings.origin(key))
-                for name in settings.FIELDS
-                if bindings.is_bound(key := settings.PREFIX + name)
+                name: sections.checked(name, bindings.peek(key), bindings.origin(key))
+                for name in sections.FIELDS
+                if bindings.is_bound(key := sections.PREFIX + name)
             }
         )
         self.use_settings("run", "devices", "internal")
 
     def use_settings(self, *groups: str) -> None:
         """Declares that this run reads these groups of meshrun's own settings."""
-        used = [name for name, f in settings.FIELDS.items() if f.metadata["group"] in groups]
-        self.bindings.mark_read(*(settings.PREFIX + name for name in used))
+        used = [name for name, f in sections.FIELDS.items() if f.metadata["group"] in groups]
+        self.bindings.mark_read(*(sections.PREFIX + name for name in used))
 
     def value(self, name: str, default: Any, is_valid: Callable[[Any], Any], expected: str) -> Any:
         value = self.bindings.get(name, default)
@@ -187,7 +187,7 @@ class RunConfig:
             return ",".join(f"{first}:{second}" for first, second in pairs)
 
     def _check_setting_names(self) -> None:
-        known = [settings.PREFIX + name for name in settings.FIELDS]
+        known = [sections.PREFIX + name for name in sections.FIELDS]
         for key, binding in self.bindings.items():
-            if str(key).startswith(settings.PREFIX) and str(key) not in known:
+            if str(key).startswith(sections.PREFIX) and str(key) not in known:
                 raise UsageError(f"{binding.origin}: no setting {key}.{suggest(str(key), known)}")

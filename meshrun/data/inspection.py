@@ -9,21 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from meshrun import console
-from meshrun.data import (
-    coverage,
-    dataset_folders,
-    input_files,
-    plausibility,
-    round_trip,
-    statistics,
-)
-from meshrun.data.pairs import ExampleReader
-from meshrun.data.read_options import ReadOptions
+from meshrun.data.batches import statistics
+from meshrun.data.readers import dataset_folders, input_files, plausibility
+from meshrun.data.readers.pairs import ExampleReader
+from meshrun.data.readers.read_options import ReadOptions
+from meshrun.data.tokenizers import coverage, round_trip
 from meshrun.errors import UsageError
+from meshrun.io import console
 
 if TYPE_CHECKING:
-    from meshrun.data.vocabulary import Vocabularies
+    from meshrun.data.tokenizers.vocabulary import Vocabularies
 
 GLANCE_ROWS = 10_000  # Without a model no more is read, so that a file of any size shows at once.
 _FEATURES = ("inputs", "targets")

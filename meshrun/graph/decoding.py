@@ -8,13 +8,13 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from meshrun import compat
-from meshrun.compat import mtf, mtf_attention, tf, tf1, transformer, transformer_layers
-from meshrun.graph.graph import Computation, Tensors
-from meshrun.graph.kernel_call import KernelCall, like
+from meshrun.graph.computation import Computation, Tensors
 from meshrun.graph.model import Model, feature_specs
-from meshrun.job import PACKED_INPUTS
+from meshrun.graph.rewrites.kernel_call import KernelCall, like
+from meshrun.job.spec import PACKED_INPUTS
 from meshrun.layout.tensors import TensorSpec
+from meshrun.libraries import compat
+from meshrun.libraries.compat import mtf, mtf_attention, tf, tf1, transformer, transformer_layers
 
 _SELF, _CROSS = transformer_layers.SelfAttention, transformer_layers.EncDecAttention
 _PARTS = ("keys", "values")

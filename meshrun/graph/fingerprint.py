@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from meshrun import versions
-from meshrun.compat import mtf, tf
+from meshrun.libraries import versions
+from meshrun.libraries.compat import mtf, tf
 
 _LIBRARIES = ("mesh_tensorflow", "tensorflow", "meshrun", "builtins")
 _PLAIN = (bool, int, float, str, bytes, type(None), mtf.Shape, mtf.Dimension, tf.DType, type(...))

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from meshrun.checkpoints.initializers import seed_of
-from meshrun.compat import tf, tf1
 from meshrun.errors import blame_input
-from meshrun.job import Blob, Initializer, Variable
+from meshrun.job.spec import Blob, Initializer, Variable
+from meshrun.libraries.compat import tf, tf1
 
 
 def describe(name: str, variable: Variable, initializer: Any, seed: int) -> Initializer:

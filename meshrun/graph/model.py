@@ -4,13 +4,13 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from meshrun import compat
-from meshrun.compat import mtf, mtf_utils, tf, transformer
 from meshrun.errors import UsageError
-from meshrun.graph.graph import Tensors, shape_of
-from meshrun.job import ModelSpec
+from meshrun.graph.computation import Tensors, shape_of
+from meshrun.job.spec import ModelSpec
 from meshrun.layout.mesh import ONE_DEVICE, MeshLayout
 from meshrun.layout.tensors import Dims, TensorSpec, feature_lengths
+from meshrun.libraries import compat
+from meshrun.libraries.compat import mtf, mtf_utils, tf, transformer
 
 FEATURES = frozenset(mtf_utils._MODEL_FEATURES)
 

@@ -8,12 +8,8 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from meshrun.compat import mtf, tf, tf1
 from meshrun.errors import blame_input
-from meshrun.graph import lookups, lora
-from meshrun.graph.attention import Attention
-from meshrun.graph.fingerprint import fingerprint
-from meshrun.graph.graph import (
+from meshrun.graph.computation import (
     Computation,
     Tensors,
     all_operations,
@@ -21,11 +17,16 @@ from meshrun.graph.graph import (
     is_contraction,
     spec_of,
 )
-from meshrun.graph.kernel_call import KernelCall
-from meshrun.graph.rewrites import SoftmaxLoss
-from meshrun.job import Variable
+from meshrun.graph.fingerprint import fingerprint
+from meshrun.graph.rewrites import lookups
+from meshrun.graph.rewrites.attention import Attention
+from meshrun.graph.rewrites.kernel_call import KernelCall
+from meshrun.graph.rewrites.rewrites import SoftmaxLoss
+from meshrun.graph.training import lora
+from meshrun.job.spec import Variable
 from meshrun.layout.forms import AttentionShape
 from meshrun.layout.tensors import Dims, Footprint, TensorSpec
+from meshrun.libraries.compat import mtf, tf, tf1
 
 _LAYER = re.compile(r".*?(block_\d+/[^/]+|layer_\d+)")
 BUILD_FAILED = "Mesh-TF cannot build the model as gin configures it"

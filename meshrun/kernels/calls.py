@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from meshrun.kernels import adafactor, cached_attention, elementwise, loss, plain_attention
 from meshrun.kernels.plain_attention import Operands
-from meshrun.xla.device_mesh import DeviceMesh
+from meshrun.runtime.xla.device_mesh import DeviceMesh
 
 Arrays = dict[str, Any]
 _ROWS = ("outer_batch", "batch")

@@ -5,11 +5,11 @@ import importlib
 import math
 from typing import TYPE_CHECKING, Any
 
-from meshrun import jax_support, quiet, versions
 from meshrun.errors import UsageError
-from meshrun.job import Job, PreparedJob, Program, ProgramRequest
+from meshrun.job.spec import Job, PreparedJob, Program, ProgramRequest
 from meshrun.launch.child import Child
 from meshrun.layout.memory import HEADROOM
+from meshrun.libraries import jax_support, quiet, versions
 from meshrun.prepare.situation import Look
 
 if TYPE_CHECKING:  # These need gin or TensorFlow.

@@ -14,8 +14,10 @@ from collections.abc import Callable, Iterator, Mapping
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
-from meshrun import console, hosts, jax_support, quiet
+from meshrun.cluster import hosts
 from meshrun.errors import MeshrunError
+from meshrun.io import console
+from meshrun.libraries import jax_support, quiet
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 

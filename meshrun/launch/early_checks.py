@@ -6,19 +6,20 @@ as a setting that a function computes, is passed over here.
 
 from typing import Any, NamedTuple
 
-from meshrun import console, settings
-from meshrun.checkpoints import vocabulary_files
+from meshrun.config import inheritance
 from meshrun.config.bindings import LIBRARIES
+from meshrun.config.inheritance import Statements, last_assignment, last_value
 from meshrun.config.request import Request
 from meshrun.config.statements import Import, Macro, Reference, leaves
-from meshrun.data import dataset_folders
-from meshrun.data.first_look import check_files, check_files_for_use, with_known_templates
-from meshrun.data.read_options import ReadOptions
-from meshrun.infer import search_rules
-from meshrun.job import TRAIN_FILE
-from meshrun.prepare import inheritance
-from meshrun.prepare.inheritance import Statements, last_assignment, last_value
-from meshrun.settings import Settings
+from meshrun.data.readers import dataset_folders
+from meshrun.data.readers.first_look import check_files, check_files_for_use, with_known_templates
+from meshrun.data.readers.read_options import ReadOptions
+from meshrun.inference.decoding import search_rules
+from meshrun.io import console
+from meshrun.job.spec import TRAIN_FILE
+from meshrun.models import vocabulary_files
+from meshrun.settings import sections
+from meshrun.settings.sections import Settings
 
 
 class Findings(NamedTuple):
@@ -64,12 +65,12 @@ def reading_options(request: Request) -> ReadOptions | None:
 
 def _settings(statements: Statements) -> Settings | None:
     values = {}
-    for name in settings.FIELDS:
-        if assignment := last_assignment(statements, settings.PREFIX + name):
-            value = last_value(statements, settings.PREFIX + name)
+    for name in sections.FIELDS:
+        if assignment := last_assignment(statements, sections.PREFIX + name):
+            value = last_value(statements, sections.PREFIX + name)
             if not _is_plain(value):
                 return None
-            values[name] = settings.checked(name, value, assignment.origin)
+            values[name] = sections.checked(name, value, assignment.origin)
     return Settings(**values)
 
 

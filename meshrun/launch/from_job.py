@@ -5,21 +5,25 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from meshrun import console, jax_support, job_files, saved_config, settings, storage, versions
-from meshrun.checkpoints import earlier_reading, locate, selection, stores, vocabulary_files
-from meshrun.data import dataset_folders, first_look, text_lines
-from meshrun.data.read_options import SAVED_WITH_MODEL
-from meshrun.data.vocabulary import Vocabularies, from_spec
+from meshrun.checkpoints import earlier_reading, selection, stores
+from meshrun.data.readers import dataset_folders, first_look, text_lines
+from meshrun.data.readers.read_options import SAVED_WITH_MODEL
+from meshrun.data.tokenizers.vocabulary import Vocabularies, from_spec
 from meshrun.errors import UsageError
-from meshrun.infer import search_rules
-from meshrun.job import TRAIN_FILE, CheckpointChoice, Job
+from meshrun.inference.decoding import search_rules
+from meshrun.io import console, storage
+from meshrun.job import job_files
+from meshrun.job.spec import TRAIN_FILE, CheckpointChoice, Job
 from meshrun.launch import job_fit, job_usage, running
 from meshrun.launch.builder import LazyBuilder
 from meshrun.launch.site import Site
-from meshrun.setting_kinds import Kind
+from meshrun.libraries import jax_support, versions
+from meshrun.models import locate, vocabulary_files
+from meshrun.settings import saved_config, sections
+from meshrun.settings.gin_names import Kind
 
 if TYPE_CHECKING:
-    from meshrun.infer.trained_model import TrainedModel
+    from meshrun.inference.trained_model import TrainedModel
     from meshrun.training.train_run import TrainRun
 
 # The flags that change no program. The rest are settled when the job is prepared.
@@ -34,10 +38,10 @@ _FOR_TRAINING = {
 }
 _FOR_USING = {
     *("input_file", "target_file", "output_file", "eval_file", "checkpoint_step", "seed"),
-    *("log_probs", "num_samples", *settings.names_of(Kind.DATA), *SAVED_WITH_MODEL),
+    *("log_probs", "num_samples", *sections.names_of(Kind.DATA), *SAVED_WITH_MODEL),
     *("choices", "metrics", "bleu_tokenizer", "save_predictions", "n_best"),
     *("input_sequence_length", "target_sequence_length", "generation_config"),
-    *settings.SEARCH_FIELDS,
+    *sections.SEARCH_FIELDS,
 }
 Flags = Mapping[str, Any]  # Only those that were given.
 
@@ -103,7 +107,7 @@ def _open(folder: str, flags: Flags, also_allowed: set[str]) -> Job:
             f"is installed, add it to: {job.command_with()}"
         )
     changed = {
-        n: settings.checked(n, v, f"--{n}") for n, v in flags.items() if n in settings.FIELDS
+        n: sections.checked(n, v, f"--{n}") for n, v in flags.items() if n in sections.FIELDS
     }
     if "device" in changed and "cpu_devices" not in changed and changed["device"] != "cpu":
         changed["cpu_devices"] = None
@@ -226,8 +230,8 @@ def _for_using(job: Job, mode: str, flags: Flags, files: Sequence[str]) -> Job:
     known = {*(training.files.paths if training.files else ()), *job.settings.eval_file}
     chosen = job.settings
     if not set(map(storage.absolute, files)) <= known:  # The job's way of reading is for its files.
-        unset = (name for name in settings.names_of(Kind.DATA) if name not in flags)
-        chosen = dataclasses.replace(chosen, **{n: settings.FIELDS[n].default for n in unset})  # type: ignore[arg-type]
+        unset = (name for name in sections.names_of(Kind.DATA) if name not in flags)
+        chosen = dataclasses.replace(chosen, **{n: sections.FIELDS[n].default for n in unset})  # type: ignore[arg-type]
     if mode == "eval" and chosen.asks_for_plain_text:
         inference = dataclasses.replace(inference, lengths=inference.lengths | training.lengths)
     step = flags.get("checkpoint_step")

@@ -8,11 +8,14 @@ preparing looked at, the devices, and the record of the run that it resumes.
 import dataclasses
 import os
 
-from meshrun import cache, console, job_files, observations, versions
-from meshrun.checkpoints import earlier_reading, vocabulary_files
+from meshrun.checkpoints import earlier_reading
 from meshrun.config.request import Request
-from meshrun.job import Job, PreparedJob, run_record_of
+from meshrun.io import cache, console, observations
+from meshrun.job import job_files
+from meshrun.job.spec import Job, PreparedJob, run_record_of
 from meshrun.launch.site import Site
+from meshrun.libraries import versions
+from meshrun.models import vocabulary_files
 
 
 def find(request: Request, site: Site) -> Job | None:

@@ -7,16 +7,18 @@ import os
 import shlex
 from typing import TYPE_CHECKING
 
-from meshrun import console, hosts, saved_config, storage
-from meshrun.checkpoints import resume
 from meshrun.checkpoints.directory import ModelDirectory
-from meshrun.data import text_lines
-from meshrun.devices import specs
-from meshrun.devices.specs import Target
+from meshrun.cluster import hosts
+from meshrun.data.readers import text_lines
 from meshrun.errors import PlacementError, UsageError
-from meshrun.job import Job, TrainFiles
+from meshrun.io import console, storage
+from meshrun.job.spec import Job, TrainFiles
 from meshrun.launch.site import Site
-from meshrun.setting_kinds import changes_to_model
+from meshrun.layout import specs
+from meshrun.layout.specs import Target
+from meshrun.settings import saved_config
+from meshrun.settings.gin_names import changes_to_model
+from meshrun.training import resume
 
 if TYPE_CHECKING:
     from meshrun.training.train_run import TrainRun
@@ -95,8 +97,9 @@ def _one_pattern(paths: list[str]) -> str:
 
 
 def check_directory(run: "TrainRun") -> None:
-    from meshrun.data import coverage, row_shapes
-    from meshrun.data.file_data import FileData
+    from meshrun.data.batches import row_shapes
+    from meshrun.data.batches.file_data import FileData
+    from meshrun.data.tokenizers import coverage
     from meshrun.training.train_run import end_of_epochs
 
     job, training, resumed = run.job, run.training, run.resumed

@@ -4,12 +4,13 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from meshrun import console, settings
-from meshrun.checkpoints import generation_config, usage
-from meshrun.data.read_options import SIDES
-from meshrun.infer import search_rules
-from meshrun.job import InferenceSpec, Job, Search
-from meshrun.settings import Settings
+from meshrun.data.readers.read_options import SIDES
+from meshrun.inference.decoding import search_rules
+from meshrun.io import console
+from meshrun.job.spec import InferenceSpec, Job, Search
+from meshrun.models import generation_config, usage
+from meshrun.settings import sections
+from meshrun.settings.sections import Settings
 
 Flags = Mapping[str, Any]  # Only those that were given.
 
@@ -61,7 +62,7 @@ def _search(search: Search, prepared: Settings, used: Settings, flags: Flags) ->
         return generation_config.default_search(of.generation_config, length, bool(limit))
 
     before = defaults(prepared, prepared.cut_targets_at)
-    fields = settings.SEARCH_FIELDS.values()
+    fields = sections.SEARCH_FIELDS.values()
     chosen = {f: getattr(search, f) for f in fields if getattr(search, f) != getattr(before, f)}
     if search.cuts_at_limit and not before.cuts_at_limit:
         chosen["max_length"] = search.max_length
@@ -71,5 +72,5 @@ def _search(search: Search, prepared: Settings, used: Settings, flags: Flags) ->
     search = dataclasses.replace(search, **{field: getattr(now, field) for field in taken})
     with console.muted():  # Preparing has remarked on them.
         search = search_rules.overridden(search, chosen)
-    given = {field: flags[name] for name, field in settings.SEARCH_FIELDS.items() if name in flags}
+    given = {field: flags[name] for name, field in sections.SEARCH_FIELDS.items() if name in flags}
     return search_rules.overridden(search, given)

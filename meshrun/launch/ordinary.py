@@ -5,17 +5,17 @@ import dataclasses
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from meshrun import console
 from meshrun.checkpoints import selection, stores
 from meshrun.config.request import Request
-from meshrun.job import Job
+from meshrun.io import console
+from meshrun.job.spec import Job
 from meshrun.launch import early_checks, job_cache, running
 from meshrun.launch.builder import LazyBuilder
 from meshrun.launch.site import Site
 from meshrun.training import stop_requests
 
 if TYPE_CHECKING:
-    from meshrun.infer.trained_model import TrainedModel
+    from meshrun.inference.trained_model import TrainedModel
 
 
 def train(request: Request) -> None:

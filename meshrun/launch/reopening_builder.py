@@ -3,7 +3,7 @@
 import contextlib
 from typing import Any
 
-from meshrun.job import Job, Program, ProgramRequest
+from meshrun.job.spec import Job, Program, ProgramRequest
 from meshrun.launch.builder import LazyBuilder
 
 

@@ -3,14 +3,14 @@
 import contextlib
 from typing import TYPE_CHECKING
 
-from meshrun.job import Job
+from meshrun.job.spec import Job
 from meshrun.launch.builder import LazyBuilder
 from meshrun.launch.site import Site
 
 if TYPE_CHECKING:
-    from meshrun.infer.trained_model import TrainedModel
+    from meshrun.inference.trained_model import TrainedModel
+    from meshrun.runtime.xla.placed_job import PlacedJob
     from meshrun.training.train_run import TrainRun
-    from meshrun.xla.placed_job import PlacedJob
 
 
 def train(site: Site, job: Job, builder: LazyBuilder) -> None:
@@ -31,7 +31,7 @@ def train_run(site: Site, job: Job, builder: LazyBuilder) -> tuple["TrainRun", "
 def trained_model(
     site: Site, job: Job, builder: LazyBuilder, pretrained: str | None, only_one: bool = True
 ) -> "TrainedModel":
-    from meshrun.infer.trained_model import open_model
+    from meshrun.inference.trained_model import open_model
 
     return open_model(site.place(job, builder), pretrained, only_one)
 

@@ -5,20 +5,22 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from meshrun import console, hosts, observations, quiet
-from meshrun.checkpoints import resume
 from meshrun.checkpoints.directory import ModelDirectory
 from meshrun.checkpoints.lock import DirectoryLock
-from meshrun.devices import gpu_options
-from meshrun.devices.specs import Target
+from meshrun.cluster import hosts
 from meshrun.errors import UsageError
-from meshrun.job import Job
+from meshrun.io import console, observations
+from meshrun.job.spec import Job
+from meshrun.layout.specs import Target
+from meshrun.libraries import quiet
 from meshrun.prepare.situation import Situation
-from meshrun.settings import Settings
+from meshrun.runtime.devices import gpu_options
+from meshrun.settings.sections import Settings
+from meshrun.training import resume
 
 if TYPE_CHECKING:  # These import jax, which a mistake in a flag need not wait for.
-    from meshrun.devices.runtime import Devices
-    from meshrun.xla.placed_job import Builder, PlacedJob
+    from meshrun.runtime.devices.runtime import Devices
+    from meshrun.runtime.xla.placed_job import Builder, PlacedJob
 
 
 class Site(contextlib.ExitStack):
@@ -56,7 +58,7 @@ class Site(contextlib.ExitStack):
     def look(self, settings: Settings, mesh_devices: tuple[str, ...] | None) -> Situation:
         """Starts the runtime, locks a training run's directory, and finds its checkpoint."""
         with quiet.stderr_held_back():
-            from meshrun.devices import selection
+            from meshrun.runtime.devices import selection
 
         if self._situation is None:
             share = gpu_options.whole_cards if self._takes_whole_gpus else contextlib.nullcontext
@@ -88,6 +90,6 @@ class Site(contextlib.ExitStack):
         return not has_voted and all(hosts.gather(has_job))
 
     def place(self, job: Job, builder: "Builder") -> "PlacedJob":
-        from meshrun.xla.placed_job import PlacedJob
+        from meshrun.runtime.xla.placed_job import PlacedJob
 
         return PlacedJob(job, self.devices, builder, self.model_dir)

@@ -1,13 +1,13 @@
 """Stand-ins for the vocabulary and the data that a plan may have to do without."""
 
-from meshrun import console
-from meshrun.checkpoints.huggingface import HuggingFaceModel
 from meshrun.checkpoints.weights import Weights
-from meshrun.compat import mesh_transformer
-from meshrun.data import packing
-from meshrun.data.vocabulary import Bytes, Vocabularies
+from meshrun.data.batches import packing
+from meshrun.data.tokenizers.vocabulary import Bytes, Vocabularies
 from meshrun.errors import UsageError
-from meshrun.graph import tasks
+from meshrun.graph.tasks import tasks
+from meshrun.io import console
+from meshrun.libraries.compat import mesh_transformer
+from meshrun.models.huggingface import HuggingFaceModel
 from meshrun.prepare import row_lengths, training_data
 from meshrun.prepare.configure import Config
 from meshrun.prepare.training_data import Data

@@ -7,19 +7,21 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from meshrun import compat, console, settings, storage
 from meshrun.checkpoints.directory import FORMAT_FILE, OPERATIVE_CONFIG
 from meshrun.checkpoints.weights import Weights
-from meshrun.config import obsolete
+from meshrun.config import inheritance, obsolete
 from meshrun.config.bindings import LIBRARIES, Bindings, empty_gin_config
 from meshrun.config.origin import CHOSEN, Origin, Source
 from meshrun.config.request import Request
 from meshrun.config.run_config import RunConfig
 from meshrun.config.statements import Assignment, Import
 from meshrun.errors import UsageError
-from meshrun.prepare import inheritance, recipe, size_limits
-from meshrun.setting_kinds import Kind
-from meshrun.settings import Settings
+from meshrun.io import console, storage
+from meshrun.libraries import compat
+from meshrun.prepare import recipe, size_limits
+from meshrun.settings import sections
+from meshrun.settings.gin_names import Kind
+from meshrun.settings.sections import Settings
 
 DECODER, SAMPLER = "Bitransformer.decode", "Unitransformer.sample_autoregressive"
 
@@ -63,7 +65,7 @@ class Config:
 
     def as_text(self, resolved: Mapping[str, Any], omitted: Sequence[str] = ()) -> str:
         """The operative config, without what belongs to this launch alone."""
-        launch = [settings.PREFIX + name for name in settings.names_of(Kind.LAUNCH)]
+        launch = [sections.PREFIX + name for name in sections.names_of(Kind.LAUNCH)]
         return self.bindings.as_gin(resolved, [*launch, "run.mesh_devices", *omitted])
 
 

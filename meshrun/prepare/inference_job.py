@@ -4,30 +4,32 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
-from meshrun import console
-from meshrun.checkpoints import generation_config, locate, selection, stores
+from meshrun.checkpoints import selection, stores
 from meshrun.checkpoints.directory import ModelDirectory
 from meshrun.checkpoints.weights import Weights
 from meshrun.config.origin import CHOSEN
 from meshrun.config.run_config import is_count
-from meshrun.data import packing
-from meshrun.data.vocabulary import Vocabularies
+from meshrun.data.batches import packing
+from meshrun.data.tokenizers.vocabulary import Vocabularies
 from meshrun.errors import UsageError, blame_input
 from meshrun.graph import decoding, inference
 from meshrun.graph.model import Model
 from meshrun.graph.summary import BUILD_FAILED, summarize_graph
-from meshrun.infer import program_kinds, search_rules
-from meshrun.job import CheckpointChoice, InferenceSpec, Job, ModelSpec, ProgramKind, Search
+from meshrun.inference import program_kinds
+from meshrun.inference.decoding import search_rules
+from meshrun.io import console
+from meshrun.job.spec import CheckpointChoice, InferenceSpec, Job, ModelSpec, ProgramKind, Search
 from meshrun.layout import batching
 from meshrun.layout.long_rows import USUAL_LENGTH
 from meshrun.layout.plan import make_plan
+from meshrun.models import generation_config, locate
 from meshrun.prepare import text_limits, training_data
 from meshrun.prepare.configure import DECODER, SAMPLER, Config
 from meshrun.prepare.machine_settings import Machine, plan_request, settle_machine
 from meshrun.prepare.situation import Look
 from meshrun.prepare.text_limits import Limits
 from meshrun.prepare.vocabulary_choice import choose_vocabularies
-from meshrun.settings import PREFIX, SEARCH_FIELDS, Settings
+from meshrun.settings.sections import PREFIX, SEARCH_FIELDS, Settings
 
 _DEFAULT_BATCH = ("sequences_per_replica", 32)
 # Settings of Mesh-TF's loop that meshrun's has only these values of.

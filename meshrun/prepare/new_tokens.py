@@ -2,19 +2,20 @@
 
 import contextlib
 
-from meshrun import console, observations
 from meshrun.checkpoints import adapters
 from meshrun.checkpoints.adapters import Adapted
 from meshrun.checkpoints.directory import ModelDirectory
-from meshrun.checkpoints.resume import ResumePoint
 from meshrun.checkpoints.weights import Weights
-from meshrun.data import added_tokens, coverage, file_data, round_trip
-from meshrun.data.coverage import Gaps
-from meshrun.data.vocabulary import Vocabularies
-from meshrun.job import TrainFiles
+from meshrun.data.batches import file_data
+from meshrun.data.tokenizers import added_tokens, coverage, round_trip
+from meshrun.data.tokenizers.coverage import Gaps
+from meshrun.data.tokenizers.vocabulary import Vocabularies
+from meshrun.io import console, observations
+from meshrun.job.spec import TrainFiles
 from meshrun.prepare import vocabulary_choice
 from meshrun.prepare.configure import Config
-from meshrun.settings import Settings
+from meshrun.settings.sections import Settings
+from meshrun.training.resume import ResumePoint
 
 
 def are_wanted(config: Config) -> bool:

@@ -2,22 +2,23 @@
 
 import contextlib
 
-from meshrun import console, observations
 from meshrun.config.request import Request
-from meshrun.data.batches import TrainingData
-from meshrun.data.vocabulary import Vocabularies, from_spec
-from meshrun.graph import inference, portable
+from meshrun.data.batches.source import TrainingData
+from meshrun.data.tokenizers.vocabulary import Vocabularies, from_spec
+from meshrun.graph import inference
+from meshrun.graph.lowering import portable
 from meshrun.graph.model import Model
-from meshrun.graph.train_step import StepFunction
-from meshrun.graph.training import TrainingGraphs
-from meshrun.infer.text_model import TextModel
-from meshrun.job import InferenceSpec, Job, PreparedJob, Program, ProgramRequest
+from meshrun.graph.training.graphs import TrainingGraphs
+from meshrun.graph.training.train_step import StepFunction
+from meshrun.inference.text_model import TextModel
+from meshrun.io import console, observations
+from meshrun.job.spec import InferenceSpec, Job, PreparedJob, Program, ProgramRequest
 from meshrun.prepare import inference_job, steps, task_validation, training_data, training_job
 from meshrun.prepare.configure import Config, configure
 from meshrun.prepare.situation import Look
 from meshrun.prepare.vocabulary_choice import choose_vocabularies, of_task
+from meshrun.runtime.xla.device_mesh import DeviceMesh
 from meshrun.training.held_out import HeldOut
-from meshrun.xla.device_mesh import DeviceMesh
 
 
 class Preparer:

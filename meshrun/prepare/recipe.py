@@ -5,16 +5,17 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from meshrun import console, observations, settings
 from meshrun.checkpoints import saved_values
 from meshrun.checkpoints.directory import ModelDirectory
-from meshrun.compat import mtf
 from meshrun.config.bindings import Binding, Bindings, Key
 from meshrun.config.origin import CHOSEN, Source
 from meshrun.config.request import Request
 from meshrun.config.run_config import RunConfig
 from meshrun.errors import UsageError
-from meshrun.graph import optimizers
+from meshrun.graph.training import optimizers
+from meshrun.io import console, observations
+from meshrun.libraries.compat import mtf
+from meshrun.settings import sections
 
 RATE = "run.learning_rate_schedule"
 FINE_TUNING_RATE = 0.001
@@ -33,7 +34,7 @@ def settle(bindings: Bindings, request: Request) -> None:
     is_unchosen = bindings.origin(_OPTIMIZER).source == Source.DEFAULT
     if asked.lora_rank and not asked.optimizer and is_unchosen:
         asked = dataclasses.replace(asked, optimizer="adamw")
-        bindings.bind(f"{settings.PREFIX}optimizer", "adamw", CHOSEN)
+        bindings.bind(f"{sections.PREFIX}optimizer", "adamw", CHOSEN)
     # Mesh-TF's own schedule is made for Adafactor's relative steps, and has no peak.
     is_default = bindings.origin(RATE).source in (Source.DEFAULT, Source.MESHRUN)
     if is_default and (asked.optimizer == "adamw" or asked.has_schedule):
@@ -54,7 +55,7 @@ def _dropout_rates(bindings: Bindings) -> dict[Key, Binding]:
 
 
 def _set_dropout(bindings: Bindings, rate: float) -> None:
-    origin = bindings.origin(f"{settings.PREFIX}dropout")
+    origin = bindings.origin(f"{sections.PREFIX}dropout")
     for key, binding in _dropout_rates(bindings).items():
         if binding.origin.source <= origin.source:
             bindings.bind(str(key), rate, dataclasses.replace(origin, must_be_read=False))
@@ -83,7 +84,7 @@ def check(values: RunConfig, first_step: int, last_step: int, is_resumed: bool) 
     asked, origin = values.settings, values.bindings.origin
     is_on = {"--lora_rank": asked.lora_rank, "--optimizer=adamw": asked.optimizer == "adamw"}
     for needed, names in _ONLY_WITH.items():
-        given = [name for name in names if origin(settings.PREFIX + name).is_users]
+        given = [name for name in names if origin(sections.PREFIX + name).is_users]
         if given and not is_on[needed]:
             raise UsageError(f"--{given[0]} has no effect without {needed}. Add that, or drop it.")
     rate = values.learning_rate(last_step)

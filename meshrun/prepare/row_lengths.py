@@ -4,19 +4,20 @@ import ast
 import dataclasses
 from collections.abc import Callable, Mapping
 
-from meshrun import hosts, saved_config, settings
+from meshrun.cluster import hosts
 from meshrun.config.origin import Source
-from meshrun.data import file_data, row_shapes, statistics
-from meshrun.data.mixture import Mixture
-from meshrun.data.token_store import TokenStore
-from meshrun.data.vocabulary import Vocabularies
+from meshrun.data.batches import file_data, row_shapes, statistics
+from meshrun.data.batches.mixture import Mixture
+from meshrun.data.batches.token_store import TokenStore
+from meshrun.data.tokenizers.vocabulary import Vocabularies
 from meshrun.errors import UsageError
 from meshrun.layout.row_cost import RowCost
 from meshrun.prepare.configure import Config
+from meshrun.settings import saved_config, sections
 
 LENGTHS = "run.sequence_length"
-FITTED = settings.PREFIX + "fitted_lengths"
-SHAPED = settings.PREFIX + "shaped_lengths"
+FITTED = sections.PREFIX + "fitted_lengths"
+SHAPED = sections.PREFIX + "shaped_lengths"
 _LONGEST_UNASKED = 2048  # Attention costs so much beyond it that the user has to choose.
 
 
@@ -43,7 +44,7 @@ class Rows:
             {SHAPED: self.shaped} if self.shaped else {}
         )
 
-    def applied_to(self, asked: settings.Settings) -> settings.Settings:
+    def applied_to(self, asked: sections.Settings) -> sections.Settings:
         fitted = asked.fitted_lengths or self.are_fitted
         return dataclasses.replace(asked, fitted_lengths=fitted, shaped_lengths=self.shaped)
 

@@ -5,7 +5,6 @@ import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from meshrun import console, saved_config
 from meshrun.checkpoints.directory import OPERATIVE_CONFIG, ModelDirectory
 from meshrun.config import gin_files, obsolete
 from meshrun.config.run_config import RunConfig
@@ -13,8 +12,10 @@ from meshrun.errors import UsageError
 from meshrun.graph import inference
 from meshrun.graph.model import Model
 from meshrun.graph.summary import summarize_graph
+from meshrun.io import console
 from meshrun.layout.precision import Precision
-from meshrun.setting_kinds import changes_to_model
+from meshrun.settings import saved_config
+from meshrun.settings.gin_names import changes_to_model
 
 
 class _Graph(NamedTuple):

@@ -3,9 +3,9 @@
 import dataclasses
 from collections.abc import Callable
 
-from meshrun.checkpoints.resume import ResumePoint
-from meshrun.devices.specs import Target
-from meshrun.settings import Settings
+from meshrun.layout.specs import Target
+from meshrun.settings.sections import Settings
+from meshrun.training.resume import ResumePoint
 
 
 @dataclasses.dataclass(frozen=True)

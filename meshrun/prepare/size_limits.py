@@ -1,7 +1,7 @@
 """Refuses a model whose sizes no machine could hold, before Mesh-TF sets about building it."""
 
 from meshrun.config.bindings import Bindings
-from meshrun.data.token_ids import MOST_IDS
+from meshrun.data.tokenizers.token_ids import MOST_IDS
 from meshrun.errors import UsageError
 
 _WIDTHS = ("d_model", "d_ff", "d_kv", "hidden_size", "key_value_size")

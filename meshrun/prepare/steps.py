@@ -2,20 +2,22 @@
 
 import dataclasses
 
-from meshrun import __version__, console, saved_config
-from meshrun.checkpoints.resume import ResumePoint
+from meshrun import __version__
 from meshrun.checkpoints.weights import Weights
 from meshrun.config.origin import Source
-from meshrun.data.file_data import FileData
+from meshrun.data.batches.file_data import FileData
 from meshrun.errors import UsageError
 from meshrun.graph.model import Model
 from meshrun.graph.summary import GraphSummary
-from meshrun.graph.update import Update
-from meshrun.job import Load
+from meshrun.graph.training.update import Update
+from meshrun.io import console
+from meshrun.job.spec import Load
 from meshrun.layout.plan import Plan
 from meshrun.prepare import warm_start
 from meshrun.prepare.configure import Config
 from meshrun.prepare.training_data import DATASET_FN, Data
+from meshrun.settings import saved_config
+from meshrun.training.resume import ResumePoint
 from meshrun.training.train_run import end_of_epochs
 
 DECAY_OFFSET = "adafactor_decay_rate_pow.offset"

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from meshrun import console
-from meshrun.compat import mesh_transformer, mtf_dataset, tf1
-from meshrun.data import line_output
-from meshrun.data.vocabulary import Vocabularies
+from meshrun.data.tokenizers.vocabulary import Vocabularies
+from meshrun.data.writers import line_output
 from meshrun.errors import UsageError, blame_input
-from meshrun.graph.seqio_vocabulary import for_mesh_tf
-from meshrun.infer.runner import Example
-from meshrun.infer.text_metrics import seeded_numpy
-from meshrun.infer.text_model import TextModel
+from meshrun.graph.tasks.seqio_vocabulary import for_mesh_tf
+from meshrun.inference.metrics.text_metrics import seeded_numpy
+from meshrun.inference.runner import Example
+from meshrun.inference.text_model import TextModel
+from meshrun.io import console
+from meshrun.libraries.compat import mesh_transformer, mtf_dataset, tf1
 from meshrun.prepare import training_data
 from meshrun.prepare.configure import Config
 

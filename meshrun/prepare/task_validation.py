@@ -5,13 +5,14 @@ import functools
 import itertools
 from collections.abc import Sequence
 
-from meshrun import console
-from meshrun.compat import mesh_transformer
 from meshrun.errors import UsageError
-from meshrun.infer import evaluate, spelling, text_metrics
-from meshrun.infer.evaluate import Metrics
-from meshrun.infer.text_metrics import Selection
-from meshrun.infer.text_model import TextModel
+from meshrun.inference import evaluate
+from meshrun.inference.evaluate import Metrics
+from meshrun.inference.metrics import spelling, text_metrics
+from meshrun.inference.metrics.text_metrics import Selection
+from meshrun.inference.text_model import TextModel
+from meshrun.io import console
+from meshrun.libraries.compat import mesh_transformer
 from meshrun.prepare import training_data
 from meshrun.prepare.configure import Config
 from meshrun.prepare.task_examples import EVAL_DATASET_FN, DatasetFunction, TaskExamples

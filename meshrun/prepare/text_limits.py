@@ -7,14 +7,14 @@ other limit, a longer text stops the run.
 import dataclasses
 from collections.abc import Mapping
 
-from meshrun.data import row_shapes, statistics
-from meshrun.data.file_data import FileData
-from meshrun.job import ModelSpec
+from meshrun.data.batches import row_shapes, statistics
+from meshrun.data.batches.file_data import FileData
+from meshrun.job.spec import ModelSpec
 from meshrun.layout.long_rows import DEFAULT_INPUT_LIMIT, DEFAULT_OUTPUT_LIMIT, USUAL_LENGTH
 from meshrun.prepare import training_data
 from meshrun.prepare.configure import Config
 from meshrun.prepare.row_lengths import LENGTHS
-from meshrun.settings import Settings
+from meshrun.settings.sections import Settings
 
 _FEATURES = ("inputs", "targets")
 

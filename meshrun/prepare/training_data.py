@@ -5,29 +5,24 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from meshrun import console, hosts, storage
-from meshrun.compat import mesh_transformer, tf
+from meshrun.cluster import hosts
 from meshrun.config.statements import leaves
-from meshrun.data import (
-    file_data,
-    first_look,
-    hold_out,
-    mixture,
-    objectives,
-    row_shapes,
-    text_lines,
-)
-from meshrun.data.batches import TrainingData
-from meshrun.data.vocabulary import Vocabularies
+from meshrun.data.batches import file_data, hold_out, mixture, row_shapes
+from meshrun.data.batches.source import TrainingData
+from meshrun.data.objectives import objectives
+from meshrun.data.readers import first_look, text_lines
+from meshrun.data.tokenizers.vocabulary import Vocabularies
 from meshrun.errors import UsageError
-from meshrun.graph import seqio_vocabulary, tasks
-from meshrun.graph.function_data import FunctionData
 from meshrun.graph.model import FEATURES
-from meshrun.job import TRAIN_FILE, TrainFiles
+from meshrun.graph.tasks import seqio_vocabulary, tasks
+from meshrun.graph.tasks.function_data import FunctionData
+from meshrun.io import console, storage
+from meshrun.job.spec import TRAIN_FILE, TrainFiles
+from meshrun.libraries.compat import mesh_transformer, tf
 from meshrun.prepare import new_tokens, row_lengths
 from meshrun.prepare.configure import Config
 from meshrun.prepare.row_lengths import LENGTHS
-from meshrun.settings import PREFIX, Settings
+from meshrun.settings.sections import PREFIX, Settings
 
 DATASET_FN = "run.train_dataset_fn"
 DEFAULT_LENGTH = row_shapes.USUAL_LIMIT

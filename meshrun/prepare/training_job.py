@@ -5,33 +5,27 @@ import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from meshrun import console, hosts, observations, saved_config, storage
-from meshrun.checkpoints import adapters, locate, moves, resume
+from meshrun.checkpoints import adapters, moves
 from meshrun.checkpoints.directory import ModelDirectory
-from meshrun.checkpoints.resume import ResumePoint
-from meshrun.compat import tf, tf1
+from meshrun.cluster import hosts
 from meshrun.config.origin import CHOSEN
-from meshrun.data import packing
-from meshrun.data.file_data import FileData
-from meshrun.data.vocabulary import Vocabularies
+from meshrun.data.batches import packing
+from meshrun.data.batches.file_data import FileData
+from meshrun.data.tokenizers.vocabulary import Vocabularies
 from meshrun.errors import UsageError, blame_input
 from meshrun.graph import initializers
 from meshrun.graph.model import Model
 from meshrun.graph.summary import GraphSummary
-from meshrun.graph.training import TrainingGraphs, gradient_specs
-from meshrun.graph.update import Update, one_row_gradients, smallest_graphs
-from meshrun.job import (
-    Initializer,
-    Job,
-    Load,
-    ModelSpec,
-    TrainingSpec,
-    plan_bindings,
-)
+from meshrun.graph.training.graphs import TrainingGraphs, gradient_specs
+from meshrun.graph.training.update import Update, one_row_gradients, smallest_graphs
+from meshrun.io import console, observations, storage
+from meshrun.job.spec import Initializer, Job, Load, ModelSpec, TrainingSpec, plan_bindings
 from meshrun.layout.forms import pays_to_skip_padding
 from meshrun.layout.plan import Plan, make_plan
 from meshrun.layout.precision import Precision
 from meshrun.layout.row_cost import RowCost, RowUse
+from meshrun.libraries.compat import tf, tf1
+from meshrun.models import locate
 from meshrun.prepare import (
     assumptions,
     inference_job,
@@ -49,6 +43,9 @@ from meshrun.prepare.machine_settings import plan_request, settle_machine, train
 from meshrun.prepare.situation import Look
 from meshrun.prepare.training_data import Data
 from meshrun.prepare.vocabulary_choice import choose_vocabularies, table_bindings
+from meshrun.settings import saved_config
+from meshrun.training import resume
+from meshrun.training.resume import ResumePoint
 
 _EVAL_FILE = "meshrun/eval_file"
 

@@ -4,15 +4,16 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from meshrun import compat, console, observations
-from meshrun.checkpoints import locate, vocabulary_files
-from meshrun.checkpoints.huggingface import HuggingFaceModel
 from meshrun.checkpoints.weights import Weights
-from meshrun.compat import mesh_transformer, t5
-from meshrun.data import added_tokens
-from meshrun.data.vocabulary import Bytes, Vocabularies
+from meshrun.data.tokenizers import added_tokens
+from meshrun.data.tokenizers.vocabulary import Bytes, Vocabularies
 from meshrun.errors import UsageError, VocabularyError
-from meshrun.graph import seqio_vocabulary, tasks
+from meshrun.graph.tasks import seqio_vocabulary, tasks
+from meshrun.io import console, observations
+from meshrun.libraries import compat
+from meshrun.libraries.compat import mesh_transformer, t5
+from meshrun.models import locate, vocabulary_files
+from meshrun.models.huggingface import HuggingFaceModel
 from meshrun.prepare.configure import Config
 
 _DIVISOR = "Unitransformer.vocab_divisor"

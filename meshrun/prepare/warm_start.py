@@ -5,13 +5,15 @@ import re
 import types
 from collections.abc import Collection, Iterator
 
-from meshrun import compat, storage
-from meshrun.checkpoints import locate, selection
+from meshrun.checkpoints import selection
 from meshrun.checkpoints.weights import STEP, Weights
-from meshrun.compat import tf, tf1
 from meshrun.errors import UsageError, blame_input
 from meshrun.graph.model import Model
-from meshrun.job import Load
+from meshrun.io import storage
+from meshrun.job.spec import Load
+from meshrun.libraries import compat
+from meshrun.libraries.compat import tf, tf1
+from meshrun.models import locate
 from meshrun.prepare.configure import Config
 from meshrun.training.train_run import INIT_FILTER
 

@@ -7,7 +7,7 @@ from typing import Any
 from markupsafe import Markup
 from matplotlib.patches import Rectangle
 
-from meshrun import console
+from meshrun.io import console
 from meshrun.report import canvas
 
 _MOST_LABELS = 64

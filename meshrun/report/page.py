@@ -6,12 +6,14 @@ from typing import Any
 
 import jinja2
 
-from meshrun import __version__, console, setting_kinds, storage
-from meshrun.data import line_output
+from meshrun import __version__
+from meshrun.data.writers import line_output
 from meshrun.errors import UsageError, blame_input
+from meshrun.io import console, storage
 from meshrun.report import canvas, charts, mesh_picture, run_view
 from meshrun.report.run_view import RunView
-from meshrun.telemetry import costly_ops, placement
+from meshrun.settings import gin_names
+from meshrun.telemetry.placement import costly_ops, placement
 
 # meshrun sets these for itself, or the summary shows them already.
 _BOOKKEEPING = (
@@ -109,6 +111,6 @@ def _summary(runs: Sequence[RunView]) -> list[list[str]]:
 
 def _differences(runs: Sequence[RunView]) -> list[list[str]]:
     values = [{setting["name"]: setting["value"] for setting in run.settings} for run in runs]
-    names = sorted(n for n in set().union(*values) if not setting_kinds.matches(_BOOKKEEPING, n))
+    names = sorted(n for n in set().union(*values) if not gin_names.matches(_BOOKKEEPING, n))
     rows = [[name, *(each.get(name, "unbound") for each in values)] for name in names]
     return [row for row in rows if len(set(row[1:])) > 1]

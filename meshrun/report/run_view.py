@@ -7,10 +7,12 @@ import math
 import time
 from typing import Any
 
-from meshrun import console, saved_config, storage
 from meshrun.checkpoints.directory import OPERATIVE_CONFIG, ModelDirectory
 from meshrun.errors import UsageError
-from meshrun.telemetry import metrics, placement, run_record
+from meshrun.io import console, storage
+from meshrun.settings import saved_config
+from meshrun.telemetry import metrics, run_record
+from meshrun.telemetry.placement import placement
 
 Record = dict[str, Any]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from meshrun import console
+from meshrun.io import console
 from meshrun.telemetry.throughput import Tally
 
 _WINDOW_STEPS, _WINDOW_SECONDS = 5, 5.0  # Both, so that one hiccup is no finding.

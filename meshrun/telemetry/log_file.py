@@ -4,7 +4,8 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from meshrun import hosts, storage
+from meshrun.cluster import hosts
+from meshrun.io import storage
 
 UPLOAD_SECONDS = 60.0
 

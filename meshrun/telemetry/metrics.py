@@ -10,8 +10,9 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from meshrun import hosts, storage
 from meshrun.checkpoints import step_logs
+from meshrun.cluster import hosts
+from meshrun.io import storage
 from meshrun.telemetry.log_file import LogFile
 
 TRAINING, VALIDATION = step_logs.TRAINING, step_logs.VALIDATION

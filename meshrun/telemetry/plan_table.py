@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 
-from meshrun import console, hosts, saved_config
 from meshrun.checkpoints import adapters
-from meshrun.job import Job, TrainingSpec
+from meshrun.cluster import hosts
+from meshrun.io import console
+from meshrun.job.spec import Job, TrainingSpec
 from meshrun.layout.row_cost import RowUse
 from meshrun.layout.tensors import Footprint
-from meshrun.settings import Settings
+from meshrun.settings import saved_config
+from meshrun.settings.sections import Settings
 
 
 def show(job: Job, rows: Mapping[str, str], is_brief: bool = False) -> dict[str, str]:

@@ -5,7 +5,8 @@ import time
 
 from tqdm import tqdm
 
-from meshrun import console, hosts
+from meshrun.cluster import hosts
+from meshrun.io import console
 
 _LINE_SECONDS = 30
 _LINES_PER_RUN, _SHORT_RUN = 4, 10  # A short run shows every step.

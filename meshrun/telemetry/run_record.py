@@ -3,8 +3,9 @@
 import os
 from typing import Any
 
-from meshrun import hosts, storage
+from meshrun.cluster import hosts
 from meshrun.errors import UsageError
+from meshrun.io import storage
 
 FILE = "run.json"
 

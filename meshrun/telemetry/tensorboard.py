@@ -7,7 +7,8 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from meshrun import hosts, storage
+from meshrun.cluster import hosts
+from meshrun.io import storage
 from meshrun.telemetry.log_file import LogFile
 
 _IN_MEMORY = "meshrun"

@@ -5,10 +5,11 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from meshrun import console, saved_config, settings
-from meshrun.data import dataset_folders, text_lines
-from meshrun.job import Job
-from meshrun.setting_kinds import DECODING, Kind, kind_of_gin_name, matches
+from meshrun.data.readers import dataset_folders, text_lines
+from meshrun.io import console
+from meshrun.job.spec import Job
+from meshrun.settings import saved_config, sections
+from meshrun.settings.gin_names import DECODING, Kind, kind_of_gin_name, matches
 
 CONTENTS = "contents"  # A key of a checkpoint's record.
 # Files count by their content.
@@ -53,8 +54,8 @@ def changed_settings(job: Job, trained_with: str, by_meshrun: bool) -> list[str]
     batch = repr(job.training.batch)
     before, now = map(saved_config.values_in, (trained_with, job.config_text))
     defaults = {
-        settings.PREFIX + name: repr(value)
-        for name, value in dataclasses.asdict(settings.Settings()).items()
+        sections.PREFIX + name: repr(value)
+        for name, value in dataclasses.asdict(sections.Settings()).items()
     }
 
     def counts(name: str) -> bool:
@@ -73,8 +74,8 @@ def changed_settings(job: Job, trained_with: str, by_meshrun: bool) -> list[str]
 
 
 def _shapes_result(name: str, validates: bool) -> bool:
-    field = settings.FIELDS.get(name.removeprefix(settings.PREFIX))
-    if field and name.startswith(settings.PREFIX) and field.metadata["group"] == "internal":
+    field = sections.FIELDS.get(name.removeprefix(sections.PREFIX))
+    if field and name.startswith(sections.PREFIX) and field.metadata["group"] == "internal":
         return False
     if matches(DECODING, name):
         return validates
@@ -82,5 +83,5 @@ def _shapes_result(name: str, validates: bool) -> bool:
 
 
 def _eval_names(config: str) -> list[str]:
-    value = saved_config.values_in(config).get(f"{settings.PREFIX}eval_file", "")
+    value = saved_config.values_in(config).get(f"{sections.PREFIX}eval_file", "")
     return [os.path.basename(path) for path in saved_config.texts_in(value)]

@@ -3,12 +3,14 @@
 import os
 import tempfile
 
-from meshrun import console, storage
-from meshrun.checkpoints import step_logs, stores, vocabulary_files
+from meshrun.checkpoints import step_logs, stores
 from meshrun.checkpoints.directory import ModelDirectory
 from meshrun.errors import UsageError
-from meshrun.job import Job
-from meshrun.telemetry import placement, run_record
+from meshrun.io import console, storage
+from meshrun.job.spec import Job
+from meshrun.models import vocabulary_files
+from meshrun.telemetry import run_record
+from meshrun.telemetry.placement import placement
 
 
 def check_files(directory: ModelDirectory, job: Job) -> None:

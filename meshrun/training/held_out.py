@@ -7,16 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from meshrun import console, hosts
-from meshrun.data import cells, objectives, packing
-from meshrun.data.file_data import FileData
-from meshrun.data.input_files import pairs_of
-from meshrun.data.token_store import Examples, TokenStore
-from meshrun.infer import evaluate, reference_rows, spelling, text_metrics
-from meshrun.infer.evaluate import Metrics
-from meshrun.infer.text_model import TextModel
-from meshrun.job import Job
-from meshrun.settings import Settings
+from meshrun.cluster import hosts
+from meshrun.data.batches import packing
+from meshrun.data.batches.file_data import FileData
+from meshrun.data.batches.token_store import Examples, TokenStore
+from meshrun.data.objectives import objectives
+from meshrun.data.readers.columns import cells
+from meshrun.data.readers.input_files import pairs_of
+from meshrun.inference import evaluate
+from meshrun.inference.evaluate import Metrics
+from meshrun.inference.metrics import reference_rows, spelling, text_metrics
+from meshrun.inference.text_model import TextModel
+from meshrun.io import console
+from meshrun.job.spec import Job
+from meshrun.settings.sections import Settings
 
 Triple = tuple[str, str, str]  # An input, its target and its prediction.
 

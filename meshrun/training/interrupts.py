@@ -9,7 +9,7 @@ from typing import Any
 
 from jax.experimental import multihost_utils
 
-from meshrun import hosts, sigterm
+from meshrun.cluster import hosts, sigterm
 from meshrun.training import stop_requests
 
 

@@ -10,14 +10,16 @@ from typing import Any
 import jax
 import msgspec
 
-from meshrun import cache, console, hosts, jax_support
-from meshrun.devices import hardware
+from meshrun.cluster import hosts
 from meshrun.errors import MeshrunError
-from meshrun.job import Job
+from meshrun.io import cache, console
+from meshrun.job.spec import Job
+from meshrun.libraries import jax_support
+from meshrun.runtime.devices import hardware
+from meshrun.runtime.xla import out_of_memory, programs
+from meshrun.runtime.xla.programs import TrainStep
 from meshrun.training import kernel_trial, memory
 from meshrun.training.kernel_trial import Outcome, Verdict
-from meshrun.xla import out_of_memory, programs
-from meshrun.xla.programs import TrainStep
 
 _VERDICTS = "kernel_checks"  # A folder of the cache.
 

@@ -20,9 +20,9 @@ import jax
 import msgspec
 import numpy as np
 
-from meshrun import quiet
 from meshrun.errors import summarize
-from meshrun.xla import out_of_memory
+from meshrun.libraries import quiet
+from meshrun.runtime.xla import out_of_memory
 
 # Rounding to bfloat16, or to TF32 in a GPU's float32 products, stays below a quarter of this.
 TOLERANCE = 0.03

@@ -10,14 +10,17 @@ from typing import Any
 
 import jax
 
-from meshrun import console, hosts
 from meshrun.checkpoints import adapters
 from meshrun.checkpoints.directory import ONLY_AS_BEST, ONLY_AS_NEWEST
 from meshrun.checkpoints.lease import TakenOverError
 from meshrun.checkpoints.saver import DivergedError, Saver, diverged
-from meshrun.data.batches import Batch, prefetched
+from meshrun.cluster import hosts
+from meshrun.data.batches.source import Batch, prefetched
 from meshrun.errors import MeshrunError, StoppedError, summarize
-from meshrun.telemetry import proof
+from meshrun.io import console
+from meshrun.runtime.xla.placed_job import PlacedJob
+from meshrun.runtime.xla.programs import Tensors, TrainStep
+from meshrun.telemetry.placement import proof
 from meshrun.telemetry.watchdog import Watchdog
 from meshrun.training import interrupts
 from meshrun.training.monitor import Monitor
@@ -25,8 +28,6 @@ from meshrun.training.profiling import Profiler
 from meshrun.training.save_clock import SaveClock
 from meshrun.training.train_run import TrainRun
 from meshrun.training.validation import Validation
-from meshrun.xla.placed_job import PlacedJob
-from meshrun.xla.programs import Tensors, TrainStep
 
 _ENOUGH_AHEAD = 4  # To keep devices busy. More would delay the save after a SIGTERM.
 

@@ -4,13 +4,15 @@ import dataclasses
 
 import jax
 
-from meshrun import console, hosts, saved_config
+from meshrun.cluster import hosts
 from meshrun.errors import MeshrunError, UsageError, summarize
-from meshrun.job import MICROBATCH_TOKENS, Job, plan_bindings
+from meshrun.io import console
+from meshrun.job.spec import MICROBATCH_TOKENS, Job, plan_bindings
 from meshrun.layout import remedies
 from meshrun.layout.plan import PlanRequest, make_plan
-from meshrun.xla import costs, out_of_memory
-from meshrun.xla.programs import TrainStep
+from meshrun.runtime.xla import costs, out_of_memory
+from meshrun.runtime.xla.programs import TrainStep
+from meshrun.settings import saved_config
 
 _SURELY_TOO_LARGE = 1.5  # Times the devices' memory, which is beyond the estimate's error.
 

@@ -7,17 +7,17 @@ from typing import Any
 
 import jax
 
-from meshrun import storage
-from meshrun.data.batches import Batch
-from meshrun.devices import specs
-from meshrun.devices.runtime import name_of
+from meshrun.data.batches.source import Batch
+from meshrun.io import storage
+from meshrun.layout import specs
+from meshrun.runtime.devices.runtime import name_of
+from meshrun.runtime.xla.programs import TrainStep
 from meshrun.telemetry import metrics, run_record, tensorboard
 from meshrun.telemetry.health import Health
 from meshrun.telemetry.progress import Progress
 from meshrun.telemetry.throughput import Tally, Throughput
 from meshrun.telemetry.watchdog import Watchdog
 from meshrun.training.train_run import TrainRun
-from meshrun.xla.programs import TrainStep
 
 _COMPILED = "/jax/core/compile/backend_compile_duration"  # Also sent for a hit in the cache.
 _PAUSES = ("validation", "save", "profile")

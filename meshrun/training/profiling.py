@@ -6,11 +6,13 @@ from pathlib import Path
 
 import jax
 
-from meshrun import console, hosts, storage
+from meshrun.cluster import hosts
 from meshrun.errors import UsageError, summarize
-from meshrun.telemetry import costly_ops, run_record, trace
+from meshrun.io import console, storage
+from meshrun.runtime.xla.programs import TrainStep
+from meshrun.telemetry import run_record
+from meshrun.telemetry.placement import costly_ops, trace
 from meshrun.training.train_run import TrainRun
-from meshrun.xla.programs import TrainStep
 
 
 def steps_to_profile(run: TrainRun) -> range:

@@ -6,11 +6,14 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
-from meshrun import console, hosts, job_files, storage
-from meshrun.checkpoints import retention, vocabulary_files
+from meshrun.checkpoints import retention
 from meshrun.checkpoints.directory import COMMANDS_FOLDER, JOB_FOLDER, OPERATIVE_CONFIG
+from meshrun.cluster import hosts
 from meshrun.errors import MeshrunError, UsageError
+from meshrun.io import console, storage
+from meshrun.job import job_files
 from meshrun.layout.tensors import TensorSpec
+from meshrun.models import vocabulary_files
 from meshrun.telemetry import run_record
 from meshrun.training import folder_claim
 from meshrun.training.train_run import TrainRun

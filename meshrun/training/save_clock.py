@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from meshrun import hosts
+from meshrun.cluster import hosts
 
 _LOOKS_IN_A_PERIOD = 20
 

@@ -6,21 +6,26 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from meshrun import console, hosts, saved_config, storage, versions
-from meshrun.checkpoints import adapters, locate, orbax_store, restore, resume, selection, stores
+from meshrun.checkpoints import adapters, restore, selection, stores
 from meshrun.checkpoints.directory import WRITTEN_IN, ModelDirectory
+from meshrun.checkpoints.formats import orbax_store
 from meshrun.checkpoints.lock import DirectoryLock
 from meshrun.checkpoints.restore import VariableSources
-from meshrun.checkpoints.resume import ResumePoint
 from meshrun.checkpoints.weights import Weights
-from meshrun.data.batches import Batch, TrainingData
-from meshrun.data.file_data import FileData
-from meshrun.devices import host_memory
+from meshrun.cluster import hosts
+from meshrun.data.batches.file_data import FileData
+from meshrun.data.batches.source import Batch, TrainingData
 from meshrun.errors import UsageError
-from meshrun.job import Job, TrainingSpec, Variable, run_record_of
+from meshrun.io import console, storage
+from meshrun.job.spec import Job, TrainingSpec, Variable, run_record_of
 from meshrun.layout.tensors import TensorSpec
+from meshrun.libraries import versions
+from meshrun.models import locate
+from meshrun.runtime.devices import host_memory
+from meshrun.settings import saved_config
 from meshrun.telemetry import plan_table
-from meshrun.training import adapter_sources, finished
+from meshrun.training import adapter_sources, finished, resume
+from meshrun.training.resume import ResumePoint
 
 INIT_FILTER = "tpu_estimator_model_fn.init_variable_filter"
 _HOST_SHARE = 0.75  # Of a host's memory, which is the most that a bundle may take.

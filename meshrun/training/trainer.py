@@ -6,21 +6,20 @@ import itertools
 import traceback
 from typing import Any
 
-from meshrun import console
-from meshrun.checkpoints import resume
 from meshrun.checkpoints.weights import DamagedCheckpointError
-from meshrun.data import file_data
-from meshrun.data.batches import TrainingData
-from meshrun.devices import host_memory
+from meshrun.data.batches import file_data
+from meshrun.data.batches.source import TrainingData
 from meshrun.errors import MeshrunError
+from meshrun.io import console
+from meshrun.runtime.devices import host_memory
+from meshrun.runtime.xla import out_of_memory
+from meshrun.runtime.xla.placed_job import PlacedJob
+from meshrun.runtime.xla.programs import TrainStep
 from meshrun.telemetry.watchdog import Watchdog
-from meshrun.training import kernel_check, memory, profiling, run_files
+from meshrun.training import kernel_check, memory, profiling, resume, run_files
 from meshrun.training.loop import TrainLoop
 from meshrun.training.train_run import TrainRun
 from meshrun.training.validation import Validation
-from meshrun.xla import out_of_memory
-from meshrun.xla.placed_job import PlacedJob
-from meshrun.xla.programs import TrainStep
 
 
 def open_data(placed: PlacedJob) -> TrainingData:

@@ -4,17 +4,18 @@ import hashlib
 import math
 from typing import Any
 
-from meshrun import console, hosts
 from meshrun.checkpoints import selection
-from meshrun.data.file_data import FileData
+from meshrun.cluster import hosts
+from meshrun.data.batches.file_data import FileData
 from meshrun.errors import UsageError, suggest
-from meshrun.infer.runner import Runner
-from meshrun.infer.text_model import TextModel
+from meshrun.inference.runner import Runner
+from meshrun.inference.text_model import TextModel
+from meshrun.io import console
+from meshrun.runtime.xla.placed_job import PlacedJob
+from meshrun.runtime.xla.programs import Tensors
 from meshrun.telemetry import metrics
 from meshrun.training import held_out
 from meshrun.training.train_run import TrainRun
-from meshrun.xla.placed_job import PlacedJob
-from meshrun.xla.programs import Tensors
 
 _TIMES_IN_A_RUN, _LONGEST_GAP = 5, 1000  # Unless --eval_every says.
 _SAMPLES_KEPT = 8

@@ -1,4 +1,4 @@
-"""Remakes tests/data/hub: tiny folders that Transformers saves, with its token ids and scores.
+"""Remakes tests/fixtures/hub: tiny folders that Transformers saves, with its token ids and scores.
 
     .venv-peers/bin/python tools/peers/hub_folders.py
     .venv-peers/bin/pip install --target /tmp/four transformers==4.57.1
@@ -19,7 +19,7 @@ import tokenizers
 import torch
 import transformers
 
-DATA = Path(__file__).resolve().parents[2] / "tests" / "data"
+DATA = Path(__file__).resolve().parents[2] / "tests" / "fixtures"
 VERSION = transformers.__version__.partition(".")[0]
 PAIRS = [
     ("spell: 6 0", "six zero"),

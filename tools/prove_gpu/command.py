@@ -101,7 +101,7 @@ def _compile(flags: argparse.Namespace) -> None:
 
     os.environ["JAX_PLATFORMS"] = "cpu"
     sys.path.append(str(gpu_compiler_path.FOLDER))
-    from meshrun import quiet
+    from meshrun.libraries import quiet
 
     quiet.silence(verbose=False)
     from prove_gpu import kernels

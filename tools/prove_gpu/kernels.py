@@ -7,13 +7,14 @@ from typing import Any
 
 import jax
 
-from meshrun.devices import gpu_compiler, specs
 from meshrun.errors import UsageError, summarize
 from meshrun.kernels import attention_check, fused_attention
 from meshrun.kernels.plain_attention import Operands
+from meshrun.layout import specs
 from meshrun.layout.forms import AttentionShape
+from meshrun.runtime.devices import gpu_compiler
+from meshrun.runtime.xla import costs
 from meshrun.training.kernel_trial import TOLERANCE
-from meshrun.xla import costs
 from prove_gpu import workloads
 from prove_gpu.context import Context, Figures
 from prove_gpu.folder import ProofError

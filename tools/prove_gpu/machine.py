@@ -7,7 +7,8 @@ from collections.abc import Iterator
 import jax
 
 import meshrun
-from meshrun.devices import hardware, specs
+from meshrun.layout import specs
+from meshrun.runtime.devices import hardware
 from prove_gpu.context import Context, Figures
 from prove_gpu.folder import ProofError
 from prove_gpu.prepare import why_no_gpu

@@ -29,14 +29,14 @@ class Choices:
 
 
 def prepare(folder: Folder, choices: Choices, environment: Mapping[str, str]) -> None:
-    from meshrun import versions
+    from meshrun.libraries import versions
 
     if not versions.can_prepare():
         raise ProofError(
             "Preparing needs all of meshrun. Where that is installed, run: python tools/prove_gpu "
             "prepare FOLDER --target GPU --wheels PYTHON. Then copy the folder here."
         )
-    from meshrun import job_files
+    from meshrun.job import job_files
 
     _check_target(choices)
     workload = workloads.REHEARSAL if choices.is_rehearsal else workloads.FULL
@@ -71,7 +71,7 @@ def prepare(folder: Folder, choices: Choices, environment: Mapping[str, str]) ->
 
 def why_no_gpu() -> str | None:
     """Returns the cause and the fix, if this host shows that jax will find no GPU."""
-    from meshrun.devices import hardware
+    from meshrun.runtime.devices import hardware
 
     host = hardware.inspect_host()
     if not host.gpus:
@@ -83,8 +83,8 @@ def why_no_gpu() -> str | None:
 
 
 def _check_target(choices: Choices) -> None:
-    from meshrun.devices import specs
     from meshrun.errors import UsageError
+    from meshrun.layout import specs
 
     if not choices.target:
         if reason := why_no_gpu():

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from meshrun import job_files
 from meshrun.checkpoints import stores
+from meshrun.job import job_files
 from meshrun.telemetry import metrics, run_record
 from prove_gpu.context import Context, Figures
 from prove_gpu.folder import ProofError

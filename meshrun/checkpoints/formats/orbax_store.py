@@ -1,0 +1,239 @@
+"""Orbax checkpoints, of which each host writes and reads only its own shards.
+
+Orbax and jax are imported on first use: most runs never need the first, and a command's early
+checks need neither.
+"""
+
+import contextlib
+import errno
+import functools
+import hashlib
+import os
+import re
+import shutil
+import sys
+import tempfile
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from meshrun.checkpoints.weights import STEP, DamagedCheckpointError
+from meshrun.cluster import hosts
+from meshrun.errors import summarize
+from meshrun.io import buckets, storage
+
+SUFFIX = ".orbax"
+_METADATA = "_CHECKPOINT_METADATA"
+_COMMITTED = "commit_success.txt"
+# TensorStore's errors are all ValueError. These codes say nothing of the data.
+_PASSING = re.compile(r"\b(UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED)\b")
+_DENIED = re.compile(r"\b(PERMISSION_DENIED|UNAUTHENTICATED)\b")
+
+
+def is_staged(path: str) -> bool:
+    """Orbax reaches only disks and gs://. It would take s3://a for a local folder named `s3:`."""
+    return not (storage.is_local(path) or path.startswith("gs://"))
+
+
+def upload(staged: str, prefix: str, check_owner: Callable[[], None]) -> None:
+    """Moves a finished local checkpoint to a bucket, and commits it as Orbax does on gs://."""
+    storage.remove(os.path.join(staged + SUFFIX, _COMMITTED))
+    storage.move(staged + SUFFIX, prefix + SUFFIX)
+    check_owner()
+    storage.write(os.path.join(prefix + SUFFIX, _COMMITTED), b"")
+
+
+def is_committed(prefix: str) -> bool:
+    """Orbax renames a finished folder into place. In a bucket it adds a file in place of that."""
+    if storage.is_local(prefix):
+        return storage.is_folder(prefix + SUFFIX)
+    return storage.is_file(os.path.join(prefix + SUFFIX, _COMMITTED))
+
+
+def withdraw(prefix: str) -> None:
+    """Before a removal, so that a kill leaves no half of a checkpoint that counts as whole."""
+    if not storage.is_local(prefix):
+        storage.remove(os.path.join(prefix + SUFFIX, _COMMITTED))
+
+
+def checksum(values: Any, numpy: Any = np) -> Any:
+    """A sum of an array's bits, weighted by position, that is the same on any mesh.
+
+    Orbax checks its index, but not the arrays. `numpy` is `jax.numpy` for an array on devices.
+    """
+    bits = values.view(f"uint{8 * values.dtype.itemsize}").astype(numpy.uint32)
+    for axis, length in enumerate(values.shape):
+        # Odd weights, so that no change to a single element can cancel out.
+        weights = 2 * numpy.arange(length, dtype=numpy.uint32) + 1
+        bits = bits * weights.reshape(-1, *[1] * (values.ndim - axis - 1))
+    return bits.sum(dtype=numpy.uint32)
+
+
+def checksums_on_devices(arrays: Mapping[str, Any]) -> dict[str, int]:
+    """Waits for each in turn: on split CPU devices, queued collectives can starve each other."""
+    return {name: int(_compiled_checksum()(value)) for name, value in arrays.items()}
+
+
+@functools.cache
+def _compiled_checksum() -> Any:
+    import jax
+
+    return jax.jit(functools.partial(checksum, numpy=jax.numpy))
+
+
+class OrbaxCheckpoint:
+    def __init__(self, prefix: str) -> None:
+        self.name = prefix
+        self.folder = os.path.dirname(prefix) or "."
+        self._path = storage.absolute(prefix + SUFFIX)
+        with self._blamed():
+            contents = storage.read_json(os.path.join(self._path, _METADATA))["custom_metadata"]
+            self.step: int = contents[STEP]
+            self._arrays: dict[str, dict[str, Any]] = contents["arrays"]
+            self.shapes = {name: tuple(entry["shape"]) for name, entry in self._arrays.items()}
+        self.identity = hashlib.sha256(repr(sorted(self._arrays.items())).encode()).hexdigest()
+
+    def read(self, variable: str) -> np.ndarray:
+        import orbax.checkpoint as ocp
+
+        value = self._restore({variable: ocp.RestoreArgs(restore_type=np.ndarray)})[variable]
+        self._verify({variable: int(checksum(value))})
+        return np.asarray(value)
+
+    def read_sharded(self, wanted: Mapping[str, Any]) -> dict[str, Any]:
+        """Takes a `jax.ShapeDtypeStruct`, with its sharding, for each. All hosts call it."""
+        import orbax.checkpoint as ocp
+
+        arrays = self._restore(
+            {name: ocp.ArrayRestoreArgs(sharding=like.sharding) for name, like in wanted.items()}
+        )
+        self._verify(checksums_on_devices(arrays))
+        return {name: arrays.pop(name).astype(like.dtype) for name, like in wanted.items()}
+
+    def _restore(self, how: Mapping[str, Any]) -> dict[str, Any]:
+        import orbax.checkpoint as ocp
+
+        _hush_abandoned_requests()
+        keyed = {_key(name): arguments for name, arguments in how.items()}
+        restore = ocp.args.PyTreeRestore(dict.fromkeys(keyed, 0), keyed, partial_restore=True)
+
+        def load() -> Any:
+            try:
+                return ocp.PyTreeCheckpointer().restore(self._reachable_path, restore)
+            except Exception as error:
+                if any(_PASSING.search(str(cause)) for cause in _causes(error)):
+                    raise OSError(errno.EIO, summarize(error.__cause__ or error)) from error
+                raise
+
+        with self._blamed():
+            # Loading is collective, so one host of several cannot try again alone.
+            restored = storage.retried(load) if hosts.share().count == 1 else load()
+        return {name: restored[_key(name)] for name in how}
+
+    @functools.cached_property
+    def _reachable_path(self) -> str:
+        if not is_staged(self._path):
+            return self._path
+        folder = tempfile.mkdtemp(prefix="meshrun-")
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        storage.download(self._path, os.path.join(folder, "checkpoint"))
+        return os.path.join(folder, "checkpoint")
+
+    def _verify(self, checksums: Mapping[str, int]) -> None:
+        for name, value in checksums.items():
+            if value != self._arrays[name]["checksum"]:
+                raise DamagedCheckpointError.of(self.name, f"{name} does not match its checksum")
+
+    @contextlib.contextmanager
+    def _blamed(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if isinstance(
+                error, MemoryError | storage.UnreadableError
+            ) or "RESOURCE_EXHAUSTED" in str(error):
+                raise
+            if unreached := next(filter(_says_nothing_of_data, _causes(error)), None):
+                raise storage.UnreadableError(
+                    f"Cannot read {self._path}: {summarize(unreached)[:300]}. Check the "
+                    "connection and the permissions, and run the command again."
+                ) from error
+            raise DamagedCheckpointError.of(
+                self.name, summarize(error.__cause__ or error)
+            ) from error
+
+
+@functools.cache
+def _hush_abandoned_requests() -> None:
+    """After one of its requests fails, Orbax closes its event loop, and TensorStore prints a
+    traceback for each of the others as it ends."""
+    report = sys.unraisablehook
+
+    def report_others(unraisable: Any) -> None:
+        if str(unraisable.exc_value) != "Event loop is closed":
+            report(unraisable)
+
+    sys.unraisablehook = report_others
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error:
+        yield error
+        error = error.__cause__
+
+
+def _says_nothing_of_data(error: BaseException) -> bool:
+    is_refused = buckets.is_denied(error) or buckets.lacks_credentials(error)
+    is_of_runtime = type(error).__module__.startswith("jax")  # Such as another host's death.
+    return (
+        buckets.may_pass(error) or is_refused or is_of_runtime or bool(_DENIED.search(str(error)))
+    )
+
+
+class OrbaxWriter:
+    def __init__(self, folder: str) -> None:
+        import orbax.checkpoint as ocp
+
+        _hush_abandoned_requests()
+        # OCDBT rewrites its manifest many times a second, which Google Cloud Storage throttles.
+        handler = ocp.PyTreeCheckpointHandler(use_ocdbt=not folder.startswith("gs://"))
+        self._checkpointer = ocp.AsyncCheckpointer(handler)
+
+    def start(self, prefix: str, step: int, arrays: Mapping[str, Any]) -> None:
+        """All hosts call it. It returns once each has copied its shards off the devices."""
+        checksums = checksums_on_devices(arrays)
+        contents = {
+            STEP: step,
+            "arrays": {
+                name: {"shape": value.shape, "checksum": checksums[name]}
+                for name, value in arrays.items()
+            },
+        }
+        tree = {_key(name): value for name, value in arrays.items()}
+        path: Any = storage.absolute(prefix + SUFFIX)
+        if buckets.kind_of(path):
+            from meshrun.checkpoints.formats.orbax_path import BucketPath
+
+            path = BucketPath(path)
+        with _as_os_error():
+            self._checkpointer.save(path, tree, custom_metadata=contents)
+
+    def wait(self) -> None:
+        with _as_os_error():
+            self._checkpointer.wait_until_finished()
+
+
+@contextlib.contextmanager
+def _as_os_error() -> Iterator[None]:
+    """So that `storage.writing` explains TensorStore's failures too."""
+    try:
+        yield
+    except ValueError as error:
+        raise storage.as_os_error(error) from error
+
+
+def _key(variable: str) -> str:
+    """Orbax makes paths of its keys, and a slot's name may extend its weight's by a slash."""
+    return variable.replace("/", "|")

@@ -1,0 +1,1 @@
+"""`meshrun doctor`: checks this machine's accelerators and libraries."""

@@ -1,0 +1,1 @@
+"""The second engine, TPUEstimator on TensorFlow 2.15."""

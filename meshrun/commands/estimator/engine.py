@@ -1,0 +1,303 @@
+"""Runs a config through Mesh-TF's `utils.run`, with meshrun's plan and checks around it."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from meshrun.checkpoints import stores
+from meshrun.checkpoints.restore import VariableSources
+from meshrun.commands.estimator import hooks, step_statistics, tpu_name
+from meshrun.commands.estimator.between_steps import BetweenSteps
+from meshrun.commands.estimator.validation import SessionValidation
+from meshrun.config.request import Request
+from meshrun.data.batches.source import Batch
+from meshrun.errors import PlacementError, StoppedError, UsageError, blame_input
+from meshrun.graph.tasks.seqio_vocabulary import for_mesh_tf
+from meshrun.io import buckets, console
+from meshrun.job.spec import Job, ModelSpec, plan_bindings
+from meshrun.launch.site import Site
+from meshrun.layout.plan import Plan
+from meshrun.layout.specs import Target
+from meshrun.libraries import compat
+from meshrun.libraries.compat import mtf, mtf_utils, tf, tf1
+from meshrun.prepare import row_lengths, steps, training_data, training_job
+from meshrun.prepare.configure import Config, configure
+from meshrun.prepare.machine_settings import MachineSettings, plan_request, settle_machine
+from meshrun.prepare.situation import Look
+from meshrun.prepare.vocabulary_choice import choose_vocabularies
+from meshrun.runtime.devices import runtime
+from meshrun.settings.sections import FIELDS, PREFIX
+from meshrun.telemetry import run_record
+from meshrun.telemetry.placement import proof
+from meshrun.training import memory, run_files
+from meshrun.training.train_run import TrainRun
+
+_RECIPE = ("optimizer", "adapters")  # Groups of settings.
+
+
+def run(request: Request, mode: str) -> None:
+    trains = mode == "train"
+    request = dataclasses.replace(request, mode="train" if trains else "predict")
+    with Site(request.model_dir, request.command, trains) as site:
+        config = configure(request, site)
+        _refuse_what_it_would_drop(config)
+        devices = _devices(config)
+        if config.settings.tpu:
+            tpu_name.check(config.settings)
+        platform, count = devices[0].partition(":")[0], len(devices)
+        target = Target(platform, platform, count, None, platform == "tpu", count)
+        (_train if trains else _use_model)(config, site, lambda *_: site.look_with(target), devices)
+
+
+def _refuse_what_it_would_drop(config: Config) -> None:
+    def names_in(*groups: str) -> list[str]:
+        # --dropout has become gin's own bindings by now.
+        return [n for n, f in FIELDS.items() if f.metadata["group"] in groups and n != "dropout"]
+
+    def given(*groups: str) -> list[str]:
+        return [n for n in names_in(*groups) if config.bindings.origin(PREFIX + n).is_users]
+
+    settings, trains = config.settings, config.request.trains
+    asked = given("profiling", *_RECIPE)
+    if trains:  # A saved recipe cannot be left out, as a profile can.
+        asked += [n for n in names_in(*_RECIPE) if getattr(settings, n) != FIELDS[n].default]
+    if not trains:
+        asked += [f"{name} outside training" for name in given("validation")]
+    elif settings.tpu:  # It takes many steps in one call, and its workers read the files whole.
+        held_out = ["hold_out"] if settings.hold_out else []
+        wanted = [n for n in given("validation") if getattr(settings, n) != FIELDS[n].default]
+        asked += [f"{name} on a TPU" for name in wanted + held_out]
+        if config.bindings.origin(PREFIX + "save_every_minutes").is_users:
+            asked.append("save_every_minutes on a TPU")
+    if buckets.kind_of(config.request.model_dir or "") == "s3":  # TensorFlow reads it too.
+        asked.append("model_dir on s3://")
+    if settings.lora_rank:
+        asked.append("lora_rank")
+    if settings.checkpoint_format == "orbax":
+        asked.append("checkpoint_format=orbax")
+    if asked:
+        raise UsageError(
+            f"The estimator engine has no --{asked[0]}. Drop it, or use the default engine."
+        )
+    if trains and settings.tpu and (settings.keep_best or settings.early_stopping):
+        raise UsageError(
+            "This engine cannot validate on a TPU, so an earlier step would stay the best. Give "
+            "--keep_best=false --gin_param='meshrun/early_stopping = None', or use the default "
+            "engine."
+        )
+    if trains and settings.tpu and settings.validates:
+        console.notice("The saved config asks for validation, which this engine skips on a TPU.")
+
+
+def _use_model(config: Config, site: Site, look: Look, devices: list[str]) -> None:
+    machine = settle_machine(config, look)
+    lengths = training_data.training_lengths(config)
+    mesh = plan_request(config, machine, config.values.batch_size, lengths).meshes()[0]
+    vocabularies = choose_vocabularies(config, None, None)
+    sizes = (vocabularies.inputs.size, vocabularies.targets.size)
+    model = ModelSpec(config.values.model_type, *sizes, machine.precision)
+    plan, target = Plan(mesh, 0, 1, False, 0), machine.situation.target
+    job = Job("predict", config.settings, None, target, model, None, plan, False, "", False)
+    settings = {"run.mesh_shape": str(mesh), "run.vocabulary": for_mesh_tf(vocabularies)}
+    with _bound(config, job, devices, settings | {row_lengths.LENGTHS: lengths}):
+        _call(config, site, job, devices, [], None)
+
+
+def _devices(config: Config) -> list[str]:
+    options = config.settings
+    if options.tpu:  # A remote TPU cannot be asked before connecting, so its topology is bound.
+        with blame_input("Cannot size the TPU's mesh", "Bind tpu_mesh_shape.tpu_topology."):
+            size = mtf.convert_to_shape(config.bindings.get("run.mesh_shape")).size
+        return [f"tpu:{index}" for index in range(size)]
+    names = MachineSettings(config).device_names()
+    kind, indices = runtime.parse_names(names) if names else (options.device, [])
+    gpus = len(tf.config.list_physical_devices("GPU"))
+    if kind == "auto":
+        kind = "gpu" if gpus and not options.cpu_devices else "cpu"
+    if kind == "tpu":
+        raise UsageError("The estimator engine needs the TPU's name. Give --tpu.")
+    if "gpu" in (kind, options.device) and gpus <= max(indices, default=0):
+        raise PlacementError(
+            f"A GPU was asked for, and TensorFlow sees {gpus}. "
+            "Install tensorflow[and-cuda]==2.15.1."
+        )
+    count = gpus if kind == "gpu" else options.cpu_devices or 1
+    return [f"{kind}:{index}" for index in indices or range(count)]
+
+
+def _train(config: Config, site: Site, look: Look, devices: list[str]) -> None:
+    job, data = training_job.prepare_training(config, look)
+    assert data.opened is not None
+    job = dataclasses.replace(
+        job, settings=dataclasses.replace(job.settings, checkpoint_format="bundle")
+    )
+    run = TrainRun(job, site.directory, site.lock, site.resumed, data.opened, site.command)
+    training, options, directory = run.training, job.settings, site.directory
+    if run.report_if_finished():
+        return
+    run.report_changes()
+    memory.check_estimate(job)
+    if job.plan.mesh.shard_state:
+        raise UsageError("The estimator engine cannot shard state. Drop --shard_state.")
+    if run.resumed and stores.is_orbax(directory.prefix(run.start)):
+        raise UsageError(
+            f"Estimator cannot read {directory.prefix(run.start)}.orbax. "
+            "`meshrun export --format=bundle` makes a directory that it can resume."
+        )
+    data_facts = run.data.describe()
+    devices = devices[: job.plan.mesh.size]
+    validation = None
+    if training.validation and not options.tpu:
+        validation = SessionValidation(config, run, data.vocabularies, devices, _session(devices))
+        if reason := validation.reason_to_stop:
+            run.report_stopped_early(reason)
+            return
+    sources = run.variable_sources()
+    plan_rows = run.show_plan({"validation": validation.description} if validation else {})
+    sources.report(training.variables, training.weight_names)
+    run_files.save_run(run)
+    run_files.save_facts(run, plan_rows, data_facts)
+    if not run.resumed:  # Estimator resumes from this, so it needs no loading rules of its own.
+        _save_start(run, sources)
+    settings = {
+        **data.resolved,
+        **plan_bindings(job.plan, training.lengths),
+        "run.mode": "train",
+        "run.train_steps": training.last_step,
+        "run.vocabulary": for_mesh_tf(data.vocabularies),
+        "run.init_checkpoint": None,
+        "get_variable_dtype.master_dtype": job.model.precision.stored,
+        "LayerStack.recompute_grads": job.plan.recompute,
+    }
+    if training.decay_offset:
+        settings[steps.DECAY_OFFSET] = training.decay_offset
+    between = BetweenSteps(run, validation)
+    if training.files and not options.tpu:  # A generator runs only on this host.
+        settings[training_data.DATASET_FN] = lambda **_: _rows(run, between.batches())
+        settings["run.skip_seen_data"] = False  # The batches begin at the saved position.
+    if options.tpu and directory.best_step() is not None:
+        console.notice("No checkpoint will be pruned, since TensorFlow would not spare the best.")
+        settings["run.keep_checkpoint_max"] = None
+    with _bound(config, job, devices, settings), contextlib.ExitStack() as scope:
+        signals = hooks.SignalHook(scope)
+        last = _take_steps(config, site, run, devices, between, signals)
+        between.close()
+    if signals.received and last < training.last_step:
+        raise StoppedError(signals.received, last)
+    if validation:
+        if last < training.last_step:
+            console.say(f"Stopping early: {validation.reason_to_stop}.")
+        console.say(validation.summary)
+    run_record.update(directory.path, ended_at=last)
+    console.say(f"Finished at step {last:,}. The model is in {directory.path}.")
+
+
+def _save_start(run: TrainRun, sources: VariableSources) -> None:
+    variables = run.training.variables
+    values = sources.values(variables, run.training.initializers, run.job.settings.seed)
+    arrays = {
+        name: np.asarray(value, tf.as_dtype(variables[name].stored_dtype).as_numpy_dtype)
+        for name, value in values
+    }
+    run.directory.save_bundle(run.start, arrays, run.checkpoint_record)
+
+
+def _take_steps(
+    config: Config,
+    site: Site,
+    run: TrainRun,
+    devices: list[str],
+    between: BetweenSteps,
+    signals: hooks.SignalHook,
+) -> int:
+    """Returns the step that the run ended at."""
+    job, training = run.job, run.training
+    if between.before_first_step():
+        return run.start
+    stride = config.values.count("run.iterations_per_loop", 100) if job.settings.tpu else 1
+    logging = hooks.MetricsHook(
+        run.directory.path, run.start, training.last_step, job.settings.log_every, stride
+    )
+    between.logs.append(logging.file)
+    held = sum(map(job.plan.mesh.shard_bytes, training.weights.values()))
+    if job.settings.tpu:  # Its workers write the checkpoints, which need not fit this host.
+        # TensorFlow's saver writes one when the loop ends, whatever ended it.
+        _call(config, site, job, devices, [logging, signals], held)
+        return logging.step if signals.received else training.last_step
+    saving = hooks.StateHook(
+        run.start,
+        lambda step, read: between.after_step(step, read, bool(signals.received)),
+        logging.progress,
+    )
+    with compat.estimator_saves_nothing(saving.listeners), compat.reads_before_writes():
+        _call(config, site, job, devices, [logging, signals, saving], held)
+    if saving.step < training.last_step and not saving.has_stopped:  # Estimator just returns.
+        raise UsageError(
+            f"The training data ran out after step {saving.step:,}. Check its files and filters."
+        )
+    return saving.step
+
+
+def _rows(run: TrainRun, batches: Iterator[Batch]) -> Any:
+    lengths = run.data.lengths
+    signature = {
+        n: tf.TensorSpec([None, lengths[n.split("_")[0]]], tf.int32) for n in run.data.features
+    }
+    return tf.data.Dataset.from_generator(
+        lambda: (batch.features for batch in batches), output_signature=signature
+    ).unbatch()
+
+
+def _session(devices: list[str]) -> Any:
+    cpus = 1 + max((int(name[4:]) for name in devices if name.startswith("cpu")), default=0)
+    return tf1.ConfigProto(device_count={"CPU": cpus}, allow_soft_placement=True)
+
+
+@contextlib.contextmanager
+def _bound(
+    config: Config, job: Job, devices: list[str], settings: dict[str, Any]
+) -> Iterator[None]:
+    """Sets TensorFlow and gin up for Mesh-TF."""
+    settings = settings | {
+        "run.mesh_devices": None if job.settings.tpu else devices[: job.plan.mesh.size],
+        "get_variable_dtype.activation_dtype": job.model.precision.activations,
+        "get_variable_dtype.slice_dtype": job.model.precision.weights,
+    }
+    tf1.disable_v2_behavior()
+    tf1.enable_resource_variables()  # The older kind is updated while backprop still reads it.
+    with (
+        config.bindings.overridden(settings),
+        compat.gin_config_not_saved(),
+        blame_input("The estimator engine failed", "--verbose shows TensorFlow's log."),
+    ):
+        yield
+
+
+def _call(
+    config: Config,
+    site: Site,
+    job: Job,
+    devices: list[str],
+    more_hooks: list[Any],
+    held: int | None,
+) -> None:
+    options, plan = job.settings, job.plan
+    devices = devices[: plan.mesh.size]
+
+    def judge(statistics: Sequence[Any], ops: dict[str, str]) -> None:
+        proof.conclude(
+            job, site.model_dir, step_statistics.judge(statistics, ops, plan.mesh, devices, held)
+        )
+
+    session = None if options.tpu else _session(devices)
+    with compat.estimators_with([hooks.TraceHook(judge), *more_hooks], session):
+        mtf_utils.run(
+            tpu_job_name=config.request.tpu_job_name,
+            tpu=options.tpu,
+            gcp_project=options.gcp_project,
+            tpu_zone=options.tpu_zone,
+            model_dir=site.directory.path,
+        )

@@ -1,0 +1,1 @@
+"""The original's `run.mode` values and its --use_model_api."""

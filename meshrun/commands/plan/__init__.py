@@ -1,0 +1,1 @@
+"""`meshrun plan`: what a training command would need, without running it."""

@@ -1,0 +1,148 @@
+"""`meshrun prepare`: writes a job with every program that it will need."""
+
+import dataclasses
+from collections.abc import Iterator
+
+from meshrun.checkpoints.directory import ModelDirectory
+from meshrun.config.request import Request
+from meshrun.errors import UsageError
+from meshrun.io import console, storage
+from meshrun.job import job_files
+from meshrun.job.spec import InferenceSpec, Job, Program, ProgramKind, ProgramRequest
+from meshrun.launch import early_checks
+from meshrun.launch.builder import LazyBuilder
+from meshrun.launch.site import Site
+from meshrun.layout import specs
+from meshrun.layout.long_rows import USUAL_LENGTH, rows_at
+from meshrun.layout.specs import Target
+from meshrun.layout.tensors import feature_lengths
+from meshrun.prepare.situation import Look, Situation
+from meshrun.settings.sections import Settings
+from meshrun.training import resume
+
+
+def prepare(request: Request, folder: str, target_name: str | None) -> None:
+    target = specs.parse_target(target_name) if target_name else None
+    job_files.check_destination(folder)
+    early_checks.check(request)
+    with Site(request.model_dir, request.command, plans_training=True) as site:
+        builder = LazyBuilder(site)
+        job = builder.preparer.prepare(request, look_ahead(site, target), decodes_later=True)
+        job = _complete(job, builder, request, target)
+    job_files.save(job, folder)
+    size = sum(len(program.module.content) for program in job.programs)
+    console.say(
+        f"Wrote the job to {folder}: {console.counted(len(job.programs), 'program')}, "
+        f"{console.size(size)}. To run it: meshrun train --job {folder} --model_dir DIR"
+    )
+    if job.needs_tensorflow:
+        console.notice(f"Running it needs all of meshrun, since {job.needs_tensorflow}.")
+
+
+def look_ahead(site: Site, target: Target | None, only_local: bool = False) -> Look:
+    """For a run that is to happen later, and perhaps elsewhere. It takes no lock."""
+
+    def look(settings: Settings, mesh_devices: tuple[str, ...] | None) -> Situation:
+        from meshrun.runtime.devices import runtime
+
+        if target:
+            runtime.select("cpu", None, None, strict=False)  # Any accelerator here stays free.
+        situation = Situation(target) if target else site.look(settings, mesh_devices)
+        if site.model_dir and (storage.is_local(site.model_dir) or not only_local):
+            resumed = resume.newest_whole_checkpoint(ModelDirectory(site.model_dir))
+            return dataclasses.replace(situation, resumed=resumed)
+        return situation
+
+    return look
+
+
+def _complete(job: Job, builder: LazyBuilder, request: Request, target: Target | None) -> Job:
+    from meshrun.runtime.xla.placed_job import find_program
+    from meshrun.telemetry import plan_table
+    from meshrun.training import kernel_check, memory
+
+    assert job.training is not None
+    if job.settings.engine == "estimator":
+        raise UsageError("A job runs on the XLA engine. Drop --engine=estimator.")
+    memory.check_estimate(job)
+    steps = f"{job.training.first_step:,} to {job.training.last_step:,}"
+    plan_table.show(job, plan_table.training_rows(job) | {"steps": steps})
+    later_use = builder.preparer.later_use(job)
+    console.say("Building the programs...")
+    programs: dict[ProgramRequest, Program] = {}
+    fallbacks = [kernel_check.with_plain_attention(job)] if job.plan.forms.fused_attention else []
+    for each in [job, *fallbacks]:
+        for needed in [each.train_request(), *_for_validation(each)]:
+            programs[needed] = programs.get(needed) or find_program(job, needed, builder)
+    try:
+        for wanted in [] if job.needs_tensorflow else _for_texts(job, later_use, True):
+            programs[wanted] = programs.get(wanted) or find_program(job, wanted, builder)
+    except UsageError as error:
+        console.warn(f"The job will train, but cannot predict or score. {error}")
+    # The hosts of this launch are not those of the next. Rehearsed CPU devices are part of the job.
+    settings = dataclasses.replace(
+        job.settings, coordinator_address=None, num_processes=None, process_id=None
+    )
+    if target and target.platform == "cpu":
+        settings = dataclasses.replace(settings, cpu_devices=target.count)
+    return dataclasses.replace(
+        job,
+        settings=settings,
+        inference=later_use,
+        programs=tuple(programs.values()),
+        command=tuple(request.command),
+    )
+
+
+def _for_validation(job: Job) -> Iterator[ProgramRequest]:
+    from meshrun.inference import program_kinds
+
+    training = job.training
+    assert training is not None
+    if training.files and training.files.objective != "pairs":  # `meshrun eval` uses this too.
+        yield _request(job, program_kinds.perplexity(training.features), training.lengths)
+    elif training.validation and not job.needs_tensorflow:
+        yield from _for_texts(job, training.validation, with_predict_fn=False)
+
+
+def _for_texts(job: Job, spec: InferenceSpec, with_predict_fn: bool) -> Iterator[ProgramRequest]:
+    """At training's lengths, which are quickest, at the usual length, and at the limit."""
+    from meshrun.inference.decoding import shapes
+
+    assert job.training is not None and spec.search is not None
+    limits, plan = spec.lengths, job.plan
+    trained = {name: min(n, job.training.lengths.get(name, n)) for name, n in limits.items()}
+    usual = {name: min(n, max(trained[name], USUAL_LENGTH)) for name, n in limits.items()}
+    for kind in _kinds(job, spec, with_predict_fn):
+        if not kind.rows_are_independent or job.has_experts:
+            yield _request(job, kind, limits)
+            continue
+        for lengths in (trained, usual, limits):
+            length = max(lengths[name] for name in kind.features)
+            rows = rows_at(length, plan.microbatch_size, plan.mesh.replicas, 2)
+            yield dataclasses.replace(_request(job, kind, lengths), rows=rows)
+    most = spec.search.max_length
+    smallest = shapes.input_room(trained["inputs"], limits["inputs"]), shapes.output_room(most)
+    rooms = [smallest, (usual["inputs"], most), (limits["inputs"], most)]
+    for inputs, outputs in rooms if spec.own_loop else []:
+        shape = shapes.Shape(inputs, outputs, shapes.most_slots(job, inputs), spec.search.beam_size)
+        yield shape.encoder(job)
+        yield shape.step(job)
+
+
+def _kinds(job: Job, spec: InferenceSpec, with_predict_fn: bool) -> list[ProgramKind]:
+    from meshrun.inference import program_kinds
+
+    assert spec.search is not None
+    decoding = program_kinds.decoding(job.model, spec)
+    kinds = [
+        *([] if spec.own_loop else [decoding, program_kinds.first_try(decoding, spec.search)]),
+        program_kinds.scoring(job.model),
+        program_kinds.scoring(job.model, with_predict_fn and spec.has_predict_fn),
+    ]
+    return list(dict.fromkeys(filter(None, kinds)))
+
+
+def _request(job: Job, kind: ProgramKind, lengths: dict[str, int]) -> ProgramRequest:
+    shapes = tuple(feature_lengths(kind.features, lengths).items())
+    return ProgramRequest(kind, job.plan.mesh, job.plan.microbatch_size, shapes)

@@ -1,0 +1,1 @@
+"""Turns tokenized examples into packed, shuffled, resumable batches."""

@@ -1,0 +1,318 @@
+"""Files tokenized once, then read back in blocks, so memory does not depend on their size.
+
+The cache file holds the blocks, an index of (offset, size, checksum) per block, a JSON
+summary, and a footer with the sizes and checksum of those two. Held-out examples lie among the
+blocks as JSON text, and the summary says where.
+"""
+
+import collections
+import contextlib
+import dataclasses
+import hashlib
+import itertools
+import json
+import os
+import struct
+import tempfile
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from tqdm import tqdm
+
+from meshrun.cluster import hosts
+from meshrun.data.batches.hold_out import Split
+from meshrun.data.readers import pairs, plausibility, text_lines
+from meshrun.data.readers.columns import cells
+from meshrun.data.tokenizers import cutting, round_trip
+from meshrun.data.tokenizers.vocabulary import Vocabulary
+from meshrun.errors import MeshrunError, UsageError
+from meshrun.io import cache, console, storage
+
+BLOCK_EXAMPLES = 64
+_CHUNK_CHARACTERS = 2**20
+_NAMES = ("inputs", "targets")
+_FOOTER = struct.Struct("<QQI")
+
+
+@dataclasses.dataclass(frozen=True)
+class Examples:
+    """Token ids without EOS, example after example and feature after feature."""
+
+    lengths: np.ndarray  # [examples, features]
+    tokens: np.ndarray
+
+    @property
+    def starts(self) -> np.ndarray:
+        flat = self.lengths.ravel()
+        return (np.cumsum(flat) - flat).reshape(self.lengths.shape)
+
+    @classmethod
+    def of(cls, examples: Sequence[Sequence[Sequence[int] | np.ndarray]]) -> "Examples":
+        lengths = np.array([[len(ids) for ids in example] for example in examples], np.int32)
+        ids = itertools.chain.from_iterable(itertools.chain.from_iterable(examples))
+        return cls(lengths, np.fromiter(ids, np.int32, int(lengths.sum())))
+
+    @classmethod
+    def joined(cls, parts: Sequence["Examples"]) -> "Examples":
+        lengths = np.concatenate([part.lengths for part in parts])
+        return cls(lengths, np.concatenate([part.tokens for part in parts]))
+
+    def between(self, start: int, stop: int) -> "Examples":
+        first, last = self.lengths[:start].sum(), self.lengths[:stop].sum()
+        return Examples(self.lengths[start:stop], self.tokens[first:last])
+
+
+class TokenStore:
+    def __init__(
+        self,
+        paths: Sequence[str],
+        vocabularies: Sequence[Vocabulary],
+        options: pairs.ReadOptions,
+        split: Split | None = None,
+        rooms: Sequence[int] = (),
+    ) -> None:
+        """With two vocabularies the files hold pairs; with one, plain text.
+
+        With `rooms`, each feature's texts are cut to that many tokens, and counted whole.
+        """
+        self.paths = list(paths)
+        self.split = split
+        self.features = len(vocabularies)
+        self.content_id = text_lines.content_id(paths)
+        recipe: list[object] = [
+            self.content_id,
+            self.paths,
+            options,
+            split,
+            rooms,
+            hosts.share(),
+            *(words.identity for words in vocabularies),
+        ]
+        for module in sorted(Path(__file__).parents[1].rglob("*.py")):
+            recipe.append(module.read_bytes())  # A mended reader must read again.
+        self._path = cache.folder("tokens") / hashlib.sha256(ascii(recipe).encode()).hexdigest()
+        if not (self._open() or (cache.fetch(self._path) and self._open())):
+            _tokenize(paths, vocabularies, options, split, rooms, self._path)
+            cache.publish(self._path)
+            cache.trim("tokens", keep=self._path)
+            if not self._open():
+                raise MeshrunError(f"Cannot read back {self._path}. Set MESHRUN_CACHE_DIR.")
+
+    @property
+    def block_count(self) -> int:
+        return len(self._index)
+
+    @property
+    def name(self) -> str:
+        return console.listed(self.paths, limit=1)
+
+    @property
+    def epoch_id(self) -> str:
+        """With the content and the seed, this decides which examples an epoch holds."""
+        return str(self.summary["examples"])
+
+    @property
+    def epoch_tokens(self) -> int:
+        histograms = self.summary["histograms"]
+        tokens = sum(length * count for feature in histograms for length, count in feature)
+        return int(tokens + self.summary["examples"])
+
+    def window(self, seed: int, epoch: int, window: int, windows: int) -> Examples:
+        """One of the `windows` parts of an epoch: blocks from all over the files."""
+        blocks = np.random.default_rng([seed, epoch]).permutation(self.block_count)
+        return self.read(blocks[window::windows].tolist())
+
+    def read(self, blocks: Sequence[int]) -> Examples:
+        parts = []
+        for place in self._index[blocks].tolist():
+            words = np.frombuffer(self._content(*place), np.int32)
+            end = 1 + words[0] * self.features
+            parts.append(Examples(words[1:end].reshape(-1, self.features), words[end:]))
+        return Examples.joined(parts)
+
+    def held_out(self) -> Iterator[tuple[str, ...]]:
+        """The texts of all hosts' held-out examples, which only the first host keeps."""
+        for place in self._held_out_index:
+            for example in json.loads(self._content(*place)):
+                yield tuple(map(cells.unpacked, example))
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _content(self, offset: int, size: int, checksum: int) -> bytes:
+        content = os.pread(self._file.fileno(), size, offset)
+        if zlib.crc32(content) != checksum:
+            self._path.unlink(missing_ok=True)
+            raise MeshrunError(f"The cache file {self._path} was damaged and is gone. Run again.")
+        return content
+
+    def _open(self) -> bool:
+        with contextlib.ExitStack() as on_failure, contextlib.suppress(OSError, ValueError):
+            file = on_failure.enter_context(self._path.open("rb"))
+            file.seek(-_FOOTER.size, os.SEEK_END)
+            index_size, summary_size, checksum = _FOOTER.unpack(file.read())
+            file.seek(-_FOOTER.size - index_size - summary_size, os.SEEK_END)
+            tail = file.read(index_size + summary_size)
+            if zlib.crc32(tail) == checksum:
+                self._index = np.frombuffer(tail[:index_size], np.int64).reshape(-1, 3)
+                self.summary: dict[str, Any] = json.loads(tail[index_size:])
+                self._held_out_index = self.summary.pop("held_out_index")
+                self._file = file
+                self._path.touch()
+                on_failure.pop_all()
+                return True
+        return False
+
+
+def _tokenize(
+    paths: Sequence[str],
+    vocabularies: Sequence[Vocabulary],
+    options: pairs.ReadOptions,
+    split: Split | None,
+    rooms: Sequence[int],
+    destination: Path,
+) -> None:
+    reader = pairs.ExampleReader(options)
+    read = reader.pairs if len(vocabularies) == 2 else reader.texts
+    with (
+        storage.writing(f"the token cache in {destination.parent}"),
+        tempfile.NamedTemporaryFile(dir=destination.parent) as file,
+        tqdm(desc="tokenizing", unit=" examples", delay=2, disable=None, leave=False) as progress,
+    ):
+        writer = _Writer(file, vocabularies, rooms)
+        every: Iterable[tuple[str, ...]] = itertools.chain.from_iterable(map(read, paths))
+        if len(vocabularies) == 2:
+            every = plausibility.checked(every, console.listed(paths), options, reader)
+        examples = writer.for_training(every, split)
+        for chunk in _chunks(
+            itertools.islice(examples, hosts.share().index, None, hosts.share().count)
+        ):
+            writer.add(chunk)
+            progress.update(len(chunk))
+        _require_examples(writer, reader, console.listed(paths))
+        writer.finish(reader.notes, reader.skipped)
+        destination.unlink(missing_ok=True)
+        with contextlib.suppress(FileExistsError):  # Another run got there first.
+            os.link(file.name, destination)
+
+
+def _require_examples(writer: "_Writer", reader: pairs.ExampleReader, name: str) -> None:
+    """By counts that all hosts have, so that all of them stop."""
+    if writer.held_out and not writer.on_all_hosts:
+        raise UsageError(
+            f"--hold_out leaves nothing to train on in {name}, which has "
+            f"{console.counted(writer.held_out, 'example')}; equal inputs stay together. "
+            "Use more examples with different inputs, or --eval_file."
+        )
+    if not writer.on_all_hosts:
+        skipped = reader.notes[-1].removeprefix(console.NOTE) if reader.skipped else ""
+        raise UsageError(f"No examples in {name}.{skipped} Check the file.")
+    if writer.on_all_hosts < hosts.share().count:
+        raise UsageError(
+            f"{name} has {console.counted(writer.on_all_hosts, 'example')} to train on, and each "
+            f"of the {hosts.share().count} hosts needs one. Use more examples, or fewer hosts."
+        )
+
+
+def _chunks(examples: Iterator[tuple[str, ...]]) -> Iterator[list[tuple[str, ...]]]:
+    chunk: list[tuple[str, ...]] = []
+    characters = 0
+    for example in examples:
+        chunk.append(example)
+        characters += sum(map(len, example)) + 1
+        if characters >= _CHUNK_CHARACTERS and len(chunk) % BLOCK_EXAMPLES == 0:
+            yield chunk
+            chunk, characters = [], 0
+    if chunk:
+        yield chunk
+
+
+class _Writer:
+    def __init__(
+        self, file: IO[bytes], vocabularies: Sequence[Vocabulary], rooms: Sequence[int]
+    ) -> None:
+        self._file, self._vocabularies, self._rooms = file, vocabularies, rooms
+        self._index = bytearray()
+        self._histograms = [collections.Counter[int]() for _ in vocabularies]
+        self._unknown = 0
+        self._first: list[str] = []
+        self._losses = round_trip.Census.for_training(vocabularies)
+        self._held_out_index: list[tuple[int, int, int]] = []
+        self._tickets = 0
+        self.examples = 0
+        self.on_all_hosts = 0
+        self.held_out = 0
+
+    def for_training(
+        self, examples: Iterable[tuple[str, ...]], split: Split | None
+    ) -> Iterator[tuple[str, ...]]:
+        """Sets the held-out examples aside, and passes on the rest."""
+        waiting: list[tuple[str, ...]] = []
+        characters = 0
+        for example in examples:
+            ticket = split.ticket(example[0]) if split else None
+            if ticket is None:
+                self.on_all_hosts += 1
+                yield example
+                continue
+            self.held_out += 1
+            self._tickets += ticket
+            waiting.append(example)
+            characters += sum(map(len, example)) + 1
+            if characters >= _CHUNK_CHARACTERS:
+                self._set_aside(waiting)
+                waiting, characters = [], 0
+        self._set_aside(waiting)
+
+    def add(self, chunk: list[tuple[str, ...]]) -> None:
+        self._first = self._first or [text[:200] for text in chunk[0]]
+        self.examples += len(chunk)
+        columns = []
+        for feature, words in enumerate(self._vocabularies):
+            texts = [example[feature] for example in chunk]
+            ids = words.encode(texts)
+            self._losses.add(feature, texts, ids)
+            self._histograms[feature].update(map(len, ids))
+            self._unknown += sum(row.count(words.unk_id) for row in ids)
+            columns.append(ids)
+        for feature, room in enumerate(self._rooms):
+            texts, words = [example[feature] for example in chunk], self._vocabularies[feature]
+            columns[feature] = cutting.fitted(texts, columns[feature], words, room, _NAMES[feature])
+        encoded = list(zip(*columns, strict=True))
+        for start in range(0, len(encoded), BLOCK_EXAMPLES):
+            block = Examples.of(encoded[start : start + BLOCK_EXAMPLES])
+            count = struct.pack("<i", len(block.lengths))
+            content = count + block.lengths.tobytes() + block.tokens.tobytes()
+            self._index += struct.pack("<3q", *self._write(content))
+
+    def finish(self, notes: list[str], skipped: int) -> None:
+        summary = {
+            "examples": self.examples,
+            "skipped": skipped,
+            "unknown_tokens": self._unknown,
+            "histograms": [sorted(histogram.items()) for histogram in self._histograms],
+            "first_example": self._first,
+            "notes": notes,
+            "on_all_hosts": self.on_all_hosts,
+            "held_out": self.held_out,
+            "held_out_tickets": self._tickets,
+            "held_out_index": self._held_out_index,
+            **self._losses.summary,
+        }
+        text = json.dumps(summary).encode()
+        tail = bytes(self._index) + text
+        self._file.write(tail + _FOOTER.pack(len(self._index), len(text), zlib.crc32(tail)))
+        self._file.flush()
+
+    def _set_aside(self, examples: list[tuple[str, ...]]) -> None:
+        if examples and hosts.share().index == 0:
+            packed = [list(map(cells.packed, example)) for example in examples]
+            self._held_out_index.append(self._write(json.dumps(packed).encode()))
+
+    def _write(self, content: bytes) -> tuple[int, int, int]:
+        offset = self._file.tell()
+        self._file.write(content)
+        return offset, len(content), zlib.crc32(content)

@@ -1,0 +1,104 @@
+"""Streams a file's bytes, decompressed if it is compressed."""
+
+import bz2
+import contextlib
+import gzip
+import io
+import lzma
+import re
+import sys
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from meshrun.data.readers import limits
+from meshrun.errors import UsageError, summarize
+from meshrun.io import storage
+
+STANDARD_INPUT = "-"
+ENDING = r"\.(?:gz|bz2|xz|zst)"
+_CHUNK_BYTES = 2**18
+
+
+def _open_zstd(file: Any) -> Any:
+    import pyarrow  # Slow to import, and Python has no zstd of its own before 3.14.
+
+    return pyarrow.CompressedInputStream(file, "zstd")
+
+
+_OPENERS: dict[bytes, Callable[[Any], Any]] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"BZh\d(1AY&SY|\x17rE8P)": bz2.open,
+    rb"\xfd7zXZ": lzma.open,
+    rb"\x28\xb5\x2f\xfd": _open_zstd,
+}
+
+
+def chunks(path: str) -> Iterator[bytes]:
+    try:
+        with _opened(path) as file:
+            open_compressed = _opener(file.peek(16))
+            if open_compressed is None:
+                yield from iter(lambda: file.read(_CHUNK_BYTES), b"")
+                return
+            if path != STANDARD_INPUT:
+                _try_the_start(path, open_compressed)
+            yield from _expanded(path, file, open_compressed)
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        raise UsageError(
+            f"Cannot read {path}: {summarize(error).rstrip('.')}. "
+            "Check that the file is whole and readable."
+        ) from error
+
+
+def _opener(head: bytes) -> Callable[[Any], Any] | None:
+    return next((opener for start, opener in _OPENERS.items() if re.match(start, head)), None)
+
+
+def _try_the_start(path: str, open_compressed: Callable[[Any], Any]) -> None:
+    """Parsing all that the limit allows would take a minute, and merely expanding it does not."""
+    with _opened(path) as file:
+        for _ in _expanded(path, file, open_compressed):
+            if file.tell() > _CHUNK_BYTES:
+                return
+
+
+def _expanded(path: str, file: Any, open_compressed: Callable[[Any], Any]) -> Iterator[bytes]:
+    stream, size = open_compressed(file), 0
+    while chunk := stream.read(_CHUNK_BYTES):
+        size += len(chunk)
+        limits.check_expansion(path, file.tell(), size)
+        yield chunk
+
+
+@contextlib.contextmanager
+def _opened(path: str) -> Iterator[io.BufferedReader]:
+    if path == STANDARD_INPUT:
+        yield io.BufferedReader(_Counted(sys.stdin.buffer.read))
+        return
+    if not storage.is_file(path):
+        raise UsageError(f"{path} is not a file. Check the path.")
+    with storage.open_binary(path) as file:
+        # A connection may fail at any read.
+        read = file.read if storage.is_local(path) else storage.reading(path)(file.read)
+        yield io.BufferedReader(_Counted(read), _CHUNK_BYTES)
+
+
+class _Counted(io.RawIOBase):
+    """Knows its position even in a pipe."""
+
+    def __init__(self, read: Callable[[int], bytes]) -> None:
+        self._read = read
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        chunk = self._read(len(buffer))
+        buffer[: len(chunk)] = chunk
+        self._position += len(chunk)
+        return len(chunk)

@@ -1,0 +1,129 @@
+"""Finds one split's files in a data set's folder, as `datasets` saves it or the Hub lays it out."""
+
+import collections
+import fnmatch
+import os
+import re
+from typing import NamedTuple
+
+from meshrun.errors import UsageError
+from meshrun.io import console, storage
+
+TRAIN, VALIDATION = "train", "validation"
+_SPELLINGS = {TRAIN: (TRAIN,), VALIDATION: (VALIDATION, "valid", "val", "dev")}
+_ENDING = r"\.(?:parquet|arrow|jsonl|ndjson|json|csv|tsv)(?:\.(?:gz|bz2|xz|zst))?"
+_SHARD = re.compile(rf"(\w+)-\d+-of-(\d+)(?:-\w+)?{_ENDING}")
+_WHOLE = re.compile(rf"(train|validation|valid|val|dev|test){_ENDING}")
+_OWN = re.compile(rf"{_SHARD.pattern}|{_WHOLE.pattern}|(state|dataset_dict|dataset_info)\.json")
+
+
+class Split(NamedTuple):
+    name: str | None  # None where the folder has no splits.
+    pattern: str  # What names it alone.
+
+
+def split_of(folder: str, wanted: str | None) -> Split:
+    """`wanted` is the natural split for the purpose at hand, if it has one."""
+    if _saved_shards(folder) is not None:
+        return Split(None, folder)
+    splits = _splits(folder) or _splits_one_level_down(folder)
+    if not splits:
+        inner = console.listed(_folders_in(folder), 8)
+        raise UsageError(
+            f"{folder} is a folder. Name a file, or a pattern like '*.tsv' in it"
+            + (f", or one of its folders ({inner})." if inner else ".")
+        )
+    name = next((name for name in _SPELLINGS.get(wanted or "", ()) if name in splits), None)
+    if name is None:
+        lack = f", and none is {wanted}" if wanted else ""
+        example = splits["test" if "test" in splits else next(iter(splits))]
+        raise UsageError(
+            f"{folder} has the splits {console.listed(splits, 8)}{lack}. "
+            f"Name one, as in '{example}'."
+        )
+    return Split(name, splits[name])
+
+
+def files_of(folder: str, wanted: str | None) -> list[str]:
+    pattern = split_of(folder, wanted).pattern
+    if storage.is_file(pattern):
+        return [pattern]
+    if not storage.is_folder(pattern):
+        return _shards(pattern)
+    paths = [os.path.join(pattern, name) for name in _saved_shards(pattern) or ()]
+    lost = [path for path in paths if not storage.is_file(path)]
+    if lost or not paths:
+        raise UsageError(f"{pattern} lacks {console.listed(lost) or 'its files'}. Save it again.")
+    return paths
+
+
+def narrowed(pattern: str, wanted: str | None) -> str:
+    """The same pattern, unless it is a folder of splits. Then says which one is read."""
+    if not storage.is_folder(pattern):
+        return pattern
+    split = split_of(pattern, wanted)
+    if split.name:
+        console.say(f"Reading the split {split.name!r} of {pattern}: {split.pattern}")
+    return split.pattern
+
+
+def own_files(folder: str, depth: int = 2) -> list[str]:
+    """Those of all its splits, and those that describe them."""
+    names = [name for name in storage.names_in(folder) if _OWN.fullmatch(name)]
+    paths = [os.path.join(folder, name) for name in [*names, *(_saved_shards(folder) or ())]]
+    for inner in _folders_in(folder) if depth else ():
+        paths += own_files(os.path.join(folder, inner), depth - 1)
+    return paths
+
+
+def _shards(pattern: str) -> list[str]:
+    """Without a glob, since the folder's own name may look like a pattern."""
+    folder, name = os.path.split(pattern)
+    shards = filter(None, map(_SHARD.fullmatch, storage.names_in(folder)))
+    found = [shard for shard in shards if fnmatch.fnmatchcase(shard[0], name)]
+    if len(found) != int(found[0][2]):
+        raise UsageError(
+            f"{folder} has {len(found):,} of the {int(found[0][2]):,} files of the split "
+            f"{found[0][1]}. Fetch it again, or to read just these, name '{pattern}'."
+        )
+    return [os.path.join(folder, shard[0]) for shard in found]
+
+
+def _saved_shards(folder: str) -> list[str] | None:
+    """From the list that `save_to_disk` wrote: `map` and `filter` leave other Arrow files there."""
+    state = os.path.join(folder, "state.json")
+    files = storage.read_json(state).get("_data_files") if storage.is_file(state) else None
+    if not isinstance(files, list):
+        return None
+    return [str(file.get("filename")) for file in files if isinstance(file, dict)]
+
+
+def _splits(folder: str) -> dict[str, str]:
+    index = os.path.join(folder, "dataset_dict.json")
+    if storage.is_file(index):
+        names = map(str, storage.read_json(index).get("splits") or ())
+        return {name: os.path.join(folder, name) for name in names}
+    patterns = collections.defaultdict(set)
+    for name in storage.names_in(folder):
+        if match := _SHARD.fullmatch(name):
+            patterns[match[1]].add(f"{match[1]}-*.{name.partition('.')[2]}")
+        elif match := _WHOLE.fullmatch(name):
+            patterns[match[1]].add(name)
+    for split, found in patterns.items():
+        if len(found) > 1:
+            raise UsageError(
+                f"{folder} has the split {split} more than once ({console.listed(sorted(found))}). "
+                "Name one of those."
+            )
+    return {split: os.path.join(folder, found.pop()) for split, found in patterns.items()}
+
+
+def _splits_one_level_down(folder: str) -> dict[str, str]:
+    """The Hub keeps them in data/, or in a folder for each of a data set's configurations."""
+    inner = _folders_in(folder)
+    return _splits(os.path.join(folder, inner[0])) if len(inner) == 1 else {}
+
+
+def _folders_in(folder: str) -> list[str]:
+    names = (name for name in storage.names_in(folder) if not name.startswith("."))
+    return [name for name in names if storage.is_folder(os.path.join(folder, name))]

@@ -1,0 +1,69 @@
+"""A quick look at the start of each file, for the mistakes that it can already show."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from meshrun.data.readers import text_lines
+from meshrun.data.readers.formats.formats import is_delimited
+from meshrun.data.readers.input_files import InputFiles
+from meshrun.data.readers.pairs import ExampleReader
+from meshrun.data.readers.read_options import ReadOptions
+from meshrun.errors import UsageError
+from meshrun.settings.sections import Settings
+
+_SAMPLE_LINES, _SAMPLE_ROWS, _SAMPLE_FILES = 1000, 200, 8
+
+
+def known_templates(patterns: Sequence[str], settings: Settings) -> dict[str, Any]:
+    """Returns the settings for training files of a well-known shape, where flags name no input."""
+    if settings.input_column or settings.input_template is not None or settings.lenient_reading:
+        return {}
+    options = ReadOptions.of(settings)
+    for pattern in filter(text_lines.STANDARD_INPUT.__ne__, patterns):
+        for path in text_lines.expand(pattern)[:_SAMPLE_FILES]:
+            with contextlib.suppress(UsageError):  # Reading the file will name its problem.
+                if found := ExampleReader(options, _SAMPLE_LINES).known_templates(path):
+                    return {f"{side}_template": template for side, template in found.items()}
+    return {}
+
+
+def with_known_templates(patterns: Sequence[str], settings: Settings) -> Settings:
+    return dataclasses.replace(settings, **known_templates(patterns, settings))
+
+
+def check_files(patterns: Sequence[str], settings: Settings, are_pairs: bool) -> None:
+    """Files of pairs, or of plain text."""
+    for pattern in patterns:
+        if are_pairs:
+            _check_tables(pattern, settings, needs_target=True)
+        elif pattern != text_lines.STANDARD_INPUT:
+            text_lines.expand(pattern)
+
+
+def check_files_for_use(
+    mode: str, patterns: Sequence[str], settings: Settings, reads_pairs: bool
+) -> None:
+    """The files of predict, score or eval. Without `reads_pairs`, the first holds inputs."""
+    is_text = mode == "eval" and settings.asks_for_plain_text
+    check_files(patterns, settings, reads_pairs and not is_text)
+    if patterns and not reads_pairs:
+        _check_tables(patterns[0], settings, needs_target=False)
+
+
+def _check_tables(pattern: str, settings: Settings, needs_target: bool) -> None:
+    files = InputFiles(pattern, ReadOptions.of(settings), needs_target)
+    for path in filter(files.is_table, files.paths[:_SAMPLE_FILES]):
+        try:
+            for _ in itertools.islice(files.reader(_SAMPLE_LINES).records(path), _SAMPLE_ROWS):
+                pass
+        except UsageError:
+            if not is_delimited(path):
+                raise
+            lines = text_lines.read_lines(path, settings.encoding)
+            if not any('"' in line.text for line in itertools.islice(lines, _SAMPLE_LINES)):
+                raise
+            # Whether quotation marks are text is settled by the whole file, which takes longer.
+            next(files.reader().records(path), None)

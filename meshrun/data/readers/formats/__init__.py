@@ -1,0 +1,1 @@
+"""File formats. Each opens a file as a `Table`."""

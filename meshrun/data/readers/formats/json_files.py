@@ -1,0 +1,122 @@
+"""Opens JSON Lines, or a JSON document, as a table."""
+
+import itertools
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from meshrun.data.readers import charsets, limits
+from meshrun.data.readers.columns.cells import JsonNumber
+from meshrun.data.readers.columns.columns import BadRowError
+from meshrun.data.readers.formats import formats, json_documents
+from meshrun.data.readers.formats.dialects import Lines
+from meshrun.data.readers.formats.table import Place, Rows, Table, distinct_names
+from meshrun.data.readers.remarks import Remarks
+from meshrun.data.readers.text_lines import Line
+
+_HEAD_CHARACTERS = 2**20
+_DECODER = json.JSONDecoder(parse_int=JsonNumber, parse_float=JsonNumber)
+
+
+def looks_like_json_lines(first: str) -> bool:
+    """By the first line of a file whose name does not say."""
+    try:
+        return first.lstrip().startswith("{") and "\t" not in first and bool(json.loads(first))
+    except (ValueError, RecursionError):
+        return False
+
+
+def open_table(path: str, lines: Lines, encoding: str | None, remarks: Remarks) -> Table | None:
+    """None if it has no rows."""
+    form = "JSON Lines"
+    values: Iterator[tuple[Place, Any]] = _values_of_lines(path, lines())
+    head = _head(path, encoding)
+    first, rest = _first_value(path, head)
+    if _is_document(path, head, first, rest):
+        chunks = charsets.text_chunks(path, encoding, remarks.note)
+        is_sequence = isinstance(first, dict) and (bool(rest) or json_documents.is_one_row(first))
+        form, items = "JSON", json_documents.rows(path, chunks, is_sequence)
+        values = ((f"item {number}", item) for number, item in enumerate(items, 1))
+    rows = _rows(path, values)
+    sample = limits.sample_of(rows, lambda row: len(str(row[1])))
+    if not sample:
+        return None
+
+    def every_row(_: Sequence[str]) -> Rows:
+        return itertools.chain(sample, rows)
+
+    objects = [row for _, row in sample if isinstance(row, dict)]
+    return Table(form, list(objects[0]) if objects else [], objects, every_row)
+
+
+def _head(path: str, encoding: str | None) -> str:
+    head = ""
+    for chunk in charsets.text_chunks(path, encoding, lambda _: None):
+        head = (head + chunk).lstrip("\ufeff \t\r\n")
+        if len(head) >= _HEAD_CHARACTERS:
+            break
+    return head
+
+
+def _first_value(path: str, head: str) -> tuple[Any, str]:
+    """And the text after it. None if it is broken, or does not end within `head`."""
+    try:
+        value, end = _DECODER.raw_decode(head)
+    except RecursionError:
+        raise limits.too_deep(path) from None
+    except ValueError:
+        return None, ""
+    return value, head[end:].strip()
+
+
+def _is_document(path: str, head: str, first: Any, rest: str) -> bool:
+    top, *below = head.rstrip().replace("\r", "\n").split("\n", 1)
+    if first is None:
+        is_long = not below and formats.ending(path) == "json"
+        is_open = bool(below) and top.rstrip().endswith(("{", "[", ","))
+        return head.startswith("[") or (head.startswith("{") and (is_long or is_open))
+    is_named_json = formats.ending(path) == "json"
+    if isinstance(first, list) and not all(isinstance(item, str) for item in first[:1] or [0]):
+        return True
+    if rest:
+        return _first_value(path, top)[0] is None  # As jq prints them, over several lines each.
+    return bool(below) or (is_named_json and not json_documents.is_one_row(first))
+
+
+def _values_of_lines(path: str, lines: Iterator[Line]) -> Iterator[tuple[int, Any]]:
+    for number, text in lines:
+        if not text.strip():
+            continue
+        if text.count(",") > limits.ROW_VALUES:  # Parsing them is what takes the memory.
+            raise limits.too_many_values(f"{path}:{number}")
+        try:
+            value = _DECODER.decode(text)
+        except RecursionError:
+            raise limits.too_deep(f"{path}:{number}") from None
+        except json.JSONDecodeError as error:
+            value = BadRowError(f"not valid JSON ({error.msg})")
+        is_nested = isinstance(value, dict | list) and sum(map(text.count, "[{")) > limits.NESTING
+        if is_nested and _is_too_deep(value):
+            raise limits.too_deep(f"{path}:{number}")
+        yield number, value
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(limits.NESTING):
+        inner = (item.values() if isinstance(item, dict) else item for item in level)
+        level = [one for items in inner for one in items if isinstance(one, dict | list)]
+    return bool(level)
+
+
+def _rows(path: str, values: Iterator[tuple[Place, Any]]) -> Rows:
+    for place, value in values:
+        if isinstance(value, dict | list) and len(value) > limits.COLUMNS:
+            limits.check_columns(path, len(value))
+        if isinstance(value, list):
+            names = ["input", "target"] if len(value) == 2 else distinct_names([""] * len(value))
+            value = dict(zip(names, value, strict=True))
+        elif type(value) is str:
+            value = {"input": value}
+        is_row = isinstance(value, dict | BadRowError)
+        yield place, value if is_row else BadRowError("not a JSON object")

@@ -1,0 +1,141 @@
+"""The rows that predict, score and eval read: from tables, or from lines of text."""
+
+from collections.abc import Iterator
+
+from meshrun.data.readers import (
+    dataset_folders,
+    pairs,
+    plausibility,
+    read_options,
+    text_lines,
+    text_size,
+)
+from meshrun.data.readers.formats import json_files
+from meshrun.data.readers.pairs import ExampleReader, ReadOptions, Record
+from meshrun.data.readers.text_lines import STANDARD_INPUT
+from meshrun.errors import UsageError
+from meshrun.io import console
+from meshrun.settings.sections import Settings
+
+
+class InputFiles:
+    """The files of one path or pattern. Iterating reads them, a row at a time."""
+
+    def __init__(self, pattern: str, options: ReadOptions, needs_target: bool) -> None:
+        self.pattern = pattern
+        self._options = options
+        self._needs_target = needs_target
+        # No split is the natural one to predict from.
+        self._split = dataset_folders.VALIDATION if needs_target else None
+        self.paths = paths_of(pattern, self._split)
+        if self.is_table(pattern):
+            refuse_piped_table(pattern)
+        self._template = options.template("input")
+        self._line_field = "input"
+        if plain := [path for path in self.paths if not self.is_table(path)]:
+            fix = "Give a table that has them, such as a .csv or .jsonl file."
+            line = f"a line of {_place(plain[0])}"
+            field = read_options.field_of_whole_text(options, "input", line, fix)
+            self._line_field = field or "input"
+
+    def is_table(self, path: str) -> bool:
+        """Any file is one if the flags describe a table."""
+        if self._options.delimiter == "" and not self._needs_target:
+            return False
+        return self._needs_target or self._options.describes_a_table or pairs.has_table_name(path)
+
+    def reader(self, most_rows: int | None = None) -> ExampleReader:
+        return ExampleReader(self._options, most_rows, self._needs_target)
+
+    def __iter__(self) -> Iterator[Record]:
+        return self.records(self.reader())
+
+    def to_measure_on(self) -> Iterator[Record]:
+        """Metrics need examples that can be meant. Scores may be of one input's many targets."""
+        return self.records(self.reader(), is_judged=True)
+
+    def records(self, reader: ExampleReader, is_judged: bool = False) -> Iterator[Record]:
+        """Says how the files are read as soon as that is known, and the rest at their end."""
+        dataset_folders.narrowed(self.pattern, self._split)
+        records = self.unannounced(reader)
+        if is_judged:
+            records = plausibility.checked(records, self.pattern, self._options, reader)
+        first = next(records, None)
+        said = reader.notes if not reader.skipped else reader.remarks.lines
+        for note in said:
+            console.say(note)
+        if first is not None:
+            if not self._needs_target and (self._template or self.is_table(self.paths[0])):
+                console.say(f"  first: {console.quoted(first.input)}")
+            yield first
+            yield from records
+        for note in reader.notes:
+            if note not in said:
+                console.say(note)
+        if self._needs_target and first is None:
+            raise UsageError(f"No examples in {self.pattern}. Check the file.")
+
+    def unannounced(self, reader: ExampleReader) -> Iterator[Record]:
+        for path in self.paths:
+            yield from reader.records(path) if self.is_table(path) else self._lines(path, reader)
+
+    def column_names(self) -> list[str]:
+        """Those of all rows, since JSON objects, and the files of a pattern, may differ."""
+        names: dict[str, None] = {}
+        for path in self.paths:
+            rows = self.reader().records(path) if self.is_table(path) else [self._line("")]
+            for record in rows:
+                names.update(dict.fromkeys(record.columns))
+        return list(names)
+
+    def _lines(self, path: str, reader: ExampleReader) -> Iterator[Record]:
+        remarks, may_have_columns = reader.remarks, self._options.delimiter is None
+        remarks.path = place = _place(path)
+        remarks.say(f"Reading {place} as one input on each line.")
+        for note in self._options.notes(with_target=False):
+            remarks.say(note)
+        for number, text in reader.lines(path):
+            is_json = number == 1 and json_files.looks_like_json_lines(text)
+            if (is_json or (number == 1 and "\t" in text.strip())) and may_have_columns:
+                what, ending = ("looks like JSON", "jsonl") if is_json else ("has a tab", "tsv")
+                self._options.doubt(
+                    f"The first line of {place} {what}. To read one column, name a .{ending} file, "
+                    "or a file and its --input_column; if each line is one input, give "
+                    "--delimiter=''."
+                )
+            yield self._line(text)
+
+    def _line(self, text: str) -> Record:
+        if not self._template:
+            return line_record(text)
+        name = self._line_field
+        return Record(self._template.fill({name: text.strip()}), "", {name: text})
+
+
+def refuse_piped_table(pattern: str) -> None:
+    if pattern == STANDARD_INPUT:
+        raise UsageError("A table is read twice, so it cannot be standard input. Name a file.")
+
+
+def line_record(text: str) -> Record:
+    return Record(text, "", {"input": text})
+
+
+def lines_of(pattern: str, encoding: str | None) -> Iterator[str]:
+    """Whole lines, whatever the files are called."""
+    for path in paths_of(pattern):
+        lines = text_lines.read_lines(path, encoding, console.notice)
+        yield from (line.text for line in text_size.short(_place(path), lines))
+
+
+def pairs_of(pattern: str, settings: Settings) -> Iterator[tuple[str, str]]:
+    records = InputFiles(pattern, ReadOptions.of(settings), needs_target=True)
+    return ((record.input, record.target) for record in records.to_measure_on())
+
+
+def paths_of(pattern: str, split: str | None = None) -> list[str]:
+    return [pattern] if pattern == STANDARD_INPUT else text_lines.expand(pattern, split)
+
+
+def _place(path: str) -> str:
+    return "standard input" if path == STANDARD_INPUT else path

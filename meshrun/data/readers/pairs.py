@@ -1,0 +1,219 @@
+"""The one reader of examples: for training, validation, predict, score, eval and `meshrun data`."""
+
+import contextlib
+import functools
+import itertools
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from meshrun.data.readers import text_size
+from meshrun.data.readers.columns import column_choice, columns, known_shapes
+from meshrun.data.readers.columns.class_names import ClassNames
+from meshrun.data.readers.columns.columns import BadRowError, ColumnError, Side
+from meshrun.data.readers.columns.example_maker import ExampleMaker
+from meshrun.data.readers.formats import columnar, delimited, formats, json_files
+from meshrun.data.readers.formats.formats import has_table_name
+from meshrun.data.readers.formats.table import Place, Table
+from meshrun.data.readers.read_options import SIDES, ReadOptions
+from meshrun.data.readers.remarks import Remarks
+from meshrun.data.readers.text_lines import Line, read_lines
+from meshrun.errors import UsageError
+from meshrun.io import console
+
+__all__ = ["ColumnError", "ExampleReader", "ReadOptions", "Record", "has_table_name"]
+
+
+class Record(NamedTuple):
+    input: str
+    target: str  # Empty where the table has none.
+    columns: dict[str, Any]  # The whole row.
+
+
+class ExampleReader:
+    """Reads files, and keeps what there is to say of how it read them."""
+
+    def __init__(
+        self, options: ReadOptions, most_rows: int | None = None, needs_target: bool = True
+    ) -> None:
+        self._options = options
+        self._needs_target = needs_target
+        self._most_rows = most_rows
+        self._first_bad_row = ""
+        self.remarks = Remarks()
+        self.skipped = 0
+        self.is_cut_short = False  # By `most_rows`.
+
+    @property
+    def notes(self) -> list[str]:
+        """Lines for `console.say`."""
+        skipped = f"Skipped {console.counted(self.skipped, 'bad row')}"
+        last = f"{console.NOTE} {skipped}, starting with {self._first_bad_row}."
+        return [*self.remarks.lines, *([last] if self.skipped else [])]
+
+    def texts(self, path: str) -> Iterator[tuple[str]]:
+        """Plain text: each line, or the input of each row if the file is read as a table."""
+        options, remarks = self._options, self.remarks
+        remarks.path = path
+        if options.target_template or options.labels:
+            remarks.note(
+                "Plain text has no targets, so --target_template and --labels do not apply."
+            )
+        is_asked = options.input_column or (options.input_template and has_table_name(path))
+        has_fields = has_table_name(path) and formats.ending(path) != "tsv"
+        if is_asked or columnar.is_columnar(path) or (has_fields and not options.lenient_reading):
+            records = self._records(path, whole_rows=False, needs_target=False)
+            return ((record.input,) for record in records if record.input)
+        remarks.say(f"Reading {path} as plain text, a line at a time.")
+        if options.input_template:
+            remarks.note(f"{path} is plain text, to which the input template does not apply.")
+        return ((line.text.strip(),) for line in self.lines(path) if line.text.strip())
+
+    def pairs(self, path: str) -> Iterator[tuple[str, str]]:
+        return ((record.input, record.target) for record in self.records(path, whole_rows=False))
+
+    def records(self, path: str, whole_rows: bool = True) -> Iterator[Record]:
+        """Without `whole_rows`, a format that can leave the other columns unread does."""
+        return self._records(path, whole_rows, self._needs_target)
+
+    def maker_for(
+        self, source: str, sample: Sequence[Mapping[str, Any]], classes: ClassNames | None = None
+    ) -> ExampleMaker:
+        """For rows that come from no table. The first of the sample has their names."""
+        sides = self._checked_sides(source, list(sample[0]), sample, self._needs_target)
+        return ExampleMaker(sides, self._options.labels, classes or {}, self.remarks.say)
+
+    def known_templates(self, path: str) -> dict[str, str]:
+        """Returns the templates by side, if the file's rows have a well-known shape."""
+        with contextlib.ExitStack() as files:
+            table = self._open(path, files, whole_rows=False, needs_target=True)
+        if table is None or not table.is_named:
+            return {}
+        return known_shapes.templates_of(table.every_name, table.sample, self._options)
+
+    def _records(self, path: str, whole_rows: bool, needs_target: bool) -> Iterator[Record]:
+        self.remarks.path = path
+        with contextlib.ExitStack() as files:
+            table = self._open(path, files, whole_rows, needs_target)
+            if table is None:
+                return
+            make = self._maker(path, table, needs_target) if table.names else None
+            needed = [name for name in make.columns if name in table.names] if make else []
+            for place, row in self._first(table.rows(needed)):
+                try:
+                    if isinstance(row, BadRowError):
+                        raise row
+                    make = make or self.maker_for(path, [row])
+                    record = Record(*make(row), row)
+                    if not self._options.lenient_reading:
+                        text_size.check_row(record.input, record.target)
+                except BadRowError as error:
+                    self._bad_row(path, place, error)
+                    continue
+                if needs_target and not (record.input and record.target):
+                    self.remarks.note(
+                        f"{path} has rows with an empty input or target. They are kept, so remove "
+                        "any that are mistakes."
+                    )
+                yield record
+
+    def _open(
+        self, path: str, files: contextlib.ExitStack, whole_rows: bool, needs_target: bool
+    ) -> Table | None:
+        options, remarks = self._options, self.remarks
+        if columnar.is_columnar(path):
+            return files.enter_context(columnar.opened(path)).table(whole_rows)
+        lines = functools.partial(read_lines, path, options.encoding, remarks.note)
+        if not formats.is_json(path):
+            first = next((line.text for line in lines() if line.text.strip()), "")
+            if options.delimiter or not json_files.looks_like_json_lines(first):
+                return delimited.open_table(
+                    path, lines, options, needs_target, remarks, self._most_rows
+                )
+        return json_files.open_table(path, lines, options.encoding, remarks)
+
+    def lines(self, path: str) -> Iterator[Line]:
+        lines = read_lines(path, self._options.encoding, self.remarks.note)
+        return self._first(lines if self._options.lenient_reading else text_size.short(path, lines))
+
+    def _first(self, items: Iterator[Any]) -> Iterator[Any]:
+        yield from itertools.islice(items, self._most_rows)
+        self.is_cut_short |= next(items, None) is not None
+
+    def _sides(
+        self, source: str, names: Sequence[str], needs_target: bool
+    ) -> tuple[list[Side], list[str]]:
+        """Returns how each side is made, and the columns of a target that is not needed."""
+        options = self._options
+        if columns.templates_for(options, needs_target, names):
+            plain: Sequence[int | None] = (None, None)
+            with contextlib.suppress(ColumnError):
+                plain = column_choice.by_name(source, names, options, needs_target)
+            return columns.templated_sides(source, names, options, needs_target, plain), []
+        chosen = column_choice.by_name(source, names, options, needs_target)
+        roles = [names[index] for index in chosen if index is not None]
+        spare = [*roles[1:], *columns.named_for(names, options, "target")]
+        return list(map(Side.of_column, roles[: 1 + needs_target])), spare
+
+    def _checked_sides(
+        self,
+        source: str,
+        names: Sequence[str],
+        sample: Sequence[Mapping[str, Any]],
+        needs_target: bool,
+    ) -> list[Side]:
+        """Stops if the input is chosen here, and that would leave a column of text unused."""
+        sides, spare = self._sides(source, names, needs_target)
+        if self._options.says_what_is("input"):
+            return sides
+        used = [field.column for side in sides for field in side.fields.values()]
+        if needs_target == self._needs_target:  # Plain text has no target to spare.
+            used += spare
+        every = list(dict.fromkeys(itertools.chain(names, *sample)))
+        if unused := column_choice.unused_text(every, sample, used):
+            known = known_shapes.templates_of(every, sample, self._options).get("input")
+            template = known or column_choice.template_with(every, [used[0], *unused[:8]])
+            self._options.doubt(
+                f"{source} has text in {columns.listed(unused)}, which the model would not see. To "
+                f"use it, give --input_template {shlex.quote(template)}; to leave it out, give "
+                f"--input_column {shlex.quote(used[0])}."
+            )
+        return sides
+
+    def _maker(self, path: str, table: Table, needs_target: bool) -> ExampleMaker:
+        try:
+            sample = table.sample if table.is_named else []
+            sides = self._checked_sides(path, table.names, sample, needs_target)
+        except ColumnError as error:
+            hint = column_choice.nested_hint(table.sample[0]) if table.sample else ""
+            raise ColumnError(f"{error}{hint}") from error
+        self.remarks.say(_description(path, table, sides))
+        for note in self._options.notes(needs_target):
+            self.remarks.say(note)
+        return ExampleMaker(sides, self._options.labels, table.classes, self.remarks.say)
+
+    def _bad_row(self, path: str, place: Place, error: BadRowError) -> None:
+        where = f"{path}:{place}" if isinstance(place, int) else f"{path}, {place}"
+        if not self._options.skip_bad_rows:
+            raise UsageError(f"{where}: {error.problem}. {error.fix}, or use --skip_bad_rows.")
+        self.skipped += 1
+        self._first_bad_row = self._first_bad_row or f"{where} ({error.problem})"
+
+
+def _description(path: str, table: Table, sides: Sequence[Side]) -> str:
+    names = table.every_name
+
+    def shown(name: str) -> str:
+        return console.quoted(name, 30) if table.is_named else f"column {names.index(name) + 1}"
+
+    def field(one: columns.Field) -> str:
+        return shown(one.column) if not one.steps else console.quoted(str(one), 60)
+
+    used = {one.column for side in sides for one in side.fields.values()}
+    parts = [
+        f"{name} {' and '.join(field(f) for f in side.fields.values() if f.column in names)}"
+        for name, side in zip(SIDES, sides, strict=False)
+    ]
+    left_out = console.listed([shown(name) for name in names if name not in used])
+    rest = f"; left out {left_out}" if left_out else ""
+    return f"Reading {path} as {table.form}: {', '.join(parts)}{rest}."

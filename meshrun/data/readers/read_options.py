@@ -1,0 +1,94 @@
+"""The settings that say how a file's rows become examples."""
+
+import dataclasses
+
+from meshrun.data.readers.columns.templates import Template, parse_labels
+from meshrun.errors import UsageError
+from meshrun.io import console
+from meshrun.settings.sections import TAB_SPELLINGS, Settings
+
+SIDES = ("input", "target")
+SAVED_WITH_MODEL = ("input_template", "target_template", "labels")
+
+
+@dataclasses.dataclass(frozen=True)
+class ReadOptions:
+    input_column: str | None = None  # A name, or a number counted from 1.
+    target_column: str | None = None
+    header: str = "auto"
+    quoting: str = "auto"
+    encoding: str | None = None
+    skip_bad_rows: bool = False
+    input_template: str | None = None
+    target_template: str | None = None
+    labels: str | None = None
+    delimiter: str | None = None  # An empty one says that lines have no columns.
+    lenient_reading: bool = False
+
+    def __post_init__(self) -> None:
+        for side in SIDES:
+            if self.template(side) and self.column(side):
+                raise UsageError(
+                    f"--{side}_column and --{side}_template both say what the {side} is. "
+                    "Leave out one of the two."
+                )
+        if self.labels:
+            parse_labels(self.labels)
+
+    @classmethod
+    def of(cls, settings: Settings) -> "ReadOptions":
+        values = {field.name: getattr(settings, field.name) for field in dataclasses.fields(cls)}
+        # An empty text switches a saved one off.
+        return cls(**{n: value for n, value in values.items() if value != "" or n == "delimiter"})
+
+    def doubt(self, message: str) -> None:
+        """Stops the run, unless it is one that has to go on with the likeliest reading."""
+        if not self.lenient_reading:
+            raise UsageError(message)
+
+    @property
+    def delimiter_character(self) -> str | None:
+        return "\t" if self.delimiter in TAB_SPELLINGS else self.delimiter
+
+    def column(self, side: str) -> str | None:
+        return self.input_column if side == "input" else self.target_column
+
+    def template(self, side: str) -> Template | None:
+        text = self.input_template if side == "input" else self.target_template
+        return Template.parse(text, f"{side}_template") if text else None
+
+    def says_what_is(self, side: str) -> bool:
+        return bool(self.column(side) or self.template(side))
+
+    @property
+    def describes_a_table(self) -> bool:
+        """A model's own settings say nothing about the file at hand."""
+        flags = (self.input_column, self.target_column, self.delimiter, self.skip_bad_rows)
+        return any(flags) or (self.header, self.quoting) != ("auto", "auto")
+
+    def notes(self, with_target: bool) -> list[str]:
+        """What the model's own settings do, since nobody may have typed them for this run."""
+        notes = []
+        if self.input_template:
+            notes.append(f"Inputs are made by the template {shown(self.input_template)}.")
+        if with_target and self.target_template:
+            notes.append(f"Targets are made by the template {shown(self.target_template)}.")
+        if with_target and self.labels:
+            notes.append(f"Targets use the labels {shown(self.labels)}.")
+        return notes
+
+
+def shown(text: str) -> str:
+    """As it was typed, where that is safe: `repr` would double each backslash."""
+    return f"'{text}'" if text.isprintable() else console.quoted(text, len(text))
+
+
+def field_of_whole_text(options: ReadOptions, side: str, what: str, fix: str) -> str | None:
+    """The template's one field, which a text that has no columns fills. `what` is that text."""
+    template = options.template(side)
+    if template and len(template.required_fields) > 1:
+        raise UsageError(
+            f"The {side} template needs {console.listed(template.fields, 8)}, and {what} has no "
+            f"columns. {fix} If it is the whole {side} already, use --{side}_template=''."
+        )
+    return template.required_fields[0] if template else None

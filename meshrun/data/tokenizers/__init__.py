@@ -1,0 +1,1 @@
+"""Vocabularies: SentencePiece, bytes and tokenizer.json."""

@@ -1,0 +1,1 @@
+"""Writes results to files, without harming any."""

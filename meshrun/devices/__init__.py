@@ -1,1 +1,0 @@
-"""What the host has, and what the runtime can use."""

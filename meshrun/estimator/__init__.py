@@ -1,1 +1,0 @@
-"""The second engine: the real TPUEstimator, for machines on TensorFlow 2.15."""

@@ -1,0 +1,1 @@
+"""Lowers Mesh-TF graphs to StableHLO and exports them as portable programs."""

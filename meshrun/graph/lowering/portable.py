@@ -1,0 +1,95 @@
+"""Exports graphs as programs that jax alone can run, on devices that need not be here."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+
+from meshrun.errors import UsageError
+from meshrun.graph.computation import Computation, Tensors
+from meshrun.graph.lowering import module, stablehlo
+from meshrun.graph.summary import summarize_graph
+from meshrun.graph.training.graphs import TrainingGraphs
+from meshrun.graph.training.train_step import StepFunction
+from meshrun.job.spec import Blob, Program, ProgramRequest
+from meshrun.layout.forms import AttentionShape
+from meshrun.layout.plan import refusal
+from meshrun.layout.tensors import TensorSpec
+from meshrun.runtime.xla.device_mesh import DeviceMesh
+from meshrun.runtime.xla.programs import INFERENCE_COUNTERS, STEP_COUNTERS
+
+# Without kernels for a GPU, a module holds only ops that every backend has.
+_ANYWHERE = {"platforms": ("cpu", "cuda", "tpu")}
+# jax does not promise that a later version compiles these. The check before training finds out.
+_WITH_TRITON = {
+    "platforms": ("cuda",),
+    "disabled_checks": [jax.export.DisabledSafetyCheck.custom_call("__gpu$xla.gpu.triton")],
+}
+
+
+def train_program(training: TrainingGraphs, request: ProgramRequest, platform: str) -> Program:
+    mesh = DeviceMesh.without_devices(request.mesh, platform)
+    step = StepFunction(training, request, mesh)
+    layers = step.fused_layers
+    options = _WITH_TRITON if layers and platform == "gpu" else _ANYWHERE
+    content, count = _export(step.jit(), options, mesh, step.variables, step.batch, STEP_COUNTERS)
+    check = _kernel_check(layers, options, interpret=platform == "cpu") if layers else None
+    total_flops = count and count * step.copies
+    return Program(request, content, step.variables, step.batch, step.flops, total_flops, check)
+
+
+def _kernel_check(
+    layers: Sequence[AttentionShape], options: Mapping[str, Any], interpret: bool
+) -> Blob:
+    from meshrun.kernels import attention_check  # Importing Pallas takes half a second.
+
+    def largest_error() -> Any:
+        errors = [attention_check.largest_error(layer, interpret) for layer in layers]
+        return jax.numpy.stack(errors).max()
+
+    return Blob(bytes(jax.export.export(jax.jit(largest_error), **options)().serialize()))
+
+
+def inference_program(computation: Computation, request: ProgramRequest, platform: str) -> Program:
+    mesh = DeviceMesh.without_devices(request.mesh, platform)
+    summary = summarize_graph(computation)
+    if request.mesh.obstacle(summary.shapes):
+        raise UsageError(refusal(request.mesh, summary.shapes))
+    lowered = module.lower(summary, mesh)
+
+    # A CPU multiplies a few rows fastest by a matrix that has a row for each output.
+    transposed = tuple(
+        name
+        for name, variable in summary.variables.items()
+        if platform == "cpu" and len(variable.dims) == 2 and variable.names[0] != "vocab"
+    )
+
+    def infer(weights: Tensors, features: Tensors, counters: Any) -> Tensors:
+        stored = weights | {name: weights[name].T for name in transposed}
+        return lowered(mesh, stored, features, counters)[0]
+
+    # The host reads the results of other programs, so each host must have all of them.
+    layouts = {
+        name: mesh.sharding(spec.names if request.kind.name in ("encode", "step") else ())
+        for name, spec in summary.outputs.items()
+    }
+    inputs = dict(computation.inputs)
+    program = Program(
+        request, Blob(b""), summary.variables, inputs, summary.flops, None, transposed=transposed
+    )
+    specs = program.held_variables, inputs, INFERENCE_COUNTERS
+    content, count = _export(jax.jit(infer, out_shardings=layouts), _ANYWHERE, mesh, *specs)
+    return dataclasses.replace(program, module=content, total_flops=count)
+
+
+def _export(
+    function: Any,
+    options: Mapping[str, Any],
+    mesh: DeviceMesh,
+    *specs: Mapping[str, TensorSpec] | TensorSpec,
+) -> tuple[Blob, float | None]:
+    """The module, and for a mesh of several devices its FLOPs before partitioning."""
+    exported = jax.export.export(function, **options)(*jax.tree.map(mesh.abstract, specs))
+    flops = stablehlo.flops_before_partitioning(exported) if mesh.layout.size > 1 else None
+    return Blob(bytes(exported.serialize())), flops

@@ -1,0 +1,1 @@
+"""Faster forms of Mesh-TF's arithmetic, each checked against the original form."""

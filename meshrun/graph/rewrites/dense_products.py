@@ -1,0 +1,67 @@
+"""How inference multiplies activations by a weight matrix: on a CPU, and in float16."""
+
+import functools
+from typing import Any
+
+from tensorflow.compiler.tf2xla.python import xla
+from tensorflow.compiler.xla import xla_data_pb2
+
+from meshrun.graph.computation import all_operations, is_contraction, set_lowering, transposed
+from meshrun.graph.rewrites import cpu_forms
+from meshrun.libraries.compat import mtf, tf
+
+_ROWS_BY_ROWS = xla_data_pb2.DotDimensionNumbers(
+    lhs_contracting_dimensions=[1], rhs_contracting_dimensions=[1]
+)
+
+
+def apply(graph: Any, for_cpu: bool, in_float16: bool) -> None:
+    """`in_float16` is for a graph in float32, whose products then take float16 operands."""
+    for operation in all_operations(graph.operations):
+        if not (operands := _match(operation)):
+            continue
+        # T5's feed-forward layers put out more than float16 holds. Transformers spares them too.
+        is_narrow = in_float16 and not operands[1].operation.name.endswith("wo/kernel")
+        # Inside Mesh-TF's own loop, `cpu_forms` transposes the weights once, and not each time.
+        if is_narrow or (for_cpu and operation in graph.operations):
+            operation.lower = functools.partial(_lower, operation, *operands, for_cpu, is_narrow)
+
+
+def _match(operation: Any) -> tuple[Any, Any, Any] | None:
+    """The activations, the matrix and the dimension that is summed over."""
+    if not is_contraction(operation) or len(operation.inputs) != 2:
+        return None
+    x, weights = operation.inputs
+    summed = (x.shape - operation.outputs[0].shape).dims
+    is_dense = (
+        isinstance(weights.operation, mtf.Variable)
+        and not isinstance(x.operation, mtf.OneHotOperation)
+        and weights.shape.ndims == 2
+        and len(summed) == 1
+        and set(x.shape.dims) & set(weights.shape.dims) == set(summed)
+        and operation.outputs[0].shape.ndims == x.shape.ndims
+    )
+    return (x, weights, summed[0]) if is_dense else None
+
+
+def _lower(
+    operation: Any, x: Any, weights: Any, summed: Any, for_cpu: bool, is_narrow: bool, lowering: Any
+) -> None:
+    output, row_dims, kept = operation.outputs[0], x.shape - summed, weights.shape - summed
+    rows = transposed(lowering.export_to_tf_tensor(x), x.shape.dims, (row_dims + summed).dims)
+    rows = tf.reshape(rows, [-1, summed.size])
+    matrix = lowering.export_to_tf_tensor(weights)
+    matrix = transposed(matrix, weights.shape.dims, (kept + summed).dims)
+    if is_narrow:
+        rows, matrix = tf.cast(rows, tf.float16), tf.cast(matrix, tf.float16)
+
+    def product(left: Any, right: Any) -> Any:
+        result = xla.dot_general(left, right, _ROWS_BY_ROWS, preferred_element_type=output.dtype)
+        return tf.ensure_shape(result, [left.shape[0], right.shape[0]])
+
+    if for_cpu and row_dims.size <= cpu_forms.FEW_ROWS:
+        result = tf.transpose(cpu_forms.held(product(matrix, rows)))
+    else:
+        result = product(rows, matrix)
+    result = tf.reshape(result, (row_dims + kept).to_integer_list)
+    set_lowering(lowering, output, transposed(result, (row_dims + kept).dims, output.shape.dims))

@@ -1,0 +1,142 @@
+"""Has Mesh-TF build faster forms of attention, the loss, norms and GELU into a training graph."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from meshrun.graph.computation import Tensors
+from meshrun.graph.rewrites.attention import AttentionRewriter
+from meshrun.graph.rewrites.kernel_call import KernelCall, like
+from meshrun.layout.forms import Forms
+from meshrun.layout.tensors import TensorSpec
+from meshrun.libraries import compat
+from meshrun.libraries.compat import mtf, tf, transformer
+
+_OWN_LOSS = transformer.Unitransformer._compute_loss
+_OWN_DENSE_PRODUCT = mtf.layers.dense_product
+
+
+@contextlib.contextmanager
+def applied(graph: Any, forms: Forms, loss_alone_reads_logits: bool) -> Iterator[None]:
+    """Afterwards, the graph's `why_plain` tells which attention layers the kernels cover."""
+    if not forms.rewrites:
+        yield
+        return
+    rewriter, unused_logits = AttentionRewriter(forms.fused_attention), []
+
+    def compute_loss(model: Any, context: Any, logits: Any, *rest: Any) -> Any:
+        loss = _loss(forms, model, context, logits, *rest) if loss_alone_reads_logits else None
+        if loss is None:
+            return _OWN_LOSS(model, context, logits, *rest)
+        unused_logits.append(logits.operation)
+        return loss
+
+    with compat.arithmetic_replaced(rewriter, compute_loss, _call_sublayers, _dense_product):
+        yield
+    for operation in unused_logits:
+        graph.operations.remove(operation)
+    graph.why_plain = rewriter.why_plain
+
+
+class SoftmaxLoss(KernelCall):
+    def __init__(self, operands: Tensors, options: dict[str, Any], vocabulary: Any) -> None:
+        hidden = operands["hidden"]
+        results = {
+            "loss": (mtf.Shape([]), tf.float32),
+            "hidden": like(hidden),
+            "table": like(operands["table"]),
+        }
+        flops = 6 * hidden.size * vocabulary.size
+        super().__init__("softmax_loss", operands, results, options, flops)
+        self._logits_shape = operands["targets"].shape + vocabulary
+
+    @property
+    def logits(self) -> TensorSpec:
+        dims = tuple((dim.name, dim.size) for dim in self._logits_shape.dims)
+        return TensorSpec(dims, self.operands["hidden"].dtype.name)
+
+    def gradient(self, grad_ys: list[Any]) -> list[Any]:
+        found = self.results
+        return [
+            found[name] * mtf.cast(grad_ys[0], found[name].dtype) if name in found else None
+            for name in self.operands
+        ]
+
+
+def _loss(
+    forms: Forms, model: Any, context: Any, logits: Any, targets: Any, vocabulary: Any
+) -> Any | None:
+    """None unless the loss is Mesh-TF's, and the logits are one product with a matrix."""
+    product = logits.operation
+    is_product = isinstance(product, mtf.EinsumOperation) and len(product.inputs) == 2
+    if model._loss_fn or not is_product:
+        return None
+    hidden, table = product.inputs
+    if (
+        targets.shape.dimension_names != ["outer_batch", "batch", "length"]
+        or targets.shape.dims[0].size != 1
+        or hidden.shape != targets.shape + model.model_dim
+        or set(table.shape.dims) != {model.model_dim, vocabulary}
+    ):
+        return None
+    weights = mtf.to_float(mtf.greater(targets, 0))
+    if model.loss_on_targets_only:
+        weights *= mtf.to_float(mtf.logical_not(transformer.delimited_lm_inputs_mask(targets)))
+    weights /= model.loss_denominator(targets, context.num_microbatches)
+    operands = {"hidden": hidden, "table": table, "targets": targets, "weights": weights}
+    options = {
+        "vocabulary_first": table.shape.dims[0] == vocabulary,
+        "label_smoothing": float(model.label_smoothing),
+        "z_loss": float(model.z_loss),
+        "skips_padding": forms.skips_padded_logits,
+    }
+    loss = SoftmaxLoss(operands, options, vocabulary).results["loss"]
+    return mtf.cast(loss, context.activation_dtype)  # Layers may add losses of that type.
+
+
+class Elementwise(KernelCall):
+    """Its result is shaped like its operand x, and its gradient needs only its operands."""
+
+    def __init__(self, function: str, operands: Tensors, **options: Any) -> None:
+        super().__init__(function, operands, {"out": like(operands["x"])}, options)
+
+    def gradient(self, grad_ys: list[Any]) -> list[Any]:
+        operands, d_out = self.operands, mtf.transpose(grad_ys[0], self.outputs[0].shape)
+        results = {name: like(tensor) for name, tensor in operands.items()}
+        name = f"{self.function}_gradients"
+        return list(KernelCall(name, operands | {"d_out": d_out}, results, self.options).outputs)
+
+
+def _call_sublayers(stack: Any, sublayers: list[Any], x: Any, context: Any) -> Any:
+    """gin holds the norm by reference, so Mesh-TF builds it, and its ops are then replaced."""
+    for sublayer in sublayers:
+        y, operations = x.graph.capture_operations(functools.partial(sublayer, x, stack, context))
+        is_norm = (
+            getattr(sublayer, "__module__", "") == transformer.__name__
+            and getattr(sublayer, "__name__", "").endswith("rms_norm")
+            and y.operation.inputs[1].shape.dims == x.shape.dims[-1:]
+        )
+        if is_norm:
+            (epsilon,) = [op._scalar for op in operations if isinstance(op, mtf.ScalarAddOperation)]
+            operands = {"x": x, "scale": y.operation.inputs[1]}
+            _drop_arithmetic(operations)
+            y = Elementwise("rms_norm", operands, epsilon=float(epsilon)).outputs[0]
+        x = y
+    return x
+
+
+def _dense_product(x: Any, *arguments: Any, **named: Any) -> Any:
+    if named.get("activation_functions") != ["gelu", "linear"]:
+        return _OWN_DENSE_PRODUCT(x, *arguments, **named)
+    product = _OWN_DENSE_PRODUCT(x, *arguments, **named | {"activation_functions": ["linear"] * 2})
+    _drop_arithmetic([product.operation])
+    operands = dict(zip(("x", "gate"), product.operation.inputs, strict=True))
+    return Elementwise("gated_gelu", operands).outputs[0]
+
+
+def _drop_arithmetic(operations: list[Any]) -> None:
+    """Of the graph's newest ops, only the variables stay."""
+    operations[0].graph.operations[-len(operations) :] = [
+        op for op in operations if isinstance(op, mtf.Variable | mtf.ReadVariable)
+    ]

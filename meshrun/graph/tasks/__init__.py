@@ -1,0 +1,1 @@
+"""Reads seqio tasks and the user's data set functions."""

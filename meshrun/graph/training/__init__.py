@@ -1,0 +1,1 @@
+"""The graphs of a training step: gradients, the rate and the update."""

@@ -1,0 +1,141 @@
+"""The two Mesh-TF graphs of a training step: one microbatch's gradients, and the update."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from meshrun.checkpoints import adapters
+from meshrun.errors import UsageError
+from meshrun.graph.computation import Computation, Tensors, shape_of
+from meshrun.graph.model import Model, feature_specs, loss_maker
+from meshrun.graph.rewrites import adafactor, rewrites
+from meshrun.graph.summary import GraphSummary
+from meshrun.graph.training import lora
+from meshrun.layout.forms import MESH_TFS_OWN, Forms
+from meshrun.layout.tensors import Dims, TensorSpec
+from meshrun.libraries.compat import mtf, tf, tf1
+from meshrun.settings.sections import Settings
+
+LOSS = "loss"
+GRADIENT = "gradient of "
+_PARTS = {"encoder": r"(^|/)encoder/", "embeddings": r"embedding$"}  # What --freeze has words for.
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainingGraphs:
+    """Everything about a step but the batch size and the layout."""
+
+    model: Model
+    features: frozenset[str]
+    lengths: Mapping[str, int]
+    optimizer: Callable[..., Any]
+    learning_rate: float | Callable[[Any], Any] | None  # A function takes the step.
+    variable_filter: str | Callable[[Any], Any] | None = None
+    outer_batch: int = 1
+    ensemble_inputs: int | None = None
+    forms: Forms = MESH_TFS_OWN
+    settings: Settings = dataclasses.field(default_factory=Settings)
+
+    def rows(self, batch_size: int) -> int:
+        """Each member of an ensemble may read a batch of its own."""
+        return batch_size * (self.ensemble_inputs or 1)
+
+    def batch_dims(self, sequences: int) -> Dims:
+        ensemble = (("ensemble", self.ensemble_inputs),) if self.ensemble_inputs else ()
+        inner = sequences // self.outer_batch
+        return (*ensemble, ("outer_batch", self.outer_batch), ("batch", inner))
+
+    def gradients(self, microbatch_size: int, microbatches: int) -> Computation:
+        """The loss and gradients of a microbatch, scaled so that their sums are the batch's."""
+
+        def build(mesh: Any, features: Tensors) -> Tensors:
+            features = self.model.as_one_sequence(features)
+            has_teacher = self.model.model_type == "bi_student_teacher"
+            with (
+                rewrites.applied(mesh.graph, self.forms, loss_alone_reads_logits=not has_teacher),
+                lora.applied(self.settings, self._is_frozen, self.model.new_token_ids),
+            ):
+                _, loss = self.model.logits_and_loss(features, "train", microbatches)
+            trained = self._trained(self._not_frozen(mesh.graph.trainable_variables))
+            gradients = mtf.gradients([loss], [variable.value for variable in trained])
+            return {LOSS: loss} | {
+                GRADIENT + variable.name: mtf.to_float(gradient)
+                for variable, gradient in zip(trained, gradients, strict=True)
+                if gradient is not None
+            }
+
+        inputs = feature_specs(self.features, self.batch_dims(microbatch_size), self.lengths)
+        return Computation("gradients", inputs, build)
+
+    def update(self, gradients: GraphSummary, names: Iterable[str]) -> Computation:
+        inputs = {GRADIENT + name: gradients.outputs[GRADIENT + name] for name in names}
+
+        def build(mesh: Any, summed: Tensors) -> Tensors:
+            variables = []
+            for key in summed:
+                name = key.removeprefix(GRADIENT)
+                spec = gradients.variables[name]
+                # The optimizer sees float32 weights even when the layers see bfloat16.
+                dtype = mtf.VariableDType(
+                    *map(tf.as_dtype, (spec.stored_dtype, spec.dtype, "float32"))
+                )
+                variables.append(mtf.get_variable(mesh, name, shape_of(spec.dims), dtype).operation)
+            rate = self.learning_rate
+            if callable(rate):
+                rate = rate(tf1.train.get_global_step())
+            optimizer = self.optimizer(learning_rate=rate)
+            if self.forms.rewrites and all(adafactor.covers(optimizer, v) for v in variables):
+                for gradient, variable in zip(summed.values(), variables, strict=True):
+                    adafactor.apply(optimizer, gradient, variable)
+            else:
+                optimizer.apply_grads(list(summed.values()), variables)
+            if rate is None:  # Adafactor then follows a schedule of its own.
+                return {}
+            return {"learning_rate": mtf.import_tf_tensor(mesh, tf.cast(rate, tf.float32), [])}
+
+        return Computation("update", inputs, build)
+
+    def loss_denominator(self, rows: int) -> float:
+        """What Mesh-TF divides the summed loss of a batch by."""
+        network = loss_maker(self.model.build())
+        is_joined = self.model.is_language_model and "inputs" in self.features
+        length = self.lengths["targets"] + (self.lengths["inputs"] if is_joined else 0)
+        return float(network._loss_denominator or rows * length)
+
+    def _is_frozen(self, name: str) -> bool:
+        return any(_freezes(part, name) for part in self.settings.freeze)
+
+    def _not_frozen(self, variables: list[Any]) -> list[Any]:
+        example = f"Names look like {variables[-1].name}."
+        for part in self.settings.freeze:
+            if not any(_freezes(part, variable.name) for variable in variables):
+                raise UsageError(f"--freeze {part!r} matches no variable. {example}")
+        if self.settings.lora_rank:
+            left = [variable for variable in variables if adapters.is_of_adapter(variable.name)]
+        else:
+            left = [variable for variable in variables if not self._is_frozen(variable.name)]
+        if not left:
+            raise UsageError(f"--freeze leaves nothing to train. Narrow it. {example}")
+        return left
+
+    def _trained(self, variables: list[Any]) -> list[Any]:
+        choose = self.variable_filter
+        if isinstance(choose, str):
+            chosen = [variable for variable in variables if re.search(choose, variable.name)]
+        else:
+            chosen = [variable for variable in variables if choose is None or choose(variable)]
+        if not chosen:
+            raise UsageError(
+                f"variable_filter {choose!r} matches no variable, so nothing would be trained. "
+                f"Names look like {variables[-1].name}."
+            )
+        return chosen
+
+
+def _freezes(part: str, variable: str) -> bool:
+    return bool(re.search(_PARTS.get(part, part), variable))
+
+
+def gradient_specs(gradients: GraphSummary) -> dict[str, TensorSpec]:
+    return {name: spec for name, spec in gradients.outputs.items() if name != LOSS}

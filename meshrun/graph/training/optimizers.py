@@ -1,0 +1,61 @@
+"""PyTorch's AdamW, and Transformers' schedules."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from meshrun.libraries.compat import mtf, tf, tf1
+from meshrun.settings.sections import Settings
+
+_RSQRT_TIMESCALE = 10_000  # Where there is no warm-up to give one.
+
+
+class AdamW(mtf.optimize.Optimizer):
+    """With the bias correction that Mesh-TF's Adam lacks. `Update` decays the weights."""
+
+    def __init__(self, settings: Settings, learning_rate: Any) -> None:
+        self._settings = settings
+        self._rate = learning_rate
+
+    def apply_grad(self, grad: Any, var: Any) -> list[Any]:
+        def slot(name: str, shape: Any) -> Any:
+            zeros = tf1.zeros_initializer()
+            return mtf.get_variable(
+                var.mesh, f"{var.name}/adamw_{name}", shape, initializer=zeros, trainable=False
+            )
+
+        beta1, beta2 = self._settings.adam_beta1, self._settings.adam_beta2
+        # The count is a slot, so that it starts with the moments whenever they start afresh.
+        slots = (slot("m", var.shape), slot("v", var.shape), slot("step", []))
+        mean = slots[0] * beta1 + grad * (1 - beta1)
+        square = slots[1] * beta2 + mtf.square(grad) * (1 - beta2)
+        count = slots[2] + 1
+        size = mtf.sqrt(square / _correction(beta2, count)) + self._settings.adam_epsilon
+        change = mean / size * (mtf.reciprocal(_correction(beta1, count)) * self._rate)
+        return [*map(mtf.assign, slots, (mean, square, count)), mtf.assign_sub(var, change)]
+
+
+def _correction(beta: float, count: Any) -> Any:
+    """1 - beta ** count, without the cancellation that float32 would suffer."""
+    logarithm = math.log(beta) if beta else -math.inf
+    return mtf.cwise(lambda steps: -tf.math.expm1(steps * logarithm), [count])
+
+
+def schedule(settings: Settings, peak: float, first: int, last: int) -> Callable[[Any], Any]:
+    """A function of the global step. It counts from the run's `first`, not from 0."""
+    warmup = settings.warmup_steps
+
+    def rate(step: Any) -> Any:
+        done = tf.cast(step - first, tf.float32)
+        progress = tf.minimum((done - warmup) / max(1, last - first - warmup), 1.0)
+        if settings.schedule == "linear":
+            factor = 1 - progress
+        elif settings.schedule == "cosine":
+            factor = (1 + tf.cos(math.pi * progress)) / 2
+        elif settings.schedule == "rsqrt":
+            factor = tf.math.rsqrt(1 + tf.maximum(done - warmup, 0) / (warmup or _RSQRT_TIMESCALE))
+        else:
+            factor = 1.0
+        return peak * tf.where(done < warmup, done / max(1, warmup), factor)
+
+    return rate

@@ -1,0 +1,107 @@
+"""The optimizer's update of all the trained variables."""
+
+import collections
+import dataclasses
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from meshrun.errors import blame_input
+from meshrun.graph.computation import Tensors
+from meshrun.graph.rewrites import adafactor
+from meshrun.graph.summary import BUILD_FAILED, GraphSummary, summarize_graph
+from meshrun.graph.training.graphs import GRADIENT, TrainingGraphs, gradient_specs
+from meshrun.graph.training.optimizers import AdamW
+from meshrun.layout.forms import Forms
+from meshrun.layout.tensors import Footprint, TensorSpec
+from meshrun.libraries.compat import tf
+from meshrun.runtime.xla.device_mesh import DeviceMesh
+
+_NOT_DECAYED = re.compile(r"(scale|bias)$")  # Norms and biases, which Trainer spares too.
+
+
+@dataclasses.dataclass(frozen=True)
+class _Use:
+    """A graph that was built for the variable `built_for`, applied to the variable `name`."""
+
+    graph: GraphSummary
+    built_for: str = ""
+    name: str = ""
+
+    def own(self, key: str) -> str:
+        """The name here of a weight, a slot or a gradient of the graph."""
+        start = GRADIENT if key.startswith(GRADIENT) else ""
+        return start + self.name + key.removeprefix(start + self.built_for)
+
+    def renamed(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        return {self.own(key): value for key, value in values.items()}
+
+
+class Update:
+    """Layers repeat, so where the optimizer allows, one graph serves all variables of a shape.
+
+    Building and tracing a graph for each variable would take a sixth of a cold launch.
+    """
+
+    def __init__(self, training: TrainingGraphs, gradients: GraphSummary) -> None:
+        trained = [key.removeprefix(GRADIENT) for key in gradient_specs(gradients)]
+        self._decay = training.settings.weight_decay
+        self._decayed = [name for name in trained if self._decay and not _NOT_DECAYED.search(name)]
+        self._uses: list[_Use] = []
+        if _goes_by_shape_alone(training):
+            alike = collections.defaultdict(list)
+            for name in trained:
+                alike[gradients.variables[name]].append(name)
+            for names in alike.values():
+                graph = summarize_graph(training.update(gradients, names[:1]))
+                self._uses += [_Use(graph, names[0], name) for name in names]
+        else:
+            self._uses.append(_Use(summarize_graph(training.update(gradients, trained))))
+        self.variables = {k: v for u in self._uses for k, v in u.renamed(u.graph.variables).items()}
+        self.initializers = {
+            k: v for use in self._uses for k, v in use.renamed(use.graph.initializers).items()
+        }
+
+    def lower(self, mesh: DeviceMesh) -> Callable[[Tensors, Tensors, Any], tuple[Tensors, Tensors]]:
+        """(state, summed gradients, counters) -> (metrics, updated variables)."""
+        from meshrun.graph.lowering import module
+
+        graphs = {use.built_for: use.graph for use in self._uses}
+        modules = {name: module.lower(graph, mesh) for name, graph in graphs.items()}
+
+        def update(state: Tensors, sums: Tensors, counters: Any) -> tuple[Tensors, Tensors]:
+            updated: Tensors = {}
+            for use in self._uses:
+                variables = {key: state[use.own(key)] for key in use.graph.variables}
+                inputs = {key: sums[use.own(key)] for key in use.graph.computation.inputs}
+                metrics, assigned = modules[use.built_for](mesh, variables, inputs, counters)
+                updated |= use.renamed(assigned)
+            for name in self._decayed:
+                decay = metrics["learning_rate"] * self._decay * state[name]
+                updated[name] -= decay.astype(updated[name].dtype)
+            return metrics, updated
+
+        return update
+
+
+def _goes_by_shape_alone(training: TrainingGraphs) -> bool:
+    """True for AdamW, and for Mesh-TF's Adafactor unless it is to treat variables by name."""
+    with tf.Graph().as_default(), blame_input(BUILD_FAILED):
+        optimizer = training.optimizer(learning_rate=1.0)
+    return isinstance(optimizer, AdamW) or adafactor.is_mesh_tfs_own(optimizer)
+
+
+def one_row_gradients(training: TrainingGraphs, rewrites: bool) -> GraphSummary:
+    training = dataclasses.replace(training, outer_batch=1, forms=Forms(rewrites))
+    return summarize_graph(training.gradients(microbatch_size=1, microbatches=1))
+
+
+def smallest_graphs(
+    training: TrainingGraphs, rewrites: bool
+) -> tuple[Footprint, GraphSummary, Update]:
+    """What the planner needs, with the gradients and the update of one sequence on one device."""
+    gradients = one_row_gradients(training, rewrites)
+    update = Update(training, gradients)
+    state = [TensorSpec(v.dims, v.dtype) for v in (update.variables | gradients.variables).values()]
+    summed = tuple(gradient_specs(gradients).values())
+    return gradients.footprint(tuple(state), summed), gradients, update

@@ -1,1 +1,0 @@
-"""Using a trained model: batching, predicting, scoring and measuring."""

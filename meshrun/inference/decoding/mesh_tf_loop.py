@@ -1,0 +1,50 @@
+"""Decodes with Mesh-TF's own loop, on padded batches, where meshrun's does not cover a model."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from meshrun.data.tokenizers.vocabulary import EOS, before_eos
+from meshrun.inference import program_kinds
+from meshrun.inference.decoding.batch import Beams
+from meshrun.inference.runner import Runner
+from meshrun.job.spec import InferenceSpec, Search
+
+
+def decode(
+    runner: Runner,
+    spec: InferenceSpec,
+    configured: Search | None,
+    inputs: Sequence[Sequence[int]],
+    best: int,
+) -> list[Beams]:
+    """`configured` is the search that the job's gin config describes."""
+    assert spec.search is not None
+    examples = [{"inputs": ids} for ids in inputs]
+    kind = program_kinds.decoding(runner.job.model, spec, all_beams=best > 1)
+    if spec.search != configured:
+        kind = dataclasses.replace(kind, search=spec.search)
+    first_try = program_kinds.first_try(kind, spec.search)
+    outputs = runner.map(first_try or kind, spec.lengths, examples, "outputs")
+    long = [index for index, ids in enumerate(outputs) if EOS not in ids]
+    if first_try and long:
+        again = runner.map(kind, spec.lengths, [examples[i] for i in long], "outputs")
+        for index, ids in zip(long, again, strict=True):
+            outputs[index] = ids
+    # The loop shows no logits, and repeats one id where they are not finite. Scoring can tell.
+    pairs = zip(inputs, outputs, strict=True)
+    stuck = [
+        ids
+        for ids, output in pairs
+        if EOS not in output and len(np.unique(output[output != 0])) < 2
+    ]
+    if stuck and not spec.has_predict_fn:
+        suspect = {"inputs": stuck[0], "targets": [EOS]}
+        runner.map(program_kinds.scoring(runner.job.model), spec.lengths, [suspect], "scores")
+    return [_beams(np.atleast_2d(output))[:best] for output in outputs]
+
+
+def _beams(rows: np.ndarray) -> Beams:
+    finished = [[*before_eos(ids), EOS] for ids in rows if EOS in ids]
+    return finished or [np.trim_zeros(ids, "b").tolist() for ids in rows]

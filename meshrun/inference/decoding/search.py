@@ -1,0 +1,242 @@
+"""Chooses each slot's next token: greedily, by sampling, or by beam search. Slots never mix."""
+
+import enum
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from meshrun.data.tokenizers.vocabulary import EOS
+from meshrun.inference.decoding import controls
+from meshrun.inference.decoding.controls import Controls
+from meshrun.job.spec import Search
+
+_CHUNK = 128
+# The original's beam search takes only this many tokens from each beam, whatever their number.
+_MESH_TFS_PREFILTER = 2
+
+
+class Status(enum.IntEnum):
+    ENDED = 0  # Or never begun.
+    RUNNING = 1
+    OUT_OF_ROOM = 2  # Its cache is full, short of its limit.
+    NOT_FINITE = 3
+
+
+class Method(NamedTuple):
+    """The part of a search that shapes the compiled program."""
+
+    beams: int
+    has_controls: bool
+    ranks_as_transformers: bool
+
+    @classmethod
+    def of(cls, search: Search) -> "Method":
+        by_penalty = search.beam_size > 1 and search.length_penalty is not None
+        return cls(search.beam_size, bool(search.temperature or search.controls), by_penalty)
+
+
+class Numbers(NamedTuple):
+    """The rest of a search, which the program takes as arguments."""
+
+    controls: Controls
+    length_exponent: jax.Array
+    best: jax.Array  # How many finished beams are wanted.
+    cut_beams_compete: jax.Array  # Whether those at the limit are ranked with the finished ones.
+    stops_when_full: jax.Array  # Transformers' early_stopping=True.
+    looks_to_the_limit: jax.Array  # Its early_stopping="never".
+
+    @classmethod
+    def of(cls, search: Search, best: int) -> "Numbers":
+        def number(value: float, dtype: str) -> jax.Array:
+            return np.array(min(value, 2**31 - 1), dtype)  # type: ignore[return-value]
+
+        exponent = search.alpha if search.length_penalty is None else search.length_penalty
+        return cls(
+            Controls(
+                number(search.temperature, "float32"),
+                number(search.top_k, "int32"),
+                number(search.top_p, "float32"),
+                number(search.repetition_penalty, "float32"),
+                number(search.no_repeat_ngram_size, "int32"),
+                number(search.min_length, "int32"),
+            ),
+            number(exponent, "float32"),
+            number(best, "int32"),
+            number(not search.is_limited_by_input, "bool"),
+            number(search.early_stopping is True, "bool"),
+            number(search.early_stopping == "never" and exponent > 0, "bool"),
+        )
+
+
+class Sequences(NamedTuple):
+    """Each field has a row for each slot. Index 0 of a sequence is the start token, id 0."""
+
+    status: jax.Array
+    position: jax.Array  # Of the last token, which the next step reads.
+    first: jax.Array  # The position before the first token that is decoded.
+    limit: jax.Array  # The most tokens to decode.
+    expected: jax.Array  # The length up to which the original's beams may hope to gain.
+    key: jax.Array  # Two words, from which its samples are drawn.
+    input_length: jax.Array
+    tokens: jax.Array  # [slots, beams, positions + 1]
+    origins: jax.Array  # [slots, beams, positions]: the beam whose cache entry each position is.
+    log_probs: jax.Array  # [slots, beams]
+    finished: jax.Array  # Like `tokens`, best first.
+    finished_scores: jax.Array
+
+
+class Arrivals(NamedTuple):
+    """For each slot, the input that takes it now, if any."""
+
+    is_new: jax.Array
+    start: jax.Array  # Of its tokens in the encoder's output.
+    input_length: jax.Array
+    first: jax.Array
+    limit: jax.Array
+    expected: jax.Array
+    key: jax.Array
+    tokens: jax.Array  # [slots, positions + 1]
+
+
+def begun(arrivals: Arrivals, beams: int) -> Sequences:
+    tokens = jnp.repeat(arrivals.tokens[:, None], beams, axis=1)
+    nothing = jnp.full(tokens.shape[:2], -jnp.inf, "float32")
+    return Sequences(
+        status=jnp.where(arrivals.is_new, Status.RUNNING.value, Status.ENDED.value).astype("int32"),
+        position=arrivals.first,
+        first=arrivals.first,
+        limit=arrivals.limit,
+        expected=arrivals.expected,
+        key=arrivals.key,
+        input_length=arrivals.input_length,
+        tokens=tokens,
+        origins=jnp.zeros_like(tokens[..., 1:]) + jnp.arange(beams)[:, None],
+        log_probs=nothing.at[:, 0].set(0),  # The beams start alike, so only one counts.
+        finished=jnp.zeros_like(tokens),
+        finished_scores=nothing,
+    )
+
+
+def by_slot(takes_new: jax.Array, new: Sequences, old: Sequences) -> Sequences:
+    pairs = zip(new, old, strict=True)
+    return Sequences(
+        *(jnp.where(takes_new.reshape(-1, *[1] * (a.ndim - 1)), a, b) for a, b in pairs)
+    )
+
+
+def last_tokens(sequences: Sequences) -> jax.Array:
+    return jnp.take_along_axis(sequences.tokens, sequences.position[:, None, None], -1)[..., 0]
+
+
+def extended(old: Sequences, logits: jax.Array, method: Method, numbers: Numbers) -> Sequences:
+    """One token longer, in the slots that are running. `logits` is [slots, beams, vocabulary]."""
+    grow = _grow_one if method.beams == 1 else _grow_beams
+    new, is_over = grow(old, logits, method, numbers)
+    position = old.position + 1
+    status = jnp.select(
+        [
+            ~jnp.isfinite(logits.sum((1, 2))),
+            is_over | (position - old.first >= old.limit),
+            position >= old.origins.shape[-1],
+        ],
+        [Status.NOT_FINITE.value, Status.ENDED.value, Status.OUT_OF_ROOM.value],
+        Status.RUNNING.value,
+    )
+    new = new._replace(position=position, status=status.astype("int32"))
+    return by_slot(old.status == Status.RUNNING.value, new, old)
+
+
+def _grow_one(
+    old: Sequences, logits: jax.Array, method: Method, numbers: Numbers
+) -> tuple[Sequences, jax.Array]:
+    scores = _restricted(old, logits, method, numbers)[:, 0]
+    if method.has_controls:
+        keys = jax.random.wrap_key_data(old.key, impl="threefry2x32")
+        keys = jax.vmap(jax.random.fold_in)(keys, old.position)
+        scores = lax.cond(
+            numbers.controls.temperature > 0,
+            lambda: controls.with_noise(scores, keys, numbers.controls),
+            lambda: scores,
+        )
+    _, chosen = _top(scores, 1)
+    return old._replace(tokens=_with_next(old, old.tokens, chosen)), chosen[:, 0] == EOS
+
+
+def _grow_beams(
+    old: Sequences, logits: jax.Array, method: Method, numbers: Numbers
+) -> tuple[Sequences, jax.Array]:
+    """Of twice as many candidates as beams, those that end are set aside, and the best go on."""
+    slots, beams, _ = logits.shape
+    each = 2 * beams if method.ranks_as_transformers else _MESH_TFS_PREFILTER
+    log_probs, ids = _top(_restricted(old, jax.nn.log_softmax(logits), method, numbers), each)
+    totals, picks = lax.top_k((log_probs + old.log_probs[..., None]).reshape(slots, -1), 2 * beams)
+    parents, chosen = picks // ids.shape[-1], _picked(ids.reshape(slots, -1), picks)
+    candidates = _with_next(old, _picked(old.tokens, parents), chosen)
+
+    def penalty(length: jax.Array) -> jax.Array:
+        base = length if method.ranks_as_transformers else (5 + length) / 6
+        return base.astype("float32")[:, None] ** numbers.length_exponent
+
+    length = old.position + 1 - old.first
+    ends = chosen == EOS
+    finishes = ends | ((length >= old.limit) & numbers.cut_beams_compete)[:, None]
+    if method.ranks_as_transformers:
+        finishes &= jnp.arange(2 * beams) < beams
+    scores = jnp.where(finishes, totals / penalty(length), -jnp.inf)
+    finished_scores, kept = lax.top_k(jnp.hstack([old.finished_scores, scores]), beams)
+    alive, going_on = lax.top_k(jnp.where(ends, -jnp.inf, totals), beams)
+    if method.ranks_as_transformers:  # Its rule of thumb judges by the present length.
+        reach = alive / penalty(jnp.where(numbers.looks_to_the_limit, old.limit, length))
+        is_full = jnp.isfinite(finished_scores[:, -1])
+        is_over = (finished_scores[:, -1] >= reach[:, 0]) | (is_full & numbers.stops_when_full)
+    else:  # No beam that goes on can overtake those that are wanted, at the length expected.
+        reach = alive / jnp.maximum(penalty(old.expected), penalty(length))
+        is_over = finished_scores[:, numbers.best - 1] > reach[:, 0]
+    # A beam writes its own entries from here on, whichever it grew from.
+    is_past = jnp.arange(old.origins.shape[-1]) <= old.position[:, None, None]
+    inherited = _picked(old.origins, _picked(parents, going_on))
+    new = old._replace(
+        tokens=_picked(candidates, going_on),
+        origins=jnp.where(is_past, inherited, jnp.arange(beams)[:, None]),
+        log_probs=alive,
+        finished=_picked(jnp.concatenate([old.finished, candidates], axis=1), kept),
+        finished_scores=finished_scores,
+    )
+    return new, is_over
+
+
+def _restricted(old: Sequences, scores: jax.Array, method: Method, numbers: Numbers) -> jax.Array:
+    if not method.has_controls:
+        return scores
+    last, first = (jnp.repeat(x, method.beams) for x in (old.position, old.first))
+    rows, tokens = (x.reshape(len(last), -1) for x in (scores, old.tokens))
+    restricted = controls.restricted(rows, tokens, last, last - first, numbers.controls)
+    return restricted.reshape(scores.shape)
+
+
+def _top(scores: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+    """`lax.top_k`, ten times as fast on a CPU: the best lie in the chunks with the best maxima."""
+    size = scores.shape[-1]
+    width = math.gcd(size, _CHUNK)
+    if size <= count * width:
+        values, ids = lax.top_k(scores, min(count, size))
+        return values, ids
+    chunks = scores.reshape(-1, size // width, width)
+    _, best_chunks = lax.top_k(chunks.max(-1), count)
+    values, picks = lax.top_k(_picked(chunks, best_chunks).reshape(len(chunks), -1), count)
+    ids = _picked(best_chunks, picks // width) * width + picks % width
+    return values.reshape(*scores.shape[:-1], count), ids.reshape(*scores.shape[:-1], count)
+
+
+def _picked(values: jax.Array, picks: jax.Array) -> jax.Array:
+    """For each row, its entries along axis 1."""
+    return jax.vmap(lambda row, indices: row[indices])(values, picks)
+
+
+def _with_next(old: Sequences, tokens: jax.Array, chosen: jax.Array) -> jax.Array:
+    is_next = jnp.arange(tokens.shape[-1]) == old.position[:, None, None] + 1
+    return jnp.where(is_next, chosen[..., None], tokens)

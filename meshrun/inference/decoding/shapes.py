@@ -1,0 +1,68 @@
+"""The few shapes at which the loop's two programs are built."""
+
+import dataclasses
+
+from meshrun.job.spec import PACKED_INPUTS, Job, ProgramKind, ProgramRequest
+from meshrun.layout import long_rows
+from meshrun.layout.batching import round_up
+
+# A step reads its whole caches, and most texts are short. Longer ones get larger caches.
+SMALLEST_CACHE = 64
+_GROWTH = 4
+_SHORTEST_ROW = 128  # Of the encoder. Shorter rows pack badly.
+# A CPU's products are at full speed with this many rows, and more would only take memory.
+_ENCODED_ON_A_CPU = 512
+
+
+@dataclasses.dataclass(frozen=True, order=True)
+class Shape:
+    inputs: int
+    outputs: int
+    slots: int
+    beams: int
+
+    @classmethod
+    def of(cls, request: ProgramRequest) -> "Shape":
+        lengths = dict(request.lengths)
+        return cls(lengths["inputs"], lengths["targets"], request.rows, request.kind.beams)
+
+    def holds(self, other: "Shape") -> bool:
+        return (
+            self.inputs >= other.inputs
+            and self.outputs >= other.outputs
+            and self.slots >= other.slots
+        )
+
+    def step(self, job: Job) -> ProgramRequest:
+        lengths = (("inputs", self.inputs), ("targets", self.outputs))
+        return ProgramRequest(step_kind(self.beams), job.plan.mesh, self.slots, lengths)
+
+    def encoder(self, job: Job) -> ProgramRequest:
+        """Packed rows, which hold the inputs of about half the slots."""
+        # A language model's input follows a start token.
+        length = max(_SHORTEST_ROW, self.inputs + job.model.is_language_model)
+        tokens = job.plan.microbatch_size * min(self.inputs, _SHORTEST_ROW) // 2
+        if job.target.platform == "cpu":
+            tokens = min(tokens, _ENCODED_ON_A_CPU)
+        rows = round_up(max(1, tokens // length), job.plan.mesh.replicas)
+        lengths = tuple((name, length) for name in PACKED_INPUTS)
+        return ProgramRequest(ProgramKind("encode", PACKED_INPUTS), job.plan.mesh, rows, lengths)
+
+
+def step_kind(beams: int) -> ProgramKind:
+    return ProgramKind("step", ("inputs", "targets"), beams=beams)
+
+
+def most_slots(job: Job, input_room: int) -> int:
+    return long_rows.rows_at(input_room, job.plan.microbatch_size, job.plan.mesh.replicas, 1)
+
+
+def input_room(length: int, limit: int) -> int:
+    power_of_two = 1 << (max(length, SMALLEST_CACHE) - 1).bit_length()
+    return max(length, min(limit, power_of_two))
+
+
+def output_room(limit: int, outgrown: int = 0) -> int:
+    """For a first try, or after `outgrown` tokens were too few."""
+    room = outgrown * _GROWTH or SMALLEST_CACHE
+    return limit if limit <= 2 * room else room

@@ -1,0 +1,171 @@
+"""The devices' side of the loop: slots with KV caches, which inputs enter and tokens extend."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from meshrun.inference.decoding import search
+from meshrun.inference.decoding.search import Arrivals, Method, Numbers, Sequences
+from meshrun.job.spec import Program, Search
+from meshrun.runtime.xla.device_mesh import DeviceMesh
+from meshrun.runtime.xla.programs import ENCODED, INFERENCE_COUNTERS, PlacedProgram, Tensors
+
+# An accelerator would idle while the host looks at each token. On a CPU, a look is all but free.
+TOKENS_PER_VISIT = {"cpu": 1, "gpu": 8, "tpu": 8}
+
+
+class State(NamedTuple):
+    caches: Tensors
+    sequences: Sequences
+
+
+class Report(NamedTuple):
+    """What the host reads after each visit."""
+
+    status: Any
+    position: Any
+    beams: Any  # The finished ones or, where none has finished, those still going.
+    beam_count: Any
+
+
+class Slots(PlacedProgram):
+    """Its compiled form is (weights, state, numbers) -> (state, report), in place."""
+
+    def __init__(
+        self, step: Program, mesh: DeviceMesh, method: Method, options: Any = None
+    ) -> None:
+        super().__init__(step, mesh, options)
+        self._method = method
+        self.count = step.request.rows
+        self.input_length = dict(step.request.lengths)["inputs"]
+        self.positions = step.inputs["origins"].shape[-1]
+        self._specs = {name: spec for name, spec in step.inputs.items() if "entries" in spec.names}
+        self._by_slot = mesh.sharding(["batch"])
+        self._layout = State(
+            {name: mesh.sharding(spec.names) for name, spec in self._specs.items()},
+            Sequences(*[self._by_slot] * len(Sequences._fields)),  # type: ignore[arg-type]
+        )
+        self.empty: Callable[[], State] = jax.jit(self._empty, out_shardings=self._layout)
+        self._admit = jax.jit(
+            self._admitted, out_shardings=self._layout, donate_argnums=0, static_argnums=3
+        )
+
+    def no_arrivals(self) -> Arrivals:
+        """Arrays on the host, to be filled in."""
+
+        def zeros(*more: int, dtype: str = "int32") -> Any:
+            return np.zeros((self.count, *more), dtype)
+
+        return Arrivals(
+            is_new=zeros(dtype="bool"),
+            start=zeros(),
+            input_length=zeros(),
+            first=zeros(),
+            limit=zeros(),
+            expected=zeros(),
+            key=zeros(2, dtype="uint32"),
+            tokens=zeros(self.positions + 1),
+        )
+
+    def admit(self, state: State, encoded: Tensors, arrivals: Arrivals, is_prefix: bool) -> State:
+        """`is_prefix` says that what was encoded goes into self-attention's caches."""
+        new: State = self._admit(state, encoded, arrivals, self._method.beams if is_prefix else 1)
+        return new
+
+    def advance(self, weights: Tensors, state: State, numbers: Numbers) -> tuple[State, Report]:
+        state, report = self.compiled(weights, state, numbers)
+        return state, report
+
+    def _lowering(self, step: Callable[..., Tensors]) -> "jax.stages.Lowered":
+        def one_token(weights: Tensors, numbers: Numbers, state: State) -> State:
+            sequences = state.sequences
+            features = state.caches | {
+                "ids": search.last_tokens(sequences),
+                # A slot that has stopped goes on writing, and must stay in its own part.
+                "position": jnp.minimum(sequences.position, self.positions - 1),
+                "input_length": sequences.input_length,
+                "origins": sequences.origins,
+            }
+            found = step(weights, features, jnp.zeros(INFERENCE_COUNTERS.shape, "int32"))
+            extend = self._on_each_device(
+                lambda old, logits, numbers: search.extended(old, logits, self._method, numbers),
+                (self._by_slot, self._by_slot, self.mesh.sharding()),
+                self._by_slot,
+            )
+            sequences = extend(sequences, found.pop("logits"), numbers)
+            return State(state.caches | found, sequences)
+
+        def visit(weights: Tensors, state: State, numbers: Numbers) -> tuple[State, Report]:
+            advanced = functools.partial(one_token, weights, numbers)
+            count = TOKENS_PER_VISIT[self.mesh.platform]
+            state = lax.fori_loop(0, count, lambda _, old: advanced(old), state, unroll=count == 1)
+            return state, _report(state.sequences)
+
+        whole = self.mesh.sharding()
+        return jax.jit(
+            visit,
+            in_shardings=(None, self._layout, whole),
+            out_shardings=(self._layout, whole),
+            donate_argnums=1,
+        ).lower(
+            jax.tree.map(self.mesh.abstract, self.portable.held_variables),
+            jax.eval_shape(self._empty),
+            Numbers.of(Search(1, 0.0, -1, 1), 1),
+        )
+
+    def _empty(self) -> State:
+        caches = {name: jnp.zeros(spec.shape, spec.dtype) for name, spec in self._specs.items()}
+        nobody = jax.tree.map(jnp.zeros_like, self.no_arrivals())
+        return State(caches, search.begun(nobody, self._method.beams))
+
+    def _admitted(self, state: State, encoded: Tensors, arrivals: Arrivals, copies: int) -> State:
+        layout = {name: self._layout.caches[name] for name in encoded}
+        fill = self._on_each_device(
+            functools.partial(_filled, window=self.input_length, copies=copies),
+            (layout, self.mesh.sharding(ENCODED), self._by_slot),
+            layout,
+        )
+        filled = fill({name: state.caches[name] for name in encoded}, encoded, arrivals)
+        begun = search.begun(arrivals, self._method.beams)
+        return State(state.caches | filled, search.by_slot(arrivals.is_new, begun, state.sequences))
+
+    def _on_each_device(self, function: Callable[..., Any], inputs: Any, outputs: Any) -> Any:
+        """Left to partition a scatter or a loop over slots, XLA would gather their operands."""
+        in_specs, out_specs = jax.tree.map(lambda sharding: sharding.spec, (inputs, outputs))
+        return jax.shard_map(
+            function, mesh=self.mesh.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
+        )
+
+
+def _filled(
+    caches: Tensors, encoded: Tensors, arrivals: Arrivals, window: int, copies: int
+) -> Tensors:
+    """Writes to the new slots alone. `copies` gives each beam its own entries."""
+    (new_slots,) = jnp.nonzero(arrivals.is_new, size=len(arrivals.is_new))
+    offsets = jnp.arange(window * copies) // copies
+
+    def with_one(number: jax.Array, caches: Tensors) -> Tensors:
+        slot = new_slots[number]
+        is_own = (offsets < arrivals.input_length[slot])[:, None, None]
+
+        def written(cache: jax.Array, tokens: jax.Array) -> jax.Array:
+            block = jnp.take(tokens, arrivals.start[slot] + offsets, axis=0, mode="clip")
+            block = jnp.where(is_own, block, 0).swapaxes(0, 1)
+            return lax.dynamic_update_slice(cache, block[None], (slot, 0, 0, 0))
+
+        return {name: written(cache, encoded[name]) for name, cache in caches.items()}
+
+    return dict(lax.fori_loop(0, arrivals.is_new.sum(), with_one, caches))
+
+
+def _report(sequences: Sequences) -> Report:
+    finished = jnp.isfinite(sequences.finished_scores).sum(-1)
+    going = jnp.isfinite(sequences.log_probs).sum(-1)
+    beams = jnp.where((finished > 0)[:, None, None], sequences.finished, sequences.tokens)
+    count = jnp.where(finished > 0, finished, jnp.maximum(going, 1))
+    return Report(sequences.status, sequences.position, beams, count)

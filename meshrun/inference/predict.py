@@ -1,0 +1,151 @@
+"""Predictions for the rows of a table, or the lines of a file."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from meshrun.data.readers import input_files
+from meshrun.data.readers.pairs import ReadOptions, Record
+from meshrun.data.readers.several_inputs import SeveralInputs
+from meshrun.data.writers import line_output
+from meshrun.data.writers.record_output import Format, RecordWriter, record_writer
+from meshrun.errors import UsageError
+from meshrun.inference import choices as choosing
+from meshrun.inference import score
+from meshrun.inference.decoding import search_rules
+from meshrun.inference.runner import chunks
+from meshrun.inference.text_model import TextModel
+from meshrun.inference.trained_model import TrainedModel
+from meshrun.io import console
+from meshrun.settings.sections import Settings
+
+Result = dict[str, Any]
+Predictor = Callable[[list[str]], Iterable[Result]]
+
+
+def predict_file(
+    trained: TrainedModel,
+    patterns: Sequence[str],
+    output_file: str,
+    choices: Sequence[str] | None = None,
+) -> None:
+    """`meshrun predict`."""
+    settings = trained.settings
+    form = _able_to_hold(Format.of(output_file), settings)
+    predictor = _chooser(trained, choices, form) if choices else _decoder(trained)
+    files = SeveralInputs(patterns, ReadOptions.of(settings), needs_target=False)
+    for _ in trained.each_checkpoint():
+        with record_writer(output_file, form, files.column_names, files.paths) as writer:
+            empty = _write_predictions(trained, predictor, files, writer)
+            line_output.require_some(writer.count, console.listed(patterns))
+        _report(writer.count, empty, output_file)
+
+
+def predict_lines(trained: TrainedModel, input_file: str, output_file: str, repeats: int) -> None:
+    """The original's `infer`: whole lines, whatever the file is, to an output for each step."""
+    settings = trained.settings
+    form = _able_to_hold(Format.JSON if output_file.endswith(".jsonl") else Format.LINES, settings)
+    predictor = _decoder(trained, repeats)
+    if settings.input_template:
+        console.warn(
+            "This mode reads whole inputs, as the original does. "
+            "To apply the model's input template, use `meshrun predict`."
+        )
+    # Once, since the pattern may match an earlier step's output.
+    paths = input_files.paths_of(input_file)
+    for step in trained.each_checkpoint():
+        path = f"{output_file}-{step}"
+        lines = (line for one in paths for line in input_files.lines_of(one, settings.encoding))
+        records = map(input_files.line_record, lines)
+        with record_writer(path, form, list, paths) as writer:
+            empty = _write_predictions(trained, predictor, records, writer, repeats)
+            line_output.require_some(writer.count, input_file)
+        _report(writer.count, empty, path)
+
+
+def _write_predictions(
+    trained: TrainedModel,
+    predictor: Predictor,
+    records: Iterable[Record],
+    writer: RecordWriter,
+    repeats: int = 1,
+) -> int:
+    """Returns how many were empty."""
+    empty = 0
+    each = trained.settings.num_samples * trained.settings.n_best * repeats
+    for window in score.windows_of(trained.model, records, each):
+        results = predictor([record.input for record in window])
+        repeated = (record for record in window for _ in range(repeats))
+        for record, result in zip(repeated, results, strict=True):
+            writer.write(record, result)
+            empty += not result["prediction"].strip()
+    return empty
+
+
+def _report(count: int, empty: int, path: str) -> None:
+    line_output.report_written(count, "prediction", path)
+    if empty > count / 2:
+        console.warn(f"{empty:,} of them are empty. Check the checkpoint and the task prefix.")
+
+
+def _has_candidates(settings: Settings) -> bool:
+    return settings.n_best > 1 or settings.num_samples > 1
+
+
+def _able_to_hold(form: Format, settings: Settings) -> Format:
+    """A line of plain text has room for the prediction alone."""
+    has_more = settings.log_probs or _has_candidates(settings)
+    return Format.JSON if form is Format.LINES and has_more else form
+
+
+def _decoder(trained: TrainedModel, repeats: int = 1) -> Predictor:
+    model, settings = trained.model, trained.settings
+    if settings.n_best > model.search.beam_size:
+        raise UsageError(f"--n_best={settings.n_best} needs as many beams. Raise --beam_size.")
+    search_rules.check_samples(settings.num_samples, model.search.temperature)
+    console.say(f"Decoding: {model.search}")
+
+    def decode(texts: list[str]) -> Iterable[Result]:
+        together = model.stream(texts, settings.n_best, settings.num_samples * repeats)
+        found = (own for every in together for own in chunks(every, len(every) // repeats))
+        texts = [text for text in texts for _ in range(repeats)]
+        if _has_candidates(settings):
+            scored = _with_log_probs(model, texts, list(found))
+            return ({**group[0], "candidates": group} for group in scored)
+        if settings.log_probs:
+            return (group[0] for group in _with_log_probs(model, texts, list(found)))
+        return ({"prediction": candidates[0]} for candidates in found)
+
+    return decode
+
+
+def _chooser(trained: TrainedModel, choices: Sequence[str], form: Format) -> Predictor:
+    model = trained.model
+    choosing.require_distinct_tokens(model, choices)
+
+    def choose(texts: list[str]) -> Iterator[Result]:
+        found = choosing.probabilities(model, texts, choices)
+        best = [choosing.likeliest(probabilities) for probabilities in found]
+        results: list[Result] = [{"prediction": choice} for choice in best]
+        if trained.settings.log_probs:
+            results = [group[0] for group in _with_log_probs(model, texts, [[b] for b in best])]
+        for result, probabilities in zip(results, found, strict=True):
+            if form is Format.CSV:
+                yield result | {f"probability_{name}": p for name, p in probabilities.items()}
+            else:
+                yield result | {"probabilities": probabilities}
+
+    return choose
+
+
+def _with_log_probs(
+    model: TextModel, texts: Sequence[str], candidates: list[list[str]]
+) -> Iterator[list[Result]]:
+    # Scoring the text, not the decoded ids, is what makes it equal to `meshrun score`.
+    pairs = [(text, one) for text, found in zip(texts, candidates, strict=True) for one in found]
+    scores = model.score(score.examples_after_predicting(model, pairs))
+    results = (
+        {"prediction": text, "log_prob": value}
+        for (_, text), value in zip(pairs, scores, strict=True)
+    )
+    return (list(itertools.islice(results, len(found))) for found in candidates)

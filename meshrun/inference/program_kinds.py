@@ -1,0 +1,42 @@
+"""Which program serves each use of a trained model."""
+
+import dataclasses
+from collections.abc import Iterable
+
+from meshrun.job.spec import InferenceSpec, ModelSpec, ProgramKind, Search
+
+# Each decoded token costs in proportion to the limit, and most outputs are short.
+_FIRST_TRY_TOKENS = 64
+CHOICES = ProgramKind(
+    "choices", ("inputs", "targets", "targets_position", "targets_subsegmentation"), True
+)
+
+
+def decoding(model: ModelSpec, spec: InferenceSpec, all_beams: bool = False) -> ProgramKind:
+    """With Mesh-TF's own loop."""
+    assert spec.search is not None
+    # Mesh-TF ends a beam search by the longest input of the batch.
+    is_plain = model.has_encoder and spec.search.beam_size == 1 and not spec.has_predict_fn
+    kind = ProgramKind(
+        "decode", ("inputs",), is_plain, spec.has_predict_fn, spec.search.max_length, all_beams
+    )
+    is_limited = spec.search.is_limited_by_input
+    return dataclasses.replace(kind, search=spec.search) if is_limited else kind
+
+
+def first_try(kind: ProgramKind, search: Search) -> ProgramKind | None:
+    """A shorter decode, where rows that do not end in it can be decoded again with no change."""
+    can_retry = kind.rows_are_independent and search.is_greedy
+    if can_retry and kind.decode_length > 2 * _FIRST_TRY_TOKENS:
+        return dataclasses.replace(kind, decode_length=_FIRST_TRY_TOKENS)
+    return None
+
+
+def scoring(model: ModelSpec, uses_predict_fn: bool = False) -> ProgramKind:
+    features = ("targets",) if model.model_type == "lm" else ("inputs", "targets")
+    is_plain = model.model_type != "aligned" and not uses_predict_fn
+    return ProgramKind("score", features, is_plain, uses_predict_fn)
+
+
+def perplexity(features: Iterable[str]) -> ProgramKind:
+    return ProgramKind("perplexity", tuple(sorted(features)))

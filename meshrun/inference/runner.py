@@ -1,0 +1,327 @@
+"""Runs a trained model over token ids: batches them, and keeps programs and weights at hand."""
+
+import collections
+import contextlib
+import dataclasses
+import itertools
+import math
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TypeVar
+
+import jax
+import numpy as np
+
+from meshrun.checkpoints import restore
+from meshrun.checkpoints.weights import Weights
+from meshrun.cluster import hosts
+from meshrun.errors import MeshrunError, blame_input, not_finite, summarize
+from meshrun.inference.decoding.search import Method
+from meshrun.inference.decoding.slots import Slots
+from meshrun.io import console
+from meshrun.job.spec import ProgramKind, ProgramRequest
+from meshrun.layout import long_rows
+from meshrun.layout.batching import round_up
+from meshrun.libraries import versions
+from meshrun.runtime.xla import out_of_memory
+from meshrun.runtime.xla.placed_job import PlacedJob
+from meshrun.runtime.xla.programs import Encoder, InferenceProgram, PlacedProgram, Tensors
+from meshrun.telemetry.placement import proof
+
+Item = TypeVar("Item")
+Example = Mapping[str, Sequence[int]]
+Lengths = tuple[int, ...]  # In the order of a kind's features.
+Batch = tuple[list[int], Lengths]  # The indices of its examples, and what they are padded to.
+
+_WINDOW_BATCHES = 64
+_SHORTEST_INPUTS, _SHORTEST_TARGETS = 32, 8
+BATCHES_WORTH_A_PROGRAM = 8
+
+
+class Runner:
+    def __init__(self, placed: PlacedJob, is_proved: bool = False) -> None:
+        """`is_proved` is for the mesh of a training run, whose placement is proved already."""
+        self.job = placed.job
+        self._placed = placed
+        self._is_proved = is_proved
+        self._programs: dict[ProgramRequest, InferenceProgram] = {}
+        self._slots: dict[tuple[ProgramRequest, Method], Slots] = {}
+        self._source: Weights | None = None
+        self._arrays: Tensors = {}
+        self._transposed: set[str] = set()
+        self._calls = 0
+        self.seed = self.job.settings.seed  # For Mesh-TF's loop.
+
+    def use(self, weights: Weights | Tensors) -> None:
+        """Stored weights, or arrays that are on the mesh already."""
+        self._source = None if isinstance(weights, dict) else weights
+        if self._source is not None:
+            self._source.shapes  # noqa: B018  So that a wrong LoRA base is refused before compiling.
+        self._arrays = dict(weights) if isinstance(weights, dict) else {}
+        self._transposed = set()
+        self._calls = 0
+
+    def windows(self, items: Iterable[Item], results_each: int = 1) -> Iterator[list[Item]]:
+        """Bounded stretches of the input, within which rows may be sorted by length."""
+        size = max(1, self.job.plan.microbatch_size * _WINDOW_BATCHES // results_each)
+        windows = chunks(items if hosts.is_first() else (), size)
+        # The first host's input is every host's, so none can run out before another.
+        return iter(lambda: hosts.from_first(next(windows, [])), [])
+
+    def map(
+        self,
+        kind: ProgramKind,
+        limits: Mapping[str, int],
+        examples: Sequence[Example],
+        output: str,
+        most_rows: int | None = None,
+    ) -> list[np.ndarray]:
+        """One of the program's outputs for each example, in order."""
+        groups = collections.defaultdict(list)  # Long rows go apart, in smaller batches.
+        for index, example in enumerate(examples):
+            longest = max(_buckets(kind, limits, [example])) if self._may_regroup(kind) else 0
+            groups[longest if long_rows.is_long(longest) else 0].append(index)
+        results: dict[int, np.ndarray] = {}
+        for long_length, indices in groups.items():
+            group = [examples[index] for index in indices]
+            while indices[0] not in results:
+                rows = self._rows(kind, len(group), most_rows)
+                with self.shrinking_if_out_of_memory(rows):
+                    plan = self._long_batches if long_length else self._usual_batches
+                    found = self._map_in_batches(
+                        kind, group, output, *plan(kind, limits, group, rows)
+                    )
+                    results.update(zip(indices, found, strict=True))
+        return [results[index] for index in range(len(examples))]
+
+    @contextlib.contextmanager
+    def shrinking_if_out_of_memory(self, rows: int) -> Iterator[None]:
+        """Swallows a lack of memory in batches of `rows`, and halves them for the next try."""
+        replicas = self.job.plan.mesh.replicas
+        fewer = rows // 2 // replicas * replicas
+        with self._explaining(f"with batches of {rows}", fewer):
+            try:
+                yield
+            except out_of_memory.ERROR_TYPES as error:
+                # Other hosts may be waiting in the program. Experts' results depend on the batch.
+                is_fixed = hosts.share().count > 1 or self.job.has_experts
+                can_shrink = fewer and not is_fixed and versions.can_prepare()
+                if not (can_shrink and out_of_memory.is_in_pool(error)):
+                    raise
+                traceback.clear_frames(error.__traceback__)  # They hold the failed batch's arrays.
+                console.warn(f"Out of memory with batches of {rows}. Going on with {fewer}.")
+                plan = dataclasses.replace(self.job.plan, batch_size=fewer, microbatches=1)
+                self.job = dataclasses.replace(self.job, plan=plan)
+
+    @contextlib.contextmanager
+    def _explaining(self, when: str, fewer_rows: int = 0) -> Iterator[None]:
+        """Turns a lack of memory into one message, except in training, which has its remedies."""
+        try:
+            yield
+        except out_of_memory.ERROR_TYPES as error:
+            if self.job.mode == "train" or not out_of_memory.is_anywhere(error):
+                raise
+            if out_of_memory.is_outside_pool(error):
+                raise out_of_memory.smaller_pool_error(error, is_training=False) from error
+            fix = "Use devices with more memory, more devices, shorter lengths or fewer beams."
+            if fewer_rows and self.job.programs:
+                command = self.job.command_with(batch_size=fewer_rows)
+                fix = f"Where TensorFlow is installed, make a --job for smaller ones: {command}"
+            elif fewer_rows:
+                fix = f"Run again with --batch_size={fewer_rows}."
+            reason = summarize(error)[:200].rstrip(".")
+            raise MeshrunError(f"Out of memory {when} ({reason}). {fix}") from error
+
+    def _may_regroup(self, kind: ProgramKind) -> bool:
+        return kind.rows_are_independent and not self.job.has_experts
+
+    def _usual_batches(
+        self, kind: ProgramKind, limits: Mapping[str, int], examples: Sequence[Example], rows: int
+    ) -> tuple[int, list[Batch]]:
+        order = list(range(len(examples)))
+        if not self._may_regroup(kind):
+            lengths = tuple(limits[name] for name in kind.features)
+            return rows, [(batch, lengths) for batch in chunks(order, rows)]
+        order.sort(key=lambda index: [-len(examples[index][name]) for name in kind.features])
+        batches = list(chunks(order, rows))
+        needs = [_buckets(kind, limits, [examples[i] for i in batch]) for batch in batches]
+        return rows, list(zip(batches, self._shared(kind, rows, needs), strict=True))
+
+    def _long_batches(
+        self, kind: ProgramKind, limits: Mapping[str, int], examples: Sequence[Example], rows: int
+    ) -> tuple[int, list[Batch]]:
+        plan, need = self.job.plan, _buckets(kind, limits, examples)
+        rows = min(rows, long_rows.rows_at(max(need), plan.microbatch_size, plan.mesh.replicas, 2))
+        at_hand = [(_lengths_of(request), request.rows) for request in self.at_hand(kind)]
+        if versions.can_prepare():  # Padding to the next size would cost more than a program.
+            at_hand = [one for one in at_hand if max(one[0]) == max(need)]
+        lengths, rows = min((one for one in at_hand if _holds(one[0], need)), default=(need, rows))
+        return rows, [(batch, lengths) for batch in chunks(range(len(examples)), rows)]
+
+    def _map_in_batches(
+        self,
+        kind: ProgramKind,
+        examples: Sequence[Example],
+        output: str,
+        rows: int,
+        batches: Iterable[Batch],
+    ) -> list[np.ndarray]:
+        results: dict[int, np.ndarray] = {}
+        for batch, lengths in batches:
+            # Spare rows repeat a real one: an empty row might never stop decoding.
+            filled = [examples[index] for index in batch + batch[:1] * (rows - len(batch))]
+            features = {
+                name: _padded([example[name] for example in filled], length)
+                for name, length in zip(kind.features, lengths, strict=True)
+            }
+            results.update(zip(batch, self._run(kind, features)[output], strict=False))
+        return [results[index] for index in range(len(examples))]
+
+    def run(self, kind: ProgramKind, features: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Runs one batch, whose size is the caller's and cannot shrink."""
+        rows = len(features[kind.features[0]])
+        with self._explaining(f"with batches of {rows}", rows // 2):
+            return self._run(kind, features)
+
+    def _run(self, kind: ProgramKind, features: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        rows = len(features[kind.features[0]])
+        self.announce_compiling()
+        program = self.program(
+            kind, rows, {name: features[name].shape[1] for name in kind.features}
+        )
+        weights = self.weights_for(program)
+        number, self._calls = self._calls, self._calls + 1
+        outputs = self.proved(lambda: program(weights, features, number, self.seed), program)
+        found = dict(jax.device_get(outputs))
+        if not all(np.isfinite(value).all() for value in found.values()):
+            raise not_finite(self.job.model.precision.activations)
+        return found
+
+    def announce_compiling(self) -> None:
+        if not self._is_proved:
+            console.say("Compiling...")
+
+    def proved(self, work: Callable[[], Item], *programs: PlacedProgram) -> Item:
+        """Does the work. The first time, that proves where its programs run."""
+        if self._is_proved:
+            return work()
+        for program in programs:
+            program.compiled  # noqa: B018  So that the trace holds the run alone.
+        done, _ = proof.prove(self._placed, programs[0], work, lambda _: self._arrays, programs[1:])
+        self._is_proved = True
+        return done
+
+    def program(self, kind: ProgramKind, rows: int, lengths: Mapping[str, int]) -> InferenceProgram:
+        return self.program_for(
+            ProgramRequest(kind, self.job.plan.mesh, rows, tuple(lengths.items()))
+        )
+
+    def program_for(self, request: ProgramRequest) -> InferenceProgram:
+        if request not in self._programs:
+            portable = self._placed.program(request)
+            placed_as = Encoder if request.kind.name == "encode" else InferenceProgram
+            self._programs[request] = placed_as(portable, self._placed.mesh(portable.request.mesh))
+        return self._programs[request]
+
+    def slots_for(self, step: ProgramRequest, method: Method) -> Slots:
+        if (step, method) not in self._slots:
+            program = self.program_for(step)
+            self._slots[step, method] = Slots(program.portable, program.mesh, method)
+        return self._slots[step, method]
+
+    def at_hand(self, kind: ProgramKind) -> list[ProgramRequest]:
+        """The programs of this kind that need no building."""
+        requests = [*self._programs, *(program.request for program in self.job.programs)]
+        plan = self.job.plan
+        if plan != self._placed.job.plan:  # Memory has run out.
+            requests = [r for r in requests if r.rows <= plan.microbatch_size]
+        return [r for r in requests if (r.kind, r.mesh) == (kind, plan.mesh)]
+
+    def rows_for(self, count: int) -> int:
+        """A whole batch, unless all the input so far is smaller than one."""
+        plan = self.job.plan
+        if self.job.has_experts:  # Their capacity depends on the batch.
+            return plan.microbatch_size
+        return min(plan.microbatch_size, round_up(round_up(count, 8), plan.mesh.replicas))
+
+    def weights_for(self, *programs: PlacedProgram) -> Tensors:
+        """Places those that are not on the mesh yet."""
+        mesh, portables = programs[0].mesh, [program.portable for program in programs]
+        wanted = {name: v for portable in portables for name, v in portable.variables.items()}
+        transposed = {name for portable in portables for name in portable.transposed}
+        if absent := {name: v for name, v in wanted.items() if name not in self._arrays}:
+            assert self._source is not None
+            if self.job.mode == "predict":  # It seldom needs another program.
+                self._placed.builder.release()
+            turned = transposed & absent.keys()
+            sources = restore.for_inference(self._source, absent, self.job.is_original)
+            unread = f"Cannot read the weights of {self._source.name}"
+            with (
+                blame_input(unread, "They must stay in place until they are first used."),
+                self._explaining("while loading the weights"),
+            ):
+                self._arrays |= sources.placed(mesh, absent, transposed=turned)
+            self._transposed |= turned
+        # A training run's weights, and those for an older job's programs, are as they are stored.
+        for name in (self._transposed & wanted.keys()) ^ transposed:
+            spec = wanted[name].transposed if name in transposed else wanted[name]
+            self._arrays[name] = mesh.transposed(self._arrays[name], spec)
+            self._transposed ^= {name}
+        return {name: self._arrays[name] for name in wanted}
+
+    def _rows(self, kind: ProgramKind, count: int, most: int | None) -> int:
+        needed = self.rows_for(count)
+        if most:
+            return min(needed, round_up(most, self.job.plan.mesh.replicas))
+        at_hand = self._usual_at_hand(kind) if self._may_regroup(kind) else self.at_hand(kind)
+        return min((r.rows for r in at_hand if r.rows >= needed), default=needed)
+
+    def _usual_at_hand(self, kind: ProgramKind) -> list[ProgramRequest]:
+        """Those for long rows are left out, unless nothing else can be built."""
+        at_hand = self.at_hand(kind)
+        if not versions.can_prepare():
+            return at_hand
+        return [request for request in at_hand if not long_rows.is_long(max(_lengths_of(request)))]
+
+    def _shared(self, kind: ProgramKind, rows: int, needs: list[Lengths]) -> list[Lengths]:
+        """Lengths for each batch. Compiling costs more than a few batches of extra padding."""
+        longest = tuple(map(max, zip(*needs, strict=True)))
+        offered = {_lengths_of(r) for r in self._usual_at_hand(kind) if r.rows == rows}
+        if not self.job.programs:  # A prepared job may run where nothing can be built.
+            offered |= {need for need in needs if needs.count(need) >= BATCHES_WORTH_A_PROGRAM}
+
+        def best(need: Lengths) -> Lengths:
+            fitting = [lengths for lengths in offered if _holds(lengths, need)]
+            return min(fitting or [longest], key=sum)
+
+        return [best(need) for need in needs]
+
+
+def chunks(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    iterator = iter(items)
+    while chunk := list(itertools.islice(iterator, size)):
+        yield chunk
+
+
+def _buckets(kind: ProgramKind, limits: Mapping[str, int], examples: Sequence[Example]) -> Lengths:
+    def bucket(name: str) -> int:
+        shortest = _SHORTEST_INPUTS if name == "inputs" else _SHORTEST_TARGETS
+        longest = max(shortest, *(len(example[name]) for example in examples))
+        return min(limits[name], 2 ** math.ceil(math.log2(longest)))
+
+    return tuple(map(bucket, kind.features))
+
+
+def _lengths_of(request: ProgramRequest) -> Lengths:
+    return tuple(length for _, length in request.lengths)
+
+
+def _holds(lengths: Lengths, need: Lengths) -> bool:
+    return all(a >= b for a, b in zip(lengths, need, strict=True))
+
+
+def _padded(rows: Sequence[Sequence[int]], length: int) -> np.ndarray:
+    array = np.zeros((len(rows), length), np.int32)
+    for index, ids in enumerate(rows):
+        array[index, : len(ids)] = ids
+    return array

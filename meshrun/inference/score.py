@@ -1,0 +1,75 @@
+"""Log-probabilities of targets, given their inputs."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from meshrun.data.readers.input_files import lines_of, paths_of
+from meshrun.data.readers.pairs import ReadOptions, Record
+from meshrun.data.readers.several_inputs import SeveralInputs
+from meshrun.data.writers import line_output
+from meshrun.data.writers.record_output import Format, record_writer
+from meshrun.errors import UsageError
+from meshrun.inference.runner import Example
+from meshrun.inference.text_model import TextModel
+from meshrun.inference.trained_model import TrainedModel
+from meshrun.io import console
+
+
+def score_file(
+    trained: TrainedModel, input_files: Sequence[str], target_files: Sequence[str], output_file: str
+) -> None:
+    """From tables of pairs, or from inputs and files with a target on each line."""
+    model, settings = trained.model, trained.settings
+    files = SeveralInputs(input_files, ReadOptions.of(settings), needs_target=not target_files)
+    records: Iterable[Record] = files
+    if target_files:
+        targets = (line for one in target_files for line in lines_of(one, settings.encoding))
+        records = _with_targets(files, targets)
+    read = [*files.paths, *(path for one in target_files for path in paths_of(one))]
+    form = Format.of(output_file)
+    for _ in trained.each_checkpoint():
+        with record_writer(output_file, form, files.column_names, read) as writer:
+            for window in windows_of(model, records):
+                examples = model.scored_examples([(row.input, row.target) for row in window])
+                scores = model.score(examples, use_predict_fn=True)
+                for record, example, value in zip(window, examples, scores, strict=True):
+                    results: dict[str, Any] = {"log_prob": value, "tokens": token_count(example)}
+                    if form is Format.LINES:
+                        results = {"log_prob": np.float32(value)}  # No digits beyond its precision.
+                    elif target_files:
+                        results = {"target": record.target, **results}
+                    writer.write(record, results)
+            line_output.require_some(writer.count, console.listed(input_files))
+        line_output.report_written(writer.count, "score", output_file)
+
+
+def windows_of(
+    model: TextModel, records: Iterable[Record], results_each: int = 1
+) -> Iterator[list[Record]]:
+    # Records reach the other hosts as JSON, and so as lists.
+    windows = model.runner.windows(records, results_each)
+    return ([Record(*row) for row in window] for window in windows)
+
+
+def token_count(example: Example) -> int:
+    """The tokens that its score is a sum over."""
+    return sum(int(token > 0) for token in example["targets"])
+
+
+def examples_after_predicting(model: TextModel, pairs: Sequence[tuple[str, str]]) -> list[Example]:
+    """For scoring inputs that predicting has already counted, if they were truncated."""
+    truncated = model.counts["inputs"]
+    examples = model.scored_examples(pairs)
+    model.counts["inputs"] = truncated
+    return examples
+
+
+def _with_targets(records: Iterable[Record], targets: Iterator[str]) -> Iterator[Record]:
+    for number, (record, target) in enumerate(itertools.zip_longest(records, targets)):
+        if record is None or target is None:
+            shorter = "--input_file" if record is None else "--target_file"
+            raise UsageError(f"{shorter} ends after line {number:,}. Give both as many lines.")
+        yield record._replace(target=target)

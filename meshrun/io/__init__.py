@@ -1,0 +1,1 @@
+"""Files, buckets, the cache and the console."""

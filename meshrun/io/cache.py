@@ -1,0 +1,142 @@
+"""The folder for what can always be made again: tokens, jobs and compiled programs.
+
+A cache in a bucket stands behind the usual local folder: a miss there looks in the bucket, and a
+new entry goes to both.
+"""
+
+import atexit
+import contextlib
+import functools
+import hashlib
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from meshrun.errors import MeshrunError
+from meshrun.io import console, observations, storage
+
+MAX_BYTES = {
+    "tokens": 50 * 2**30,
+    "jobs": 2**30,
+    "programs": 2**30,
+    "modules": 2**30,
+    "compiled": 4 * 2**30,
+    "kernel_checks": 2**20,
+}
+_has_warned: list[bool] = []
+
+
+def folder(kind: str) -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    named = os.environ.get("MESHRUN_CACHE_DIR", "")
+    path = Path(named if named and storage.is_local(named) else Path(home, "meshrun"), kind)
+    with contextlib.suppress(OSError):
+        path.mkdir(parents=True, exist_ok=True)
+    return path if path.is_dir() and os.access(path, os.W_OK) else _temporary(path)
+
+
+def shared_folder(kind: str) -> str | None:
+    """The folder in a bucket, if the cache lies in one that can be reached."""
+    named = os.environ.get("MESHRUN_CACHE_DIR", "")
+    if storage.is_local(named) or not _is_reachable(named):
+        return None
+    return os.path.join(named, kind)
+
+
+def fetch(entry: Path) -> bool:
+    """Copies an entry of a local `folder` from the bucket. False if that has none."""
+    shared = shared_folder(entry.parent.name)
+    with _tolerating_bucket():
+        if shared and storage.is_file(source := os.path.join(shared, entry.name)):
+            with storage.writing(str(entry)), tempfile.TemporaryDirectory(dir=entry.parent) as new:
+                storage.download(source, os.path.join(new, entry.name))
+                os.replace(os.path.join(new, entry.name), entry)
+            return True
+    return False
+
+
+def publish(entry: Path) -> None:
+    if shared := shared_folder(entry.parent.name):
+        with _tolerating_bucket(), storage.writing(shared):
+            storage.upload(str(entry), os.path.join(shared, entry.name))
+
+
+@functools.cache
+def _is_reachable(bucket_folder: str) -> bool:
+    with _tolerating_bucket():
+        return not storage.is_file(bucket_folder)
+    return False
+
+
+@contextlib.contextmanager
+def _tolerating_bucket() -> Iterator[None]:
+    """What the cache holds is no input of a job, and its failure costs only time."""
+    try:
+        with observations.recording(None):
+            yield
+    except MeshrunError as error:
+        if not _has_warned:
+            _has_warned.append(True)
+            with console.diverted(None):  # A job would repeat it at each launch.
+                console.warn(f"MESHRUN_CACHE_DIR fails, so the cache stays on this host. {error}")
+
+
+def remembered(kind: str, key: str, make: Callable[[], bytes]) -> bytes:
+    """What `make` returned for this key before, or else now."""
+    content = read(kind, key)
+    if content is None:
+        content = make()
+        write(kind, key, content)
+    return content
+
+
+def read(kind: str, key: str) -> bytes | None:
+    """None for an entry that is absent or damaged."""
+    path = _path(kind, key)
+    if not path.exists():
+        fetch(path)
+    with contextlib.suppress(OSError):
+        entry = path.read_bytes()
+        if entry[:32] == _checksum(key, entry[32:]):
+            path.touch()
+            return entry[32:]
+    return None
+
+
+def write(kind: str, key: str, content: bytes) -> None:
+    path = _path(kind, key)
+    with contextlib.suppress(OSError):  # A full disk costs only time.
+        path.write_bytes(_checksum(key, content) + content)
+        publish(path)
+    trim(kind, keep=path)
+
+
+def _path(kind: str, key: str) -> Path:
+    return folder(kind) / _checksum(key, b"").hex()
+
+
+def _checksum(key: str, content: bytes) -> bytes:
+    return hashlib.sha256(os.fsencode(key) + content).digest()
+
+
+def trim(kind: str, keep: Path | None = None) -> None:
+    """Removes the entries used longest ago, until the rest are within the limit."""
+    with contextlib.suppress(OSError):  # Another run may be trimming too.
+        # XLA keeps its autotuning in a folder among the compiled programs.
+        files = filter(Path.is_file, folder(kind).rglob("*"))
+        entries = sorted(files, key=lambda path: -path.stat().st_mtime)
+        total = 0
+        for entry in entries:
+            total += entry.stat().st_size
+            if total > MAX_BYTES[kind] and entry != keep:
+                entry.unlink()
+
+
+@functools.cache
+def _temporary(unwritable: Path) -> Path:
+    console.notice(f"Cannot write to {unwritable}, so nothing is kept. Set MESHRUN_CACHE_DIR.")
+    path = tempfile.mkdtemp(prefix="meshrun-")
+    atexit.register(shutil.rmtree, path, ignore_errors=True)
+    return Path(path)

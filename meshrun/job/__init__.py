@@ -1,0 +1,1 @@
+"""A job: the plain data that preparing hands to running."""

@@ -1,0 +1,389 @@
+"""A job: all that running needs, as plain data. Preparing makes one, and nothing changes it."""
+
+import dataclasses
+import itertools
+import shlex
+from typing import Any
+
+from meshrun.io.observations import Observation
+from meshrun.layout.forms import MESH_TFS_OWN, Forms
+from meshrun.layout.mesh import MeshLayout
+from meshrun.layout.plan import Plan, PlanRequest
+from meshrun.layout.precision import Precision
+from meshrun.layout.row_cost import RowUse
+from meshrun.layout.specs import Target
+from meshrun.layout.tensors import Dims, Footprint, TensorSpec
+from meshrun.settings.sections import Settings
+
+MICROBATCH_TOKENS = "serialize_num_microbatches.tokens_per_microbatch_per_replica"
+TRAIN_FILE = "tsv_dataset_fn.filename"
+PACKED_INPUTS = ("inputs", "inputs_segmentation", "inputs_position")
+
+
+class Blob:
+    """Bytes that are stored as a file of their own, and not inside a job's JSON."""
+
+    def __init__(self, content: bytes) -> None:
+        self.content = content
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Blob) and self.content == other.content
+
+    def __hash__(self) -> int:
+        return hash(self.content)
+
+
+@dataclasses.dataclass(frozen=True)
+class AddedToken:
+    """Text that is one id in a vocabulary of bytes."""
+
+    id: int
+    text: str
+    takes_space_before: bool = False
+    takes_space_after: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class VocabularySpec:
+    """A SentencePiece model, a tokenizer.json, or with neither, bytes."""
+
+    sentencepiece: Blob | None
+    extra_ids: int
+    tokenizer: Blob | None = None
+    added: tuple[AddedToken, ...] = ()  # Only of bytes, since a tokenizer.json holds its own.
+
+
+@dataclasses.dataclass(frozen=True)
+class Initializer:
+    """A variable starts as `offset + scale * sample`."""
+
+    distribution: str  # "constant", "uniform", "normal", "truncated_normal" or "stored"
+    offset: float = 0.0
+    scale: float = 1.0
+    values: Blob | None = None  # An .npy file, for "stored".
+
+
+@dataclasses.dataclass(frozen=True)
+class Variable(TensorSpec):
+    stored_dtype: str
+
+    @property
+    def transposed(self) -> "Variable":
+        return dataclasses.replace(self, dims=self.dims[::-1])
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelSpec:
+    model_type: str
+    input_vocab_size: int
+    output_vocab_size: int
+    precision: Precision
+    # In training: tokens that the stored tables have not learnt. LoRA trains their rows too.
+    new_token_ids: tuple[int, ...] = ()
+
+    @property
+    def is_language_model(self) -> bool:
+        return self.model_type in ("lm", "delimited_lm")
+
+    @property
+    def has_encoder(self) -> bool:
+        return self.model_type in ("bitransformer", "bi_student_teacher")
+
+
+@dataclasses.dataclass(frozen=True)
+class Search:
+    beam_size: int
+    temperature: float
+    top_k: int
+    max_length: int
+    top_p: float = 1.0
+    repetition_penalty: float = 1.0
+    no_repeat_ngram_size: int = 0
+    min_length: int = 0
+    # Transformers' exponent, which also brings its beam search. None keeps Mesh-TF's, with `alpha`.
+    length_penalty: float | None = None
+    alpha: float = 0.6
+    length_multiplier: float = 1.5  # These two give the length that an input's beams may expect.
+    length_constant: float = 10
+    ends_at_expected_length: bool = False  # As the original's beams do.
+    early_stopping: bool | str = False  # Transformers' key, for its beam search.
+    cuts_at_limit: bool = False  # Whether somebody chose `max_length`.
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.beam_size == 1 and not self.temperature
+
+    @property
+    def is_limited_by_input(self) -> bool:
+        return self.ends_at_expected_length and self.beam_size > 1 and self.length_penalty is None
+
+    @property
+    def controls(self) -> dict[str, float]:
+        """Those that are switched on and change tokens' scores, by their flags' names."""
+        values = {
+            "top_p": (self.top_p, 1),
+            "repetition_penalty": (self.repetition_penalty, 1),
+            "no_repeat_ngram_size": (self.no_repeat_ngram_size, 0),
+            "min_decode_length": (self.min_length, 0),
+        }
+        return {name: value for name, (value, off) in values.items() if value != off}
+
+    def __str__(self) -> str:
+        if self.beam_size > 1:
+            kind = f"beam search with {self.beam_size} beams"
+            if self.length_penalty is not None:
+                kind += f", length_penalty {self.length_penalty:g}"
+        elif self.temperature:
+            top = f" from the top {self.top_k}" if self.top_k > 0 else ""
+            kind = f"sampling{top} at temperature {self.temperature:g}"
+        else:
+            kind = "greedy"
+        kind += "".join(f", {name} {value:g}" for name, value in self.controls.items())
+        return f"{kind}, up to {self.max_length} tokens"
+
+
+@dataclasses.dataclass(frozen=True)
+class ProgramKind:
+    """What a program computes, whatever its shapes."""
+
+    # "train", "score", "choices", "perplexity" or "logits"; "encode" and "step" for meshrun's
+    # decoding loop; "decode" for Mesh-TF's.
+    name: str
+    features: tuple[str, ...]
+    # Whether a row's result is the same with any padding and among any other rows.
+    rows_are_independent: bool = False
+    uses_predict_fn: bool = False
+    decode_length: int = 0
+    all_beams: bool = False
+    beams: int = 1  # Of a step.
+    search: Search | None = None  # For Mesh-TF's loop, where it is not the one that gin has.
+
+
+@dataclasses.dataclass(frozen=True)
+class ProgramRequest:
+    kind: ProgramKind
+    mesh: MeshLayout
+    rows: int  # Over all microbatches.
+    lengths: Dims
+    microbatches: int = 1
+    recompute: bool = False
+    forms: Forms = MESH_TFS_OWN
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """A function of variables, inputs and counters, partitioned but not yet compiled."""
+
+    request: ProgramRequest
+    module: Blob  # In the format of `jax.export`.
+    variables: dict[str, Variable]
+    inputs: dict[str, TensorSpec]
+    flops: int  # Of matrix products alone.
+    # XLA's count if no device repeated another's work, with a loop's body once. Only if split.
+    total_flops: float | None
+    # If it has fused kernels: a small program that gives their error against plain attention.
+    kernel_check: Blob | None = None
+    transposed: tuple[str, ...] = ()  # The matrices that it takes transposed.
+
+    @property
+    def held_variables(self) -> dict[str, Variable]:
+        """As the devices hold them for this program."""
+        return self.variables | {name: self.variables[name].transposed for name in self.transposed}
+
+
+@dataclasses.dataclass(frozen=True)
+class InferenceSpec:
+    """How a trained model is used."""
+
+    lengths: dict[str, int]  # The most tokens of inputs and of targets.
+    search: Search | None  # None where nothing is decoded.
+    has_predict_fn: bool
+    # What keeps meshrun's decoding loop from the model, which Mesh-TF's loop then decodes.
+    obstacle: str | None = "a job that version 0.2 prepared"
+    cuts: tuple[str, ...] = ()  # The features that are cut to `lengths`. Others are refused there.
+
+    @property
+    def own_loop(self) -> bool:
+        return self.obstacle is None
+
+
+@dataclasses.dataclass(frozen=True)
+class CheckpointChoice:
+    """Which checkpoints to use: `steps` is a step, a list, -1, "auto", "best", "all", or None."""
+
+    steps: Any = -1
+    setting: str = "--checkpoint_step"
+    skip_until: int = 0
+    stop_after: int | None = None
+    paths: tuple[str, ...] = ()  # These take the place of all the above.
+
+
+@dataclasses.dataclass(frozen=True)
+class Load:
+    """Variables that take their first values from a checkpoint."""
+
+    source: str
+    names: dict[str, str]  # The stored name of each.
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainFiles:
+    paths: tuple[str, ...]
+    content_id: str
+    objective: str
+    epochs: int | None
+    source_sizes: tuple[int, ...] = ()  # In a mixture, how many of the paths each source has.
+
+    @property
+    def sources(self) -> list[list[str]]:
+        paths = iter(self.paths)
+        sizes = self.source_sizes or [len(self.paths)]
+        return [list(itertools.islice(paths, size)) for size in sizes]
+
+    @property
+    def binding(self) -> str | list[str] | list[list[str]]:
+        """As a saved config names them."""
+        if self.source_sizes:
+            return self.sources
+        return list(self.paths) if len(self.paths) > 1 else self.paths[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainingSpec:
+    features: tuple[str, ...]
+    lengths: dict[str, int]
+    files: TrainFiles | None  # None where a seqio task or a function supplies the data.
+    batch: tuple[str, int]  # As it was asked for.
+    rows_per_sequence: int  # Each member of an ensemble may read a batch of its own.
+    first_step: int  # Where the run began, which is what --steps counts from.
+    last_step: int
+    # For a job made to resume a run: a digest of the saved config that it was checked against.
+    resumes_config: str | None
+    begun_by: str | None  # meshrun's version then; None for 0.1.0 and for the original.
+    decay_offset: int  # The step at which Adafactor's statistics began, if they began afresh.
+
+    variables: dict[str, Variable]  # Weights and optimizer slots.
+    weight_names: tuple[str, ...]
+    trained_count: int
+    initializers: dict[str, Initializer]
+    teacher_loads: tuple[Load, ...]
+    warm_start: Load | None
+    warm_start_is_users: bool
+
+    plan_request: PlanRequest
+    footprint: Footprint
+    loss_denominator: float
+    save_every: int
+    keep_checkpoints: int | None
+    steps_ahead: int | None  # `iterations_per_loop`, if the user chose it.
+    model_info_file: str | None
+    validation: InferenceSpec | None
+    origins: tuple[dict[str, str], ...]  # Each gin binding and where it came from.
+    row_use: RowUse | None = None  # Known only of files.
+    needs_full_vocabulary: bool = False  # Whether a new run refuses text that its vocabulary lacks.
+
+    @property
+    def weights(self) -> dict[str, Variable]:
+        return {name: self.variables[name] for name in self.weight_names}
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    mode: str  # "train", "predict", "score", "eval" or "export"
+    settings: Settings
+    mesh_devices: tuple[str, ...] | None
+    target: Target
+    model: ModelSpec
+    # Of inputs and of targets. None for kinds that only seqio can apply.
+    vocabularies: tuple[VocabularySpec, VocabularySpec] | None
+    plan: Plan
+    has_experts: bool
+    config_text: str  # The operative config, from which further programs can be built.
+    # False if the user's own Python takes part, since that can depend on anything.
+    is_cacheable: bool
+    training: TrainingSpec | None = None
+    inference: InferenceSpec | None = None
+    checkpoints: CheckpointChoice = CheckpointChoice()
+    # What `meshrun prepare` adds. Without them, programs are built as they are needed.
+    programs: tuple[Program, ...] = ()
+    command: tuple[str, ...] = ()
+    # Set when a job is read from a folder, whose config may import only these of the user's.
+    trusted_modules: tuple[str, ...] | None = None
+    is_original: bool = False  # From the original's entry points, whose rules hold.
+
+    @property
+    def memory(self) -> int | None:
+        """Bytes that each device has for the run."""
+        return self.settings.memory_bytes or self.target.memory
+
+    @property
+    def examples_per_step(self) -> float | None:
+        """On average, for a training job whose files were read."""
+        if not (self.training and self.training.row_use):
+            return None
+        rows = self.plan.batch_size * self.training.rows_per_sequence
+        return rows * self.training.row_use.examples
+
+    @property
+    def needs_tensorflow(self) -> str | None:
+        """The reason, for a job that cannot run on jax alone."""
+        if self.training and not self.training.files:
+            return "its data comes from a seqio task or a function"
+        has_own_examples = self.settings.eval_file or self.settings.hold_out
+        if self.training and self.training.validation and not has_own_examples:
+            return "it validates on a seqio task or a function"
+        return None if self.vocabularies else "only seqio can apply its vocabulary"
+
+    def command_with(self, **flags: object) -> str:
+        """The command that prepared the job, with these flags changed. None drops one."""
+        kept, words = [], iter(self.command)
+        for word in words:
+            name, equals, _ = word.lstrip("-").partition("=")
+            if not (word.startswith("-") and name in flags):
+                kept.append(word)
+            elif not equals:
+                next(words, None)
+        added = [f"--{name}={value}" for name, value in flags.items() if value is not None]
+        return shlex.join([*kept, *added])
+
+    def train_request(self) -> ProgramRequest:
+        assert self.training is not None
+        return ProgramRequest(
+            ProgramKind("train", self.training.features),
+            self.plan.mesh,
+            self.plan.batch_size,
+            tuple(self.training.lengths.items()),
+            self.plan.microbatches,
+            self.plan.recompute,
+            self.plan.forms,
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class PreparedJob:
+    """A job as the cache keeps it."""
+
+    job: Job
+    notes: tuple[str, ...]  # What preparing said, to be said again.
+    observed: tuple[Observation, ...]
+
+
+def run_record_of(job: Job) -> dict[str, Any]:
+    """The part of a checkpoint's record that the job decides."""
+    assert job.training is not None
+    return {
+        "first_step": job.training.first_step,
+        "last_step": job.training.last_step,
+        "batch": list(job.training.batch),
+        "batch_size": job.plan.batch_size,
+    }
+
+
+def plan_bindings(plan: Plan, lengths: dict[str, int]) -> dict[str, object]:
+    """The gin bindings that fix this plan."""
+    rows = plan.microbatch_size // plan.mesh.replicas
+    return {
+        "run.batch_size": ("sequences_per_batch", plan.batch_size),
+        "run.mesh_shape": str(plan.mesh),
+        MICROBATCH_TOKENS: rows * max(lengths.values()),
+    }

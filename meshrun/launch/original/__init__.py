@@ -1,1 +1,0 @@
-"""The original's modes other than training. They read tasks, so they prepare in this process."""

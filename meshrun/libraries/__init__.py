@@ -1,0 +1,1 @@
+"""How meshrun finds, imports, silences and patches other libraries."""

@@ -1,0 +1,350 @@
+"""The only place that patches another library. Import TensorFlow, Mesh-TF and t5 from here."""
+
+import contextlib
+import sys
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+from meshrun.libraries import versions
+from meshrun.libraries.tensorflow_import import tf
+
+import tensorflow.compat.v1 as tf1
+from tensorflow.python.eager import context as eager_context
+from tensorflow.python.framework import ops
+
+HAS_ESTIMATOR = versions.has_estimator()
+
+if not HAS_ESTIMATOR:
+    # Estimator left TensorFlow in 2.16. Mesh-TF and gin name these parts of it at import.
+    tf.estimator = tf1.estimator = types.SimpleNamespace(
+        ModeKeys=types.SimpleNamespace(TRAIN="train", EVAL="eval", PREDICT="infer"),
+        SessionRunHook=tf1.train.SessionRunHook,
+        CheckpointSaverListener=tf1.train.CheckpointSaverListener,
+    )
+    for _name in ("tpu_config", "tpu_estimator"):
+        sys.modules[f"tensorflow.python.tpu.{_name}"] = types.ModuleType(_name)
+
+# Mesh-TF looks for this function where TensorFlow kept it until 2.13.
+ops.register_tensor_conversion_function = tf.register_tensor_conversion_function
+
+# t5.models imports its PyTorch model, and with it torch, which t5 does not require.
+_no_torch: Any = types.ModuleType("t5.models.hf_model")
+_no_torch.HfPyTorchModel = None
+sys.modules.setdefault("t5.models.hf_model", _no_torch)
+
+# Mesh-TF imports pkg_resources, which setuptools has dropped, for a function we never call.
+_lend_pkg_resources = "pkg_resources" not in sys.modules
+if _lend_pkg_resources:
+    sys.modules["pkg_resources"] = types.ModuleType("pkg_resources")
+
+import gin.tf
+import mesh_tensorflow as mtf
+import seqio
+import t5.data
+import t5.models
+from mesh_tensorflow.transformer import attention as mtf_attention
+from mesh_tensorflow.transformer import dataset as mtf_dataset
+from mesh_tensorflow.transformer import learning_rate_schedules, transformer, transformer_layers
+from mesh_tensorflow.transformer import utils as mtf_utils
+from t5.models import mesh_transformer
+from tensorflow_datasets.core.utils import gcs_utils
+
+if _lend_pkg_resources:
+    del sys.modules["pkg_resources"]
+
+# Mesh-TF says this of every T5 each time its graph is built, and no setting is at fault.
+tf.get_logger().addFilter(lambda record: "default tf glorot_uniform" not in str(record.msg))
+
+if HAS_ESTIMATOR:  # Mesh-TF's TPU code reads the defaults of its own absl flags.
+    tf1.flags.FLAGS.mark_as_parsed()
+
+__all__ = [
+    "learning_rate_schedules",
+    "mesh_transformer",
+    "mtf",
+    "mtf_attention",
+    "mtf_dataset",
+    "mtf_utils",
+    "seqio",
+    "t5",
+    "tf",
+    "tf1",
+    "transformer",
+    "transformer_layers",
+]
+
+
+def tfds_may_use_gcs(allowed: bool) -> contextlib.AbstractContextManager[Any]:
+    """TFDS looks every data set up on GCS, even one that is already on disk."""
+    return mock.patch.object(gcs_utils, "_is_gcs_disabled", not allowed)
+
+
+@contextlib.contextmanager
+def seqio_folders(tfds_data_dir: str | None, cache_dirs: Sequence[str]) -> Iterator[None]:
+    """seqio keeps these for the whole process, and one call must not change a later one."""
+    utils = seqio.utils
+    with (
+        mock.patch.object(
+            utils, "_TFDS_DATA_DIR_OVERRIDE", tfds_data_dir or utils._TFDS_DATA_DIR_OVERRIDE
+        ),
+        mock.patch.object(
+            utils, "_GLOBAL_CACHE_DIRECTORIES", [*utils._GLOBAL_CACHE_DIRECTORIES, *cache_dirs]
+        ),
+    ):
+        yield
+
+
+def default_vocabulary_from(replacement: Any) -> contextlib.AbstractContextManager[Any]:
+    """t5's tasks have a gs:// vocabulary built in. Makes it act as `replacement`."""
+    load = seqio.SentencePieceVocabulary._model_context
+
+    def load_instead(vocabulary: Any) -> Any:
+        return load(replacement if is_default_vocabulary(vocabulary) else vocabulary)
+
+    return mock.patch.object(seqio.SentencePieceVocabulary, "_model_context", load_instead)
+
+
+def is_default_vocabulary(vocabulary: Any) -> bool:
+    return getattr(vocabulary, "sentencepiece_model_file", None) == t5.data.DEFAULT_SPM_PATH
+
+
+@contextlib.contextmanager
+def recorded_checkpoint_loads() -> Iterator[list[tuple[str, dict[str, Any]]]]:
+    """Collects what `model.initialize()` would load into TensorFlow variables; we have none."""
+    loads: list[tuple[str, dict[str, Any]]] = []
+    with mock.patch.object(tf1.train, "init_from_checkpoint", lambda *call: loads.append(call)):
+        yield loads
+
+
+@contextlib.contextmanager
+def counted_while_loops(iterations: list[Any]) -> Iterator[None]:
+    """Keeps the counters of the enclosing loops in `iterations` while a loop body is traced.
+
+    Mesh-TF's loops have no counter, and a stateless random draw without one repeats itself.
+    """
+    while_loop = tf1.while_loop
+
+    def counted(cond: Callable[..., Any], body: Callable[..., Any], start: Any, **_: Any) -> Any:
+        def counted_body(iteration: Any, state: Any) -> Any:
+            iterations.append(iteration)
+            try:
+                return iteration + 1, tf.nest.pack_sequence_as(state, tf.nest.flatten(body(*state)))
+            finally:
+                iterations.pop()
+
+        return while_loop(lambda _, state: cond(*state), counted_body, (0, start))[1]
+
+    with mock.patch.object(tf1, "while_loop", counted):
+        yield
+
+
+@contextlib.contextmanager
+def shared_constants() -> Iterator[None]:
+    """Makes each small constant once in a graph. They would be a third of its ops."""
+    create, made = ops._create_graph_constant, {}
+
+    def create_once(value: Any, dtype: Any, shape: Any, *rest: Any, **named: Any) -> Any:
+        items = value if type(value) in (list, tuple) else [value]
+        if shape is not None or not all(type(item) in (int, float) for item in items):
+            return create(value, dtype, shape, *rest, **named)
+        key = (tf1.get_default_graph(), repr(value), dtype)
+        if key not in made:
+            made[key] = create(value, dtype, shape, *rest, **named)
+        return made[key]
+
+    with mock.patch.object(ops, "_create_graph_constant", create_once):
+        yield
+
+
+BY_HEAD = ["heads", "memory_length", "d_kv"]
+
+
+@contextlib.contextmanager
+def attention_caches_by_head() -> Iterator[None]:
+    """Orders the dimensions of decoding's KV caches so that each head's part is one matrix.
+
+    Only for Mesh-TF's own attention, which goes by the dimensions' names and not by their order.
+    """
+
+    def by_head(state: Any) -> Any:
+        if isinstance(state, tuple):
+            return tuple(map(by_head, state))
+        dims = {dim.name: dim for dim in state.shape.dims} if isinstance(state, mtf.Tensor) else {}
+        if set(list(dims)[-3:]) != set(BY_HEAD):
+            return state
+        return mtf.transpose(state, state.shape.dims[:-3] + [dims[name] for name in BY_HEAD])
+
+    def patched(kind: Any) -> Any:
+        plain = kind.call
+
+        def call(layer: Any, context: Any, *arguments: Any, **named: Any) -> Any:
+            is_plain = type(layer).__module__ == kind.__module__ and context.mode == "first_part"
+            lists = (context.new_states, context.constant_states) if is_plain else ()
+            counts = list(map(len, lists))
+            result = plain(layer, context, *arguments, **named)
+            for states, count in zip(lists, counts, strict=True):
+                states[count:] = map(by_head, states[count:])
+            return result
+
+        return mock.patch.object(kind, "call", call)
+
+    with patched(transformer_layers.SelfAttention), patched(transformer_layers.EncDecAttention):
+        yield
+
+
+@contextlib.contextmanager
+def arithmetic_replaced(
+    attention: Any,
+    compute_loss: Callable[..., Any],
+    call_sublayers: Callable[..., Any],
+    dense_product: Callable[..., Any],
+) -> Iterator[None]:
+    """Layers call these by name, and gin has no setting for any of them."""
+
+    def compute_bias(layer: Any, *arguments: Any, **named: Any) -> Any:
+        return attention.self_attention_bias(layer, *arguments, **named)
+
+    with (
+        mock.patch.object(mtf_attention, "attention", attention.attention),
+        mock.patch.object(transformer_layers.SelfAttention, "compute_bias", compute_bias),
+        mock.patch.object(
+            transformer_layers, "enc_dec_attention_bias", attention.cross_attention_bias
+        ),
+        mock.patch.object(transformer.Unitransformer, "_compute_loss", compute_loss),
+        mock.patch.object(transformer.LayerStack, "_call_sublayers", call_sublayers),
+        mock.patch.object(mtf.layers, "dense_product", dense_product),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def attention_layers_replaced(cached: Any) -> Iterator[None]:
+    """Their own way of decoding blends the whole KV cache, and reads one for each beam."""
+
+    def replaced(kind: Any, call: Callable[..., Any]) -> Any:
+        return mock.patch.object(kind, "call", lambda layer, context, x: call(layer, context, x))
+
+    with (
+        replaced(transformer_layers.SelfAttention, cached.self_attention),
+        replaced(transformer_layers.EncDecAttention, cached.cross_attention),
+    ):
+        yield
+
+
+def weight_products_followed_by(
+    follow: Callable[[Any, Any, Any], Any],
+) -> contextlib.AbstractContextManager[Any]:
+    """`follow` takes the result, the activations and the weights of attention's and dense layers'
+    products, and gives the result to go on with."""
+    plain = mtf.layers.us_einsum
+
+    def product(operands: list[Any], *arguments: Any, **named: Any) -> Any:
+        result = plain(operands, *arguments, **named)
+        is_plain = len(operands) == 2 and not mtf.layers.unit_scaling_convention()
+        return follow(result, *operands) if is_plain else result
+
+    return mock.patch.object(mtf.layers, "us_einsum", product)
+
+
+def layer_weights_followed_by(
+    follow: Callable[[Any], Any],
+) -> contextlib.AbstractContextManager[Any]:
+    """`follow` takes the weights of each embedding and dense layer, and gives those to use."""
+    plain = mtf.layers.mtf.get_variable
+    return mock.patch.object(
+        mtf.layers.mtf, "get_variable", lambda *given, **named: follow(plain(*given, **named))
+    )
+
+
+def recompute_layers(network: Any) -> None:
+    """Sets `LayerStack.recompute_grads` for one model. Bound in gin, it would be saved for good."""
+    if hasattr(network, "layer_stack"):
+        network.layer_stack._recompute_grads = True
+    for part in ("student", "encoder", "decoder"):
+        if hasattr(network, part):
+            recompute_layers(getattr(network, part))
+
+
+def estimators_with(hooks: list[Any], session: Any) -> contextlib.AbstractContextManager[Any]:
+    """`utils.run` builds its own TPUEstimator, with no way to add hooks or a session's config."""
+    plain = mtf_utils.tpu_estimator.TPUEstimator
+
+    def build(config: Any, **arguments: Any) -> Any:
+        if session is not None:
+            config = config.replace(session_config=session)
+        estimator = plain(config=config, **arguments)
+        for name in ("train", "predict", "evaluate"):
+            setattr(estimator, name, with_hooks(getattr(estimator, name)))
+        return estimator
+
+    def with_hooks(method: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **kwargs: method(
+            *args, **kwargs | {"hooks": [*kwargs.get("hooks", []), *hooks]}
+        )
+
+    return mock.patch.object(mtf_utils.tpu_estimator, "TPUEstimator", build)
+
+
+def gin_config_not_saved() -> contextlib.AbstractContextManager[Any]:
+    """Mesh-TF would write its operative config over meshrun's, which holds more."""
+    return mock.patch.object(
+        gin.tf, "GinConfigSaverHook", lambda *_, **__: tf1.train.SessionRunHook()
+    )
+
+
+@contextlib.contextmanager
+def estimator_saves_nothing(listeners: list[Any]) -> Iterator[None]:
+    """TensorFlow's saver cannot spare a checkpoint, and rewrites the one that it resumes from.
+
+    `listeners` gets Mesh-TF's, whose `before_save` gathers each variable from its slices.
+    """
+
+    # A class, since Estimator adds a saver of its own unless it finds an instance of this name.
+    class Idle(tf1.train.SessionRunHook):
+        def __init__(self, *_: Any, **named: Any) -> None:
+            listeners.extend(named["listeners"])
+
+    with mock.patch.object(tf1.train, "CheckpointSaverHook", Idle):
+        yield
+
+
+@contextlib.contextmanager
+def reads_before_writes() -> Iterator[None]:
+    """Mesh-TF's step lets TensorFlow update a variable that another op has yet to read.
+
+    Here each variable is read once, so its update depends on that read, and the step is counted
+    after all updates, which have then read it for their rates.
+    """
+    lower, lowered, assign_add = mtf.Variable.lower, mtf.Lowering.lowered_operation, tf1.assign_add
+    updates: list[Any] = []
+
+    def read_once(variable: Any, lowering: Any) -> None:
+        lower(variable, lowering)
+        slices = lowering.tensors[variable.value]
+        lowering.tensors[variable.value] = lowering.mesh_impl(variable).slicewise(
+            tf.identity, slices
+        )
+
+    def note_update(lowering: Any, operation: Any) -> Any:
+        updates.append(lowered(lowering, operation))
+        return updates[-1]
+
+    def add_after_updates(*arguments: Any, **named: Any) -> Any:
+        with tf.control_dependencies(updates):
+            updates.clear()
+            return assign_add(*arguments, **named)
+
+    with (
+        mock.patch.object(mtf.Variable, "lower", read_once),
+        mock.patch.object(mtf.Lowering, "lowered_operation", note_update),
+        mock.patch.object(tf1, "assign_add", add_after_updates),
+    ):
+        yield
+
+
+def eagerly() -> contextlib.AbstractContextManager[Any]:
+    """Estimator's hooks run in graph mode, and no public function leaves it."""
+    mode: contextlib.AbstractContextManager[Any] = eager_context.eager_mode()
+    return mode

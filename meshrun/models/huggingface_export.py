@@ -1,0 +1,85 @@
+"""Writes Mesh-TF variables as a Hugging Face T5 folder."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from meshrun.data.tokenizers.vocabulary import Vocabulary
+from meshrun.errors import UsageError
+from meshrun.io import storage
+from meshrun.layout.tensors import TensorSpec
+from meshrun.models import generation_config, huggingface, huggingface_tokenizer
+from meshrun.models.huggingface import EMBEDDING, LOGITS
+
+_IN_LAYER = re.compile(r"(encoder|decoder)/block_(\d+)/layer_(\d+)/(.+?)(/kernel)?")
+
+
+def key_of(variable: str) -> str | None:
+    """Hugging Face's name for a variable, in today's spelling or 2019's."""
+    variable = re.sub(r"(final_)?layer_norm/", "rms_norm/", variable)
+    if match := _IN_LAYER.fullmatch(variable):
+        stack, block, layer, rest, _ = match.groups()
+        rest = "layer_norm" if rest == "rms_norm/scale" else rest.replace("/", ".")
+        return f"{stack}.block.{int(block)}.layer.{int(layer)}.{rest}.weight"
+    return next((key for key, name in huggingface.OUTSIDE_LAYERS.items() if name == variable), None)
+
+
+def config_for(
+    variables: Mapping[str, TensorSpec], dropout_rate: float, epsilon: float
+) -> dict[str, Any]:
+    """The nearest T5Config. The caller checks that it really is the same model."""
+    bias = variables.get("encoder/block_000/layer_000/SelfAttention/relative_attention_bias")
+    query = variables.get("encoder/block_000/layer_000/SelfAttention/q")
+    output = variables.get("encoder/block_000/layer_001/DenseReluDense/wo/kernel")
+    if not (bias and query and output and EMBEDDING in variables) or len(bias.shape) != 2:
+        raise UsageError(NOT_A_T5)
+    heads, buckets = bias.shape
+    is_gated = any("/wi_0/" in name for name in variables)
+
+    def layers(stack: str) -> int:
+        return len({name.split("/")[1] for name in variables if name.startswith(f"{stack}/block_")})
+
+    return {
+        "architectures": ["T5ForConditionalGeneration"],
+        "model_type": "t5",
+        "is_encoder_decoder": True,
+        "vocab_size": variables[EMBEDDING].shape[0],
+        "d_model": variables[EMBEDDING].shape[1],
+        "d_ff": output.shape[0],
+        "d_kv": query.shape[1] // heads,
+        "num_heads": heads,
+        "num_layers": layers("encoder"),
+        "num_decoder_layers": layers("decoder"),
+        "relative_attention_num_buckets": buckets,
+        "relative_attention_max_distance": huggingface.MAX_DISTANCE,
+        "feed_forward_proj": "gated-gelu" if is_gated else "relu",
+        "tie_word_embeddings": LOGITS not in variables,
+        "dropout_rate": dropout_rate,
+        "layer_norm_epsilon": epsilon,
+        **generation_config.SPECIAL_IDS,
+    }
+
+
+NOT_A_T5 = (
+    "Transformers has only T5 1.0 and 1.1 with one vocabulary, and this model is neither. "
+    "Export it with --format=saved_model."
+)
+
+
+def write(
+    folder: str, config: Mapping[str, Any], weights: Mapping[str, np.ndarray], words: Vocabulary
+) -> None:
+    if words.spec is None:
+        raise UsageError(NOT_A_T5)
+    huggingface_tokenizer.write(folder, words.spec, config["vocab_size"])
+    tensors = {
+        str(key_of(name)): np.ascontiguousarray(value if name == EMBEDDING else value.T, np.float32)
+        for name, value in weights.items()
+    }
+    content = safetensors.numpy.save(tensors, metadata={"format": "pt"})
+    storage.write(os.path.join(folder, "model.safetensors"), content)
+    storage.write_json(os.path.join(folder, huggingface.CONFIG), config)

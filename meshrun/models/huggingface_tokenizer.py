@@ -1,0 +1,205 @@
+"""A Hugging Face folder's tokenizer files, read as a vocabulary and written from one."""
+
+import json
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from meshrun.data.tokenizers import tokenizer_json
+from meshrun.data.tokenizers.token_ids import (
+    SENTINEL,
+    SPECIAL_TOKENS,
+    check_extra_ids,
+    check_id,
+    sentinel,
+)
+from meshrun.data.tokenizers.vocabulary import (
+    BYTE_IDS,
+    Bytes,
+    SentencePieces,
+    Vocabulary,
+    check_special_ids,
+    from_spec,
+)
+from meshrun.errors import blame_input
+from meshrun.io import storage
+from meshrun.job.spec import AddedToken, Blob, VocabularySpec
+
+SENTENCEPIECE, TOKENIZER = "spiece.model", "tokenizer.json"
+_CONFIG, _ADDED, _SPECIAL = "tokenizer_config.json", "added_tokens.json", "special_tokens_map.json"
+FILES = (SENTENCEPIECE, TOKENIZER, _CONFIG, _ADDED, _SPECIAL)
+_ROLES = dict(zip(("pad_token", "eos_token", "unk_token"), SPECIAL_TOKENS, strict=True))
+_BYT5 = "ByT5Tokenizer"
+_BYT5_EXTRA_IDS = 125
+# With these values, Transformers splits text otherwise than the tokenizer's own file says.
+_UNSUPPORTED = {"split_special_tokens": True, "add_prefix_space": False}
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+def is_in(folder: str) -> bool:
+    has_file = any(storage.is_file(os.path.join(folder, n)) for n in (SENTENCEPIECE, TOKENIZER))
+    return has_file or _json(folder, _CONFIG).get("tokenizer_class") == _BYT5
+
+
+def read(folder: str, pieces: Vocabulary | None) -> Vocabulary | None:
+    """`pieces` is the folder's spiece.model, which stands unless the other files add to it."""
+    config = _json(folder, _SPECIAL) | _json(folder, _CONFIG)
+    fix = "Save it again with Transformers, or name another with --vocabulary."
+    with blame_input(f"Cannot read the tokenizer of {folder}", fix):
+        added = _added_tokens(folder, config)
+        if _BYT5 in (
+            config.get("tokenizer_class"),
+            _json(folder, "config.json").get("tokenizer_class"),
+        ):
+            return _byt5(config, added)
+        if described := _json(folder, TOKENIZER):
+            _check_settings(config, described)
+            names = tokenizer_json.names_by_id(described)
+        elif isinstance(pieces, SentencePieces):
+            _check_settings(config, {})
+            names = [*pieces.pieces, *map(sentinel, reversed(range(pieces.extra_ids)))]
+        else:
+            return None
+        further = _further_tokens(names, added, config)
+        if not described:
+            assert isinstance(pieces, SentencePieces)
+            if not further:
+                _check_roles(config, pieces)
+                return pieces
+            described = tokenizer_json.from_sentencepiece(pieces.model_file, pieces.extra_ids)
+            # The slow tokenizer finds them in the text as it is. Normalized, a line break would
+            # be a space, and would match every space.
+            further = [token | {"normalized": False} for token in added + further]
+        if further:
+            described = tokenizer_json.with_entries(described, further)
+        vocabulary = _from_description(described, pieces)
+        _check_roles(config, vocabulary)
+        return vocabulary
+
+
+def extra_ids(folder: str, default: int | None) -> int | None:
+    return _json(folder, _CONFIG).get("extra_ids", default)
+
+
+def write(folder: str, spec: VocabularySpec, rows: int) -> None:
+    """`rows` is the size of the model's table."""
+    config: dict[str, Any] = {"clean_up_tokenization_spaces": False, **_ROLES}
+    if spec.tokenizer:
+        # Transformers 5's T5Tokenizer would put its own steps in the place of the file's.
+        config["tokenizer_class"] = "PreTrainedTokenizerFast"
+        config["model_input_names"] = ["input_ids", "attention_mask"]
+        config |= tokenizer_json.special_names(json.loads(spec.tokenizer.content))
+        storage.write(os.path.join(folder, TOKENIZER), spec.tokenizer.content)
+    elif spec.sentencepiece:
+        config |= {"tokenizer_class": "T5Tokenizer", "extra_ids": spec.extra_ids}
+        storage.write(os.path.join(folder, SENTENCEPIECE), spec.sentencepiece.content)
+        if tokenizer_json.can_describe(spec.sentencepiece.content):
+            described = tokenizer_json.from_sentencepiece(
+                spec.sentencepiece.content, spec.extra_ids
+            )
+            storage.write(os.path.join(folder, TOKENIZER), tokenizer_json.as_file(described))
+    elif spec.added:
+        config |= {"tokenizer_class": _BYT5, "extra_ids": 0, **_byt5_tokens(spec)}
+    else:
+        config |= {"tokenizer_class": _BYT5, "extra_ids": rows - BYTE_IDS}
+    storage.write_json(os.path.join(folder, _CONFIG), config)
+    storage.write_json(os.path.join(folder, _SPECIAL), {role: config[role] for role in _ROLES})
+
+
+def _json(folder: str, name: str) -> dict[str, Any]:
+    path = os.path.join(folder, name)
+    return storage.read_json(path) if storage.is_file(path) else {}
+
+
+def _check_settings(config: Mapping[str, Any], described: Mapping[str, Any]) -> None:
+    """A class of T5's applies its config over its files. The general class follows the file."""
+    follows_file = described and "T5" not in str(config.get("tokenizer_class", "T5"))
+    for name, value in _UNSUPPORTED.items():
+        if config.get(name) is value and not (follows_file and name == "add_prefix_space"):
+            raise ValueError(f"its {_CONFIG} sets {name} to {value}, which meshrun cannot follow")
+
+
+def _check_roles(config: Mapping[str, Any], vocabulary: Vocabulary) -> None:
+    """Pad and EOS must be ids 0 and 1. A SentencePiece model may have its own names for them."""
+    names = (_content(config.get(role) or _ROLES[role]) for role in ("pad_token", "eos_token"))
+    ids = list(map(vocabulary.id_of, names))
+    if not (None in ids and isinstance(vocabulary, SentencePieces)):
+        check_special_ids(*ids)
+
+
+def _further_tokens(
+    names: list[str], added: list[dict[str, Any]], config: Mapping[str, Any]
+) -> list[dict[str, Any]]:
+    """Returns the tokens that the other files add to `names`, in tokenizer.json's form."""
+    further = [t for t in added if t["content"] not in names[t["id"] : t["id"] + 1]]
+    known = {name.removeprefix("▁") for name in names} | {token["content"] for token in added}
+    listed = config.get("additional_special_tokens") or config.get("extra_special_tokens") or ()
+    special = dict.fromkeys(map(_content, listed.values() if isinstance(listed, dict) else listed))
+    unnumbered = [text for text in special if text not in known and not SENTINEL.fullmatch(text)]
+    first = max([len(names), *(token["id"] + 1 for token in further)])
+    flags = dict.fromkeys(_FLAGS, False) | {"special": True}
+    return further + [{"id": n, "content": t, **flags} for n, t in enumerate(unnumbered, first)]
+
+
+def _from_description(described: dict[str, Any], pieces: Vocabulary | None) -> Vocabulary:
+    """T5's usual tokenizer becomes a SentencePiece model, which tasks and SavedModels can use."""
+    sentinels = tokenizer_json.sentinels_if_usual(described)
+    if sentinels is None:
+        return from_spec(VocabularySpec(None, 0, Blob(tokenizer_json.as_file(described))))
+    names = tokenizer_json.names_by_id(described)
+    names = names[: len(names) - sentinels]
+    if isinstance(pieces, SentencePieces) and pieces.pieces == names:
+        return from_spec(VocabularySpec(Blob(pieces.model_file), sentinels))
+    model_file = tokenizer_json.to_sentencepiece(described, len(names))
+    return from_spec(VocabularySpec(Blob(model_file), sentinels))
+
+
+def _added_tokens(folder: str, config: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """In tokenizer.json's form. Transformers before 4.34 kept them in a file of their own."""
+    plain = dict.fromkeys(_FLAGS, False)
+    found = {n: {"content": text, "normalized": True} for text, n in _json(folder, _ADDED).items()}
+    found |= {int(n): token for n, token in config.get("added_tokens_decoder", {}).items()}
+    for number, token in found.items():
+        check_id(_content(token), number)
+    return [{"id": n, **plain, **found[n]} for n in sorted(found)]
+
+
+def _content(token: Any) -> str:
+    return str(token["content"] if isinstance(token, dict) else token)
+
+
+def _byt5(config: Mapping[str, Any], added: list[dict[str, Any]]) -> Vocabulary:
+    tokens = {}
+    for number, (role, text) in enumerate(_ROLES.items()):
+        given = config.get(role)  # Given as plain text, it swallows the spaces around it.
+        strips = [given.get(s, False) if isinstance(given, dict) else True for s in _FLAGS[1:3]]
+        tokens[number] = AddedToken(number, text, *strips)
+    for token in added:
+        if token["single_word"]:
+            raise ValueError(
+                f"its token {token['content']!r} is single_word, which ByT5 here lacks"
+            )
+        tokens[token["id"]] = AddedToken(*(token[k] for k in ("id", "content", "lstrip", "rstrip")))
+    present = {token.text for token in tokens.values()}
+    count = config.get("extra_ids", _BYT5_EXTRA_IDS)
+    check_extra_ids(count)
+    for number in range(count):
+        if sentinel(number) not in present:
+            tokens.setdefault(BYTE_IDS + number, AddedToken(BYTE_IDS + number, sentinel(number)))
+    return Bytes(0, tuple(tokens[number] for number in sorted(tokens)))
+
+
+def _byt5_tokens(spec: VocabularySpec) -> dict[str, Any]:
+    words = Bytes(spec.extra_ids, spec.added)
+    sentinels = [AddedToken(n, sentinel(rank)) for rank, n in enumerate(words.sentinels)]
+    special = [*SPECIAL_TOKENS, *(token.text for token in sentinels)]
+    tokens = {token.id: token for token in [*sentinels, *spec.added]}
+    return {
+        "added_tokens_decoder": {
+            str(number): dict.fromkeys(_FLAGS, False)
+            | {"content": token.text, "special": token.text in special}
+            | {"lstrip": token.takes_space_before, "rstrip": token.takes_space_after}
+            for number, token in sorted(tokens.items())
+        },
+        "additional_special_tokens": [token.text for token in sentinels],
+    }

@@ -1,0 +1,67 @@
+"""The settings that say how a model is used, in a folder of Hugging Face's or PEFT's format.
+
+They are its templates, its labels, the lengths that its texts are cut to and its defaults for
+decoding. A model directory has the same in its operative config.
+"""
+
+import os
+from typing import Any
+
+from meshrun.checkpoints import saved_values, selection
+from meshrun.checkpoints.adapters import Adapted
+from meshrun.checkpoints.directory import OPERATIVE_CONFIG
+from meshrun.checkpoints.weights import Weights
+from meshrun.data.readers.read_options import SAVED_WITH_MODEL
+from meshrun.io import storage
+from meshrun.job.spec import Search
+from meshrun.models import generation_config, locate, peft
+from meshrun.models.huggingface import HuggingFaceModel
+from meshrun.settings import sections
+from meshrun.settings.sections import Settings
+
+FILE = "meshrun_usage.json"
+_IN_FILE = (*SAVED_WITH_MODEL, "cut_inputs_at", "cut_targets_at")
+NAMES = (*_IN_FILE, "generation_config")
+
+
+def in_folder(folder: str, for_training: bool = False) -> dict[str, Any]:
+    """Returns the settings that the folder states. PEFT's adapters leave the rest to their base."""
+    path = os.path.join(folder, FILE)
+    stated = storage.read_json(path) if storage.is_file(path) else {}
+    values = {n: sections.checked(n, stated[n], path) for n in _IN_FILE if n in stated}
+    is_adapter = storage.is_file(os.path.join(folder, peft.CONFIG))
+    if not is_adapter:
+        values["generation_config"] = generation_config.read(folder, for_training)
+        return {name: value for name, value in values.items() if value is not None}
+    if storage.is_file(os.path.join(folder, generation_config.FILE)):
+        values["generation_config"] = generation_config.read(folder, for_training)
+    return values
+
+
+def of_model(name: str, lora_base: str | None) -> dict[str, Any]:
+    """Returns the settings of any model, without gin. Those that it leaves open are left out."""
+    if storage.is_file(os.path.join(name, OPERATIVE_CONFIG)):
+        return in_config(name)
+    return _of_weights(locate.open_weights(name, with_weights=False, base=lora_base))
+
+
+def _of_weights(weights: Weights) -> dict[str, Any]:
+    if isinstance(weights, Adapted) and isinstance(weights.adapters, peft.PeftAdapters):
+        return _of_weights(weights.open_base(False)) | in_folder(weights.adapters.folder)
+    if not isinstance(weights, HuggingFaceModel):
+        return in_config(weights.name)
+    # Only an export says that it has no template. Other folders cannot tell.
+    is_export = storage.is_file(os.path.join(weights.folder, FILE))
+    known = NAMES if is_export else set(NAMES) - set(SAVED_WITH_MODEL)
+    return dict.fromkeys(known) | in_folder(weights.folder)
+
+
+def in_config(model: str, step: Any = selection.AUTO) -> dict[str, Any]:
+    """Returns the settings of a checkpoint, or of this step of a model directory."""
+    saved = saved_values.read(model, [sections.PREFIX + name for name in NAMES], step)
+    return {name.removeprefix(sections.PREFIX): value for name, value in saved.items()}
+
+
+def write(folder: str, used: Settings, search: Search) -> None:
+    generation_config.write(folder, search)
+    storage.write_json(os.path.join(folder, FILE), {n: getattr(used, n) for n in _IN_FILE})

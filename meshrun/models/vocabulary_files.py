@@ -1,0 +1,131 @@
+"""Vocabularies on disk: a model directory's copy, a Hugging Face folder's, or a plain file."""
+
+import os
+from typing import Any
+
+import msgspec
+
+from meshrun.checkpoints.weights import Weights
+from meshrun.data.tokenizers.vocabulary import Bytes, Vocabularies, Vocabulary, from_spec
+from meshrun.errors import UsageError, VocabularyError, blame_input
+from meshrun.io import console, storage
+from meshrun.job.spec import AddedToken, Blob, VocabularySpec
+from meshrun.models import huggingface_tokenizer, locate
+from meshrun.models.huggingface import HuggingFaceModel
+
+BYTES = "bytes"
+RECORD = "vocabulary.json"
+SENTENCEPIECE, TOKENIZER = huggingface_tokenizer.SENTENCEPIECE, huggingface_tokenizer.TOKENIZER
+_BYTE_TOKENS = "byte_tokens.json"
+_T5_EXTRA_IDS = 100
+
+
+def named(name: str, extra_ids: int | None, weights: Weights | None) -> Vocabularies:
+    """What --vocabulary and --extra_ids stand for. `weights` are those that it must fit."""
+    if name == BYTES:
+        return Vocabularies.shared(Bytes(extra_ids or 0))
+    if locate.is_hub_name(name) and "/" in name:
+        name = locate.download(name, False)
+    if not storage.is_folder(name):
+        return _from_file(name, extra_ids, weights)
+    if found := in_folder(name, extra_ids, weights):
+        return found
+    raise UsageError(
+        f"{name} holds no {SENTENCEPIECE} or {TOKENIZER}. Name the .model file itself."
+    )
+
+
+def in_folder(folder: str, extra_ids: int | None, weights: Weights | None) -> Vocabularies | None:
+    if saved := load(folder):
+        return saved
+    path, pieces = os.path.join(folder, SENTENCEPIECE), None
+    if storage.is_file(path) and not storage.is_blank(path):
+        pieces = _from_file(
+            path, huggingface_tokenizer.extra_ids(folder, extra_ids), weights
+        ).targets
+    found = huggingface_tokenizer.read(folder, pieces)
+    return Vocabularies.shared(found) if found else None
+
+
+def load(folder: str) -> Vocabularies | None:
+    """The vocabularies that a run saved in this folder."""
+    path = os.path.join(folder, RECORD)
+    if not storage.is_file(path) or _is_lost(path):
+        return None
+    record = storage.read_json(path)
+
+    def opened(entry: dict[str, Any]) -> Vocabulary:
+        if entry["file"] is None:
+            return Bytes(entry["extra_ids"])
+        file = os.path.join(folder, entry["file"])
+        if file.endswith(TOKENIZER):
+            return from_spec(VocabularySpec(None, 0, Blob(storage.read_bytes(file))))
+        if file.endswith(_BYTE_TOKENS):
+            added = msgspec.json.decode(storage.read_bytes(file), type=tuple[AddedToken, ...])
+            return Bytes(entry["extra_ids"], added)
+        return sentencepiece(file, entry["extra_ids"])
+
+    with blame_input(f"{path} is damaged", "Name the vocabulary with --vocabulary."):
+        if outside := [e["file"] for e in record.values() if "/" in (e["file"] or "")]:
+            raise ValueError(f"{outside[0]} is not a file of its folder")
+        files = {os.path.join(folder, e["file"]) for e in record.values() if e["file"]}
+        if any(storage.is_file(file) and _is_lost(file) for file in files):
+            return None
+        return Vocabularies(opened(record["inputs"]), opened(record["targets"]))
+
+
+def _is_lost(path: str) -> bool:
+    if is_lost := storage.is_blank(path):
+        console.warn(f"{path} is empty, so the saved vocabulary is passed over.")
+    return is_lost
+
+
+def save(specs: tuple[VocabularySpec, VocabularySpec], folder: str) -> None:
+    record = {}
+    for feature, spec in zip(Vocabularies._fields, specs, strict=True):
+        name, content = _file_of(spec)
+        if name:
+            name = name if specs[0] == specs[1] else f"{feature}.{name}"
+            storage.write(os.path.join(folder, name), content)
+        record[feature] = {"file": name, "extra_ids": spec.extra_ids}
+    storage.write_json(os.path.join(folder, RECORD), record)
+
+
+def _file_of(spec: VocabularySpec) -> tuple[str | None, bytes]:
+    """Releases without added tokens take any file for SentencePiece's, and so refuse these."""
+    if spec.tokenizer:
+        return TOKENIZER, spec.tokenizer.content
+    if spec.sentencepiece:
+        return SENTENCEPIECE, spec.sentencepiece.content
+    return _BYTE_TOKENS if spec.added else None, msgspec.json.encode(spec.added)
+
+
+def sentencepiece(path: str, extra_ids: int) -> Vocabulary:
+    if not storage.is_file(path):
+        raise UsageError(f"The vocabulary {path} does not exist. Check the path.")
+    with blame_input(f"{path} is not a SentencePiece model", "Name a .model file."):
+        return from_spec(VocabularySpec(Blob(storage.read_bytes(path)), extra_ids))
+
+
+def _from_file(path: str, extra_ids: int | None, weights: Weights | None) -> Vocabularies:
+    if extra_ids is None:
+        extra_ids = _T5_EXTRA_IDS
+        pieces, rows = sentencepiece(path, 0).size, _table_rows(weights)
+        if rows and 0 <= rows - pieces < _T5_EXTRA_IDS:
+            console.notice(f"Adding no extra ids to {path}: the checkpoint has no room for them.")
+            extra_ids = 0
+    return Vocabularies.shared(sentencepiece(path, extra_ids))
+
+
+def _table_rows(weights: Weights | None) -> int | None:
+    if isinstance(weights, HuggingFaceModel):
+        return weights.config.get("vocab_size")
+    shapes = weights.shapes if weights else {}
+    return next((shape[-2] for name, shape in shapes.items() if name.endswith("/embedding")), None)
+
+
+def another_vocabulary(checkpoint: str) -> UsageError:
+    return VocabularyError(
+        f"{checkpoint} was trained with another vocabulary, the one saved beside it.",
+        "Use that one, or a new --model_dir.",
+    )

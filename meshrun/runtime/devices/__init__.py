@@ -1,0 +1,1 @@
+"""Finds the accelerators and starts jax on them."""

@@ -1,0 +1,1 @@
+"""Places a job's programs on a mesh of devices, and compiles them."""

@@ -1,1 +1,0 @@
-"""Portable programs on real devices. Only jax's public interface is used, so a newer jax works."""
