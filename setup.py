@@ -4,9 +4,7 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 HERE = Path(__file__).parent
-JAX = (
-    "0.10.2"  # Exact for preparing, because meshrun/graph/lowering/stablehlo.py uses private parts.
-)
+JAX = "0.10.2"  # Exact for preparing, because graph/lowering/stablehlo.py uses private parts.
 GPU_COMPILER = [f"jax-cuda12-plugin=={JAX}", "nvidia-cuda-nvcc-cu12"]
 FOR_RUNNING = re.findall(r"(?m)^\w.*", (HERE / "requirements-run.txt").read_text())
 

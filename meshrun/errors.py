@@ -19,8 +19,8 @@ class UsageError(MeshrunError, ValueError):
     exit_code = 2
 
 
-class VocabularyError(UsageError):
-    """The vocabulary is not the checkpoint's. The fix depends on where it came from."""
+class ProblemAndFixError(UsageError):
+    """Keeps the two apart, for a caller that knows of a better fix."""
 
     def __init__(self, problem: str, fix: str) -> None:
         super().__init__(problem, fix)
@@ -28,6 +28,10 @@ class VocabularyError(UsageError):
 
     def __str__(self) -> str:
         return f"{self.problem} {self.fix}"
+
+
+class VocabularyError(ProblemAndFixError):
+    """The vocabulary is not the checkpoint's. The fix depends on where it came from."""
 
 
 class PlacementError(MeshrunError):

@@ -7,19 +7,19 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from meshrun.checkpoints import stores
-from meshrun.commands.original.dispatch import run_mode
+from meshrun.commands.original.modes import run_mode
 from meshrun.config.bindings import callers_bindings
-from meshrun.config.origin import CHOSEN, Origin, Source
-from meshrun.config.request import Request
-from meshrun.config.statements import Assignment, Reference
-from meshrun.data.readers import pairs
+from meshrun.data.readers.formats import formats
 from meshrun.errors import UsageError
 from meshrun.graph.tasks import tasks
 from meshrun.io import storage
 from meshrun.libraries.compat import mesh_transformer
 from meshrun.models import locate
 from meshrun.models.huggingface import HuggingFaceModel
-from meshrun.prepare import recipe
+from meshrun.settings.origin import CHOSEN, Origin, Source
+from meshrun.settings.request import Request
+from meshrun.settings.sections import FINE_TUNING_RATE, RATE
+from meshrun.settings.statements import Assignment, Reference
 
 _LAYOUT_RULES = "ensemble:ensemble,batch:batch,d_ff:model,heads:model,vocab:model,experts:batch"
 _ONE_SEQUENCE = ("sequences_per_batch", 1)
@@ -81,7 +81,7 @@ class MtfModel:
         }
         extra = [extra_gin_bindings] if isinstance(extra_gin_bindings, str) else extra_gin_bindings
         # The command line puts its own request here, to add gin files and flags.
-        self.request = Request(str(model_dir), gin_params=list(extra or []))
+        self.request = Request(str(model_dir), gin_param=list(extra or []))
         self._batch_size = batch_size
 
     @property
@@ -232,7 +232,7 @@ class MtfModel:
             defaults |= _TRAINING_DEFAULTS
         if pretrained and _is_from_hugging_face(pretrained):
             # Its step is 0, where the original's schedule is at ten times the rate for tuning.
-            defaults[recipe.RATE] = recipe.FINE_TUNING_RATE
+            defaults[RATE] = FINE_TUNING_RATE
         origin = Origin(Source.COMMAND, "an argument of MtfModel", must_be_read=False)
         request = dataclasses.replace(
             self.request,
@@ -243,8 +243,8 @@ class MtfModel:
                 *(Assignment(n, v, CHOSEN) for n, v in defaults.items()),
                 *callers_bindings(),
             ],
-            flags=[
-                *self.request.flags,
+            bindings=[
+                *self.request.bindings,
                 *(Assignment(n, v, origin) for n, v in (given | settings).items()),
             ],
         )
@@ -268,7 +268,7 @@ def _is_from_hugging_face(name: str) -> bool:
 
 def _task(function: str, name: str | None, split: str | None) -> dict[str, Any]:
     is_text = isinstance(name, str)
-    is_file = is_text and (pairs.has_table_name(str(name)) or storage.is_file(str(name)))
+    is_file = is_text and (formats.has_table_name(str(name)) or storage.is_file(str(name)))
     if name is not None and (not is_text or (is_file and not tasks.is_registered(name))):
         raise UsageError(
             "MtfModel takes the name of a seqio task or mixture. To train or validate on a file, "

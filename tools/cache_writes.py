@@ -15,8 +15,9 @@ import math
 import re
 import sys
 
-from meshrun.cli import shorthand
-from meshrun.cli.main import parser_for
+from meshrun.cli.commands import parser_for
+from meshrun.commands import requests
+from meshrun.config.resolve import resolve
 from meshrun.inference.decoding.search import Method
 from meshrun.inference.decoding.shapes import Shape
 from meshrun.inference.decoding.slots import Slots
@@ -67,10 +68,10 @@ def main(name: str, *arguments: str) -> None:
     options = gpu_compiler.OPTIONS if target.platform == "gpu" else None
     with quiet.importing():
         from meshrun.prepare.preparer import Preparer
-    request = shorthand.inference_request(parser_for("predict").parse(arguments), [], "predict")
+    request = requests.inference(parser_for("predict").parse(arguments), "predict")
     with contextlib.ExitStack() as scope, console.stdout_reserved():
         preparer = Preparer(scope)
-        job = preparer.prepare(request, lambda *_: Situation(target))
+        job = preparer.prepare(resolve(request), lambda *_: Situation(target)).job
         mesh = DeviceMesh(job.plan.mesh, devices[: job.plan.mesh.size], by_topology=True)
         for settings in SEARCHES:
             search = dataclasses.replace(job.inference.search, **settings)

@@ -66,12 +66,14 @@ def check(python: str, route: str, folder: Path) -> None:
 
 _COMPILE = """
 import platform, sys
-from meshrun import quiet
+from meshrun.libraries import quiet
 quiet.silence(verbose=False)
 import jax
-from meshrun import job_files
-from meshrun.devices import gpu_compiler, runtime, specs
-from meshrun.xla import programs
+from meshrun.job import job_files
+from meshrun.runtime.devices import gpu_compiler
+from meshrun.runtime.devices import runtime
+from meshrun.layout import specs
+from meshrun.runtime.xla import programs
 from meshrun.runtime.xla.device_mesh import DeviceMesh
 
 runtime.select("cpu", None, None, strict=False)

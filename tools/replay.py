@@ -63,12 +63,12 @@ def main() -> None:
             f"jax sees {len(devices)}. Plan for those."
         )
     mesh = jax.sharding.Mesh(np.array(devices).reshape(sizes), names)
-    state, batch, counters = random_arguments(exported, description, mesh)
-    step = jax.jit(exported.call, donate_argnums=0).lower(state, batch, counters).compile()
+    state, *inputs = random_arguments(exported, description, mesh)
+    step = jax.jit(exported.call, donate_argnums=0).lower(state, *inputs).compile()
     times = []
     for _ in range(flags.steps + 2):
         began = time.perf_counter()
-        state, metrics = jax.block_until_ready(step(state, batch, counters))
+        state, metrics = jax.block_until_ready(step(state, *inputs))
         times.append(time.perf_counter() - began)
     times = times[2:]
     seconds, peak = statistics.median(times), peak_flops(devices[0].device_kind)
@@ -87,7 +87,7 @@ def main() -> None:
         f"memory       {(memory.argument_size_in_bytes + memory.temp_size_in_bytes) / 2**30:.2f} "
         "GiB a device"
     )
-    _, seen_by_profiler = trace.traced(lambda: step(state, batch, counters), devices[0].platform)
+    _, seen_by_profiler = trace.traced(lambda: step(state, *inputs), devices[0].platform)
     for ordinal, seen in sorted(seen_by_profiler.activity.items()):
         print(
             f"placement    {devices[0].platform}:{ordinal} ran "

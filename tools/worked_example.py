@@ -57,7 +57,7 @@ def fetch() -> None:
 
 def write_split() -> dict[str, list[tuple[str, str]]]:
     """The examples that meshrun trains and validates on, by its own reader and its own split."""
-    settings = Settings(input_template=TEMPLATE, hold_out=HOLD_OUT)
+    settings = Settings.of(input_template=TEMPLATE, hold_out=HOLD_OUT)
     split, sides = Split.of(settings), {"train": [], "held_out": []}
     for text, target in pairs_of(FILE, settings):
         sides["train" if split.ticket(text) is None else "held_out"].append((text, target))

@@ -164,7 +164,7 @@ def _made(
         if make is None:
             make = reader.maker_for(name, [dict.fromkeys(row)], classes)
             for note in reader.notes:
-                console.say(note)
+                console.status(note)
         row = {column: cells.from_python(row.get(column)) for column in make.columns}
         try:
             make(row)

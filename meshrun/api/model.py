@@ -1,23 +1,26 @@
 """A trained model that stays loaded between calls."""
 
 import contextlib
-import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Never, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from meshrun.api import arguments, messages
 from meshrun.checkpoints import stores
 from meshrun.checkpoints.directory import OPERATIVE_CONFIG
-from meshrun.cli import actions
 from meshrun.cli import flags as cli_flags
+from meshrun.cli.parser import Parser, unknown_keyword
+from meshrun.commands import requests
 from meshrun.data.readers.read_options import ReadOptions
 from meshrun.errors import UsageError
 from meshrun.inference import choices as choosing
 from meshrun.inference.decoding import search_rules
 from meshrun.io import console, storage
+from meshrun.launch import route
+from meshrun.launch.builder import ReopeningBuilder
 from meshrun.models import locate
-from meshrun.settings import sections
+from meshrun.settings.fields import Section
+from meshrun.settings.sections import FIELDS, names_in
 
 if TYPE_CHECKING:  # It imports jax, which must not load before its logs are silenced.
     from meshrun.inference.text_model import TextModel
@@ -40,7 +43,7 @@ class Model:
         self.step = step
         self._model = model
         self._verbose = verbose
-        self._reading = ReadOptions(input_template=model.runner.job.settings.input_template)
+        self._reading = ReadOptions(input_template=model.runner.job.settings.model.input_template)
 
     @property
     def input_template(self) -> str | None:
@@ -55,46 +58,28 @@ class Model:
         self,
         inputs: Inputs,
         *,
-        beam_size: int | None = None,
-        temperature: float | None = None,
-        keep_top_k: int | None = None,
-        top_p: float | None = None,
-        repetition_penalty: float | None = None,
-        no_repeat_ngram_size: int | None = None,
-        min_decode_length: int | None = None,
-        max_decode_length: int | None = None,
-        length_penalty: float | None = None,
-        seed: int | None = None,
         choices: Iterable[str] | None = None,
-        **unknown: Never,
+        **settings: float | None,
     ) -> list[str]:
         """A prediction for each input, in order. With `choices`, the likeliest of those.
 
-        The keywords are the flags of `meshrun predict`, and hold for this call alone. Calls
-        that sample go on drawing new samples, unless they have a `seed`.
+        `settings` are `seed` and the flags for decoding, such as `beam_size` or `top_p`. They hold
+        for this call alone. Calls that sample go on drawing new samples, unless they have a `seed`.
         """
-        for name in unknown:
-            raise cli_flags.unknown_keyword("predict", name, Model.predict.__kwdefaults__ or ())
-        given = _checked_decoding(
-            beam_size=beam_size,
-            temperature=temperature,
-            keep_top_k=keep_top_k,
-            top_p=top_p,
-            repetition_penalty=repetition_penalty,
-            no_repeat_ngram_size=no_repeat_ngram_size,
-            min_decode_length=min_decode_length,
-            max_decode_length=max_decode_length,
-            length_penalty=length_penalty,
-            seed=seed,
-        )
+        known = [*names_in(Section.DECODING), "seed"]
+        for name in settings.keys() - known:
+            raise unknown_keyword("predict", name, [*known, "choices"])
+        # As text, so that NumPy's numbers count and the flags' own rules apply.
+        given = {
+            n: FIELDS[n].from_flag(str(v), "predict") for n, v in settings.items() if v is not None
+        }
         seed = given.pop("seed", None)
         if choices is not None:
-            options = choosing.checked(arguments.texts("choices", choices), list(given))
+            options = choosing.validate(arguments.texts("choices", choices), list(given))
             return list(map(choosing.likeliest, self.choice_probabilities(inputs, options)))
         texts = self._texts(inputs)
-        changes = {sections.SEARCH_FIELDS[name]: value for name, value in given.items()}
         with messages.for_python(self._verbose):
-            search = search_rules.overridden(self._model.search, changes)
+            search = search_rules.overridden(self._model.search, given)
             model = self._model.searching(search, seed)
         with self._call(model):
             windows = model.runner.windows(texts)
@@ -105,7 +90,7 @@ class Model:
     ) -> list[dict[str, float]]:
         """For each input, the probability of each choice as its target. They sum to 1."""
         texts = self._texts(inputs)
-        options = choosing.checked(arguments.texts("choices", choices))
+        options = choosing.validate(arguments.texts("choices", choices))
         model = self._model
         with self._call(model):
             choosing.require_distinct_tokens(model, options)
@@ -152,43 +137,23 @@ def load(name: str | os.PathLike[str], **flags: Any) -> Model:
     has_run = "checkpoint_step" in flags or storage.is_file(os.path.join(name, OPERATIVE_CONFIG))
     # Weights are read at the first call, which may come from another working folder.
     source = "model_dir" if has_run and stores.steps_in(name) else "pretrained"
-    parser = _parser(
+    parser = Parser("meshrun predict", "")
+    for add in (
         cli_flags.add_job,
         cli_flags.add_checkpoint,
         cli_flags.add_search,
         cli_flags.add_common,
-        _add_template,
-    )
-    words = parser.arguments_for({source: locate.absolute_name(name), **flags}, "meshrun.load")
-    parsed, command = parser.parse(words), ["meshrun", "predict", *words]
+    ):
+        add(parser)
+    parser.add_settings("files", only=["input_template"])
+    keywords = {source: locate.absolute_name(name), **flags}
+    parsed = parser.parse(parser.arguments_for(keywords, "meshrun.load"))
     with (
         messages.for_python(bool(parsed.verbose)),
-        actions.open_model("predict", parsed, command, outlives_launch=True) as trained,
+        route.trained_model(requests.inference(parsed, "predict"), ReopeningBuilder()) as trained,
     ):
         step, weights = next(trained.checkpoints)
         trained.model.runner.use(weights)
         for note in ReadOptions.of(trained.settings).notes(with_target=False):
-            console.say(note)
+            console.status(note)
     return Model(name, step, trained.model, bool(parsed.verbose))
-
-
-def _add_template(parser: cli_flags.Parser) -> None:
-    parser.add_argument("--input_template")
-
-
-@functools.cache
-def _parser(*groups: Any) -> cli_flags.Parser:
-    parser = cli_flags.Parser("meshrun predict", "")
-    for add in groups:
-        add(parser)
-    return parser
-
-
-def _checked_decoding(**keywords: Any) -> dict[str, Any]:
-    """Those that were given, by the rules of their flags."""
-    parser = _parser(cli_flags.add_search, cli_flags.add_common)
-    parsed = parser.parse(parser.arguments_for(keywords, "predict"))
-    given = {name: getattr(parsed, name) for name, value in keywords.items() if value is not None}
-    for name in given.keys() & sections.FIELDS.keys():
-        sections.checked(name, given[name], "predict")
-    return given

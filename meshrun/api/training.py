@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 from meshrun.api import arguments, messages
 from meshrun.api.model import DataFrame, Model, load
 from meshrun.checkpoints.directory import DATA_FOLDER
-from meshrun.cli import actions
-from meshrun.cli.flags import settings_of
-from meshrun.cli.main import parser_for
-from meshrun.data.readers.pairs import ReadOptions
+from meshrun.cli.commands import parser_for
+from meshrun.commands import dispatch, requests
+from meshrun.commands.requests import settings_of
+from meshrun.data.objectives import objectives
+from meshrun.data.readers.read_options import ReadOptions
 from meshrun.data.writers import line_output
 from meshrun.errors import UsageError
-from meshrun.io import storage
+from meshrun.io import console, storage
 from meshrun.job import job_files
 from meshrun.libraries import versions
 from meshrun.telemetry import metrics
@@ -71,7 +72,7 @@ def train(
         if isinstance(given, str | os.PathLike):
             flags[flag] = given
             continue
-        if settings.asks_for_plain_text:
+        if objectives.chosen(settings).reads_text:
             raise UsageError(f"The objective {parsed.objective} needs a text file as {name}.")
         with messages.for_python(bool(parsed.verbose)):
             rows = arguments.rows_to_save(name, given, _reading_options(parsed, folder))
@@ -87,7 +88,7 @@ def train(
         storage.write(path, text)
     words = parser.arguments_for({"model_dir": folder, **flags}, "meshrun.train")
     with stop_requests.passed_on(), messages.for_python(bool(parsed.verbose)):
-        actions.act("train", parser.parse(words), ["meshrun", "train", *words])
+        dispatch.run("train", parser.parse(words))
     kept = {name: value for name, value in flags.items() if name in _KEPT_FOR_LOADING}
     model = load(folder, **kept)
     return TrainResult(_metrics_at(folder, model.step), model)
@@ -97,15 +98,13 @@ def _reading_options(parsed: argparse.Namespace, folder: str) -> ReadOptions:
     """The templates may come from a job, the pretrained model or the run that is resumed."""
     if parsed.job:
         return ReadOptions.of(job_files.load(parsed.job).settings)
-    given = ReadOptions.of(settings_of(parsed))
     if not versions.can_prepare():
-        return given
-    from meshrun.cli import shorthand
-    from meshrun.launch import early_checks
+        return ReadOptions.of(settings_of(parsed))
+    from meshrun.config.resolve import resolve
 
-    request = shorthand.training_request(parsed, [])
-    inherited = early_checks.reading_options(dataclasses.replace(request, model_dir=folder))
-    return inherited or given
+    with console.muted():
+        resolved = resolve(dataclasses.replace(requests.training(parsed), model_dir=folder))
+    return ReadOptions.of(resolved.settings)
 
 
 def _metrics_at(folder: str, step: int) -> dict[str, float]:

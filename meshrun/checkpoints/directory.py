@@ -12,15 +12,13 @@ from typing import Any
 import numpy as np
 
 from meshrun import __version__
-from meshrun.checkpoints import adapters, step_logs, stores
+from meshrun.checkpoints import step_logs, stores
 from meshrun.checkpoints.formats import bundle, orbax_store
 from meshrun.checkpoints.weights import STEP, Weights
 from meshrun.errors import UsageError
 from meshrun.io import console, storage
 
 FORMAT_VERSION = 3
-# A directory is stamped with the oldest format that holds it, so that older releases open it.
-_FORMAT_OF_BUNDLES, _FORMAT_OF_ORBAX, _FORMAT_OF_ADAPTERS = 1, 2, 3
 FORMAT_FILE = "meshrun.json"
 OPERATIVE_CONFIG = "operative_config.gin"
 JOB_FOLDER = "job"  # A copy of the prepared job that trained here.
@@ -131,16 +129,12 @@ class ModelDirectory:
         record = self._newest_record(self.steps())[1]
         return {k: v for k, v in record.items() if k not in ("data", ONLY_AS_BEST, ONLY_AS_NEWEST)}
 
-    def prepare_for_training(self, run_record: Mapping[str, Any], uses_orbax: bool) -> None:
+    def prepare_for_training(self, run_record: Mapping[str, Any]) -> None:
         """Stamps the format, and clears what a killed run left half written."""
         steps = self.steps()
-        has_orbax = uses_orbax or any(stores.is_orbax(self.prefix(step)) for step in steps)
-        version = _FORMAT_OF_ORBAX if has_orbax else _FORMAT_OF_BUNDLES
-        if adapters.RECORD_KEY in run_record:
-            version = _FORMAT_OF_ADAPTERS
         storage.write_json(
             self.file(FORMAT_FILE),
-            {"format_version": version, "written_by": __version__, "run": run_record},
+            {"format_version": FORMAT_VERSION, "written_by": __version__, "run": run_record},
         )
         with storage.writing(self.path):
             for name in storage.names_in(self.path):

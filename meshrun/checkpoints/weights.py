@@ -6,7 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-from meshrun.errors import UsageError
+from meshrun.errors import ProblemAndFixError
 
 STEP = "global_step"
 _SLOT = re.compile(r"(_slot_(v|vr|vc|m)|/adamw?_[mv]|/adamw_step|_momentum_v)$")
@@ -36,12 +36,10 @@ class Weights(Protocol):
     def read(self, variable: str) -> np.ndarray: ...
 
 
-class DamagedCheckpointError(UsageError):
+class DamagedCheckpointError(ProblemAndFixError):
     """A checkpoint exists but cannot be read."""
 
     @classmethod
     def of(cls, name: str, reason: str) -> "DamagedCheckpointError":
-        return cls(
-            f"The checkpoint {name} is damaged or incomplete ({reason[:200].split('. ')[0]}). "
-            "Copy all of its files again, or use another step."
-        )
+        cause = f"The checkpoint {name} is damaged or incomplete ({reason[:200].split('. ')[0]})."
+        return cls(cause, "Copy all of its files again, or use another step.")

@@ -1,74 +1,18 @@
 """The `meshrun` command."""
 
 import argparse
-import dataclasses
 import os
 import signal
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from meshrun import __version__
-from meshrun.cli import flags, help_text, huge_pages
+from meshrun.cli import huge_pages
+from meshrun.cli.commands import COMMANDS, ORIGINAL, Command, parser_for
 from meshrun.cluster import hosts
 from meshrun.errors import MeshrunError, StoppedError, UsageError, suggest, summarize
 from meshrun.io import console, streams
 from meshrun.libraries import quiet
-
-
-@dataclasses.dataclass(frozen=True)
-class Command:
-    summary: str
-    add_flags: Sequence[Callable[[flags.Parser], None]]
-    action: str  # A function of meshrun.cli.actions, or "tpu".
-
-
-_DECODING = [flags.add_checkpoint, flags.add_search, flags.add_common]
-COMMANDS = {
-    "demo": Command("train a tiny model on bundled data", [flags.add_common], "demo"),
-    "data": Command("show how files are read, before training on them", [flags.add_data], "data"),
-    "train": Command(
-        "train or fine-tune a model", [flags.add_job, flags.add_training, flags.add_common], "train"
-    ),
-    "prepare": Command(
-        "write a training job that runs on jax alone, here or elsewhere",
-        [flags.add_prepare, flags.add_training, flags.add_search, flags.add_common],
-        "prepare",
-    ),
-    "plan": Command(
-        "see what a training command needs, before renting devices",
-        [flags.add_plan, flags.add_training, flags.add_common],
-        "plan",
-    ),
-    "predict": Command(
-        "predict from a table or lines of text",
-        [flags.add_predict, flags.add_job, *_DECODING],
-        "predict",
-    ),
-    "score": Command(
-        "score targets given inputs",
-        [flags.add_score, flags.add_job, flags.add_checkpoint, flags.add_common],
-        "score",
-    ),
-    "eval": Command(
-        "measure a model on a file or a task, or a file of predictions",
-        [flags.add_eval, flags.add_job, *_DECODING],
-        "evaluate",
-    ),
-    "export": Command(
-        "write a SavedModel, a Hugging Face folder or a bundle",
-        [flags.add_export, *_DECODING],
-        "export",
-    ),
-    "report": Command("draw one run, or several, as an HTML page", [flags.add_report], "report"),
-    "doctor": Command(
-        "check this machine's accelerators and libraries", [flags.add_doctor], "doctor"
-    ),
-    "tpu": Command("run a command on every worker of a TPU, from here", [flags.add_tpu], "tpu"),
-}
-_ORIGINAL = Command(
-    "", [flags.add_common, flags.add_model_api, flags.add_search, flags.add_training], "original"
-)
 
 
 def launch() -> int:
@@ -88,16 +32,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         command, parsed = _parse(arguments or ["--help"])
         verbose = bool(parsed.verbose)
-        if command.action == "tpu":  # It needs none of the libraries that the others do.
+        if command is COMMANDS["tpu"]:  # It needs none of the libraries that the others do.
             from meshrun.tpu import launcher
 
             launcher.launch(parsed)
             return 0
         quiet.silence(verbose)
-        from meshrun.cli import actions  # --help and a wrong flag need not wait for it.
+        from meshrun.commands import dispatch  # --help and a wrong flag need not wait for it.
 
         with console.details_shown(verbose):
-            actions.act(command.action, parsed, ["meshrun", *arguments])
+            dispatch.run(command.module, parsed)
     except KeyboardInterrupt:
         return _fail("interrupted", 130)
     except streams.ReaderGoneError:
@@ -139,29 +83,10 @@ def _exit(code: int, is_shared: bool = False) -> int:
     return code
 
 
-def parser_for(name: str | None) -> flags.Parser:
-    if name:
-        parser = flags.Parser(f"meshrun {name}", COMMANDS[name].summary)
-    else:
-        listing = "\n".join(f"  {name:9}{command.summary}" for name, command in COMMANDS.items())
-        parser = flags.Parser(
-            "meshrun",
-            f"Runs T5 from gin on CPUs, GPUs and TPUs.\n\ncommands:\n{listing}\n\n"
-            "See `meshrun COMMAND --help`. With no command, meshrun takes the flags below, which\n"
-            "are t5_mesh_transformer's.",
-        )
-        parser.add_argument("--version", action="version", version=f"meshrun {__version__}")
-    parser.usage = "%(prog)s [flags]" if name else "%(prog)s [command] [flags]"
-    for add in COMMANDS.get(name or "", _ORIGINAL).add_flags:
-        add(parser)
-    help_text.put_first(parser, help_text.STARTS[name or ""])
-    return parser
-
-
 def _parse(arguments: list[str]) -> tuple[Command, argparse.Namespace]:
     name = arguments[0]
     if name.startswith("-"):
-        return _ORIGINAL, parser_for(None).parse(arguments)
+        return ORIGINAL, parser_for(None).parse(arguments)
     if name not in COMMANDS:
         raise UsageError(
             f"There is no command {name!r}.{suggest(name, COMMANDS)} See `meshrun --help`."

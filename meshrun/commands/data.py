@@ -1,18 +1,18 @@
-"""The flags of `meshrun data`, as an inspection. Nothing here needs TensorFlow or gin."""
+"""`meshrun data`. It needs neither TensorFlow nor gin."""
 
-import argparse
-import dataclasses
 import json
 from typing import TYPE_CHECKING, Any
 
 from meshrun.checkpoints import saved_values
-from meshrun.cli.flags import settings_of
+from meshrun.commands import requests
 from meshrun.data.inspection import Inspection
+from meshrun.data.objectives import objectives
 from meshrun.data.readers import first_look
-from meshrun.data.readers.read_options import SIDES, ReadOptions
+from meshrun.data.readers.read_options import SAVED_WITH_MODEL, ReadOptions
 from meshrun.errors import UsageError
 from meshrun.io import console
-from meshrun.settings import sections
+from meshrun.settings import precedence
+from meshrun.settings.sections import Settings
 
 if TYPE_CHECKING:
     from meshrun.data.tokenizers.vocabulary import Vocabularies
@@ -20,25 +20,21 @@ if TYPE_CHECKING:
 _LENGTHS = "run.sequence_length"
 
 
-def show(flags: argparse.Namespace) -> None:
-    given = settings_of(flags)
+def run(flags: requests.Flags) -> None:
     with console.stdout_reserved(bool(flags.json)):
         folder, vocabularies = _model(flags)
-        saved = saved_values.read(folder, [_LENGTHS, *saved_values.OF_READING]) if folder else {}
-        inherited = {name.removeprefix(sections.PREFIX): saved[name] for name in saved}
-        lengths = _by_feature(inherited.pop(_LENGTHS, None) if flags.model_dir else None)
-        inherited.pop(_LENGTHS, None)
-        for side in SIDES:
-            if getattr(given, f"{side}_column"):
-                inherited.pop(f"{side}_template", None)
-            if length := getattr(flags, f"{side}_sequence_length"):
-                lengths[f"{side}s"] = length
-        unset = {name: value for name, value in inherited.items() if getattr(given, name) is None}
-        given = dataclasses.replace(given, **unset)
-        if not (given.asks_for_plain_text or flags.inputs_only):
+        saved = saved_values.read(folder) if folder else {}
+        inherited = Settings.of(**{name: saved.get(name) for name in SAVED_WITH_MODEL})
+        given = precedence.overlaid(inherited, requests.given_settings(flags))
+        trained = (
+            saved_values.bindings(folder).get(_LENGTHS) if folder and flags.model_dir else None
+        )
+        lengths = _by_feature(trained) | given.run.given_lengths
+        is_text = objectives.chosen(given).reads_text
+        if not (is_text or flags.inputs_only):
             given = first_look.with_known_templates(flags.files, given)
         options = ReadOptions.of(given)
-        kind = "text" if given.asks_for_plain_text else "inputs" if flags.inputs_only else "pairs"
+        kind = "text" if is_text else "inputs" if flags.inputs_only else "pairs"
         inspection = Inspection(options, kind, flags.examples, vocabularies, lengths)
         reports = inspection.report(flags.files, flags.eval_file or ())
         if not vocabularies and (lengths or flags.eval_file):
@@ -47,8 +43,8 @@ def show(flags: argparse.Namespace) -> None:
         print(json.dumps(reports, indent=2))
 
 
-def _model(flags: argparse.Namespace) -> "tuple[str | None, Vocabularies | None]":
-    """Its folder, and its vocabulary."""
+def _model(flags: requests.Flags) -> "tuple[str | None, Vocabularies | None]":
+    """Returns the folder and the vocabulary of the model that the flags name."""
     name = flags.model_dir or flags.pretrained
     if not (name or flags.vocabulary):
         return None, None

@@ -3,32 +3,24 @@
 import dataclasses
 from collections.abc import Iterator
 
-from meshrun.checkpoints.directory import ModelDirectory
-from meshrun.config.request import Request
+from meshrun.commands import requests
+from meshrun.data.objectives import objectives
 from meshrun.errors import UsageError
-from meshrun.io import console, storage
+from meshrun.io import console
 from meshrun.job import job_files
 from meshrun.job.spec import InferenceSpec, Job, Program, ProgramKind, ProgramRequest
-from meshrun.launch import early_checks
+from meshrun.launch import route
 from meshrun.launch.builder import LazyBuilder
-from meshrun.launch.site import Site
-from meshrun.layout import specs
 from meshrun.layout.long_rows import USUAL_LENGTH, rows_at
-from meshrun.layout.specs import Target
 from meshrun.layout.tensors import feature_lengths
-from meshrun.prepare.situation import Look, Situation
-from meshrun.settings.sections import Settings
-from meshrun.training import resume
+from meshrun.settings.request import Request
 
 
-def prepare(request: Request, folder: str, target_name: str | None) -> None:
-    target = specs.parse_target(target_name) if target_name else None
+def run(flags: requests.Flags) -> None:
+    folder = flags.job_dir
     job_files.check_destination(folder)
-    early_checks.check(request)
-    with Site(request.model_dir, request.command, plans_training=True) as site:
-        builder = LazyBuilder(site)
-        job = builder.preparer.prepare(request, look_ahead(site, target), decodes_later=True)
-        job = _complete(job, builder, request, target)
+    with route.launched(dataclasses.replace(requests.training(flags), runs_later=True)) as site:
+        job = _with_programs(route.get_job(site), site.builder, site.request)
     job_files.save(job, folder)
     size = sum(len(program.module.content) for program in job.programs)
     console.say(
@@ -39,35 +31,17 @@ def prepare(request: Request, folder: str, target_name: str | None) -> None:
         console.notice(f"Running it needs all of meshrun, since {job.needs_tensorflow}.")
 
 
-def look_ahead(site: Site, target: Target | None, only_local: bool = False) -> Look:
-    """For a run that is to happen later, and perhaps elsewhere. It takes no lock."""
-
-    def look(settings: Settings, mesh_devices: tuple[str, ...] | None) -> Situation:
-        from meshrun.runtime.devices import runtime
-
-        if target:
-            runtime.select("cpu", None, None, strict=False)  # Any accelerator here stays free.
-        situation = Situation(target) if target else site.look(settings, mesh_devices)
-        if site.model_dir and (storage.is_local(site.model_dir) or not only_local):
-            resumed = resume.newest_whole_checkpoint(ModelDirectory(site.model_dir))
-            return dataclasses.replace(situation, resumed=resumed)
-        return situation
-
-    return look
-
-
-def _complete(job: Job, builder: LazyBuilder, request: Request, target: Target | None) -> Job:
+def _with_programs(job: Job, builder: LazyBuilder, request: Request) -> Job:
     from meshrun.runtime.xla.placed_job import find_program
     from meshrun.telemetry import plan_table
     from meshrun.training import kernel_check, memory
 
-    assert job.training is not None
-    if job.settings.engine == "estimator":
+    assert job.training is not None and job.inference is not None
+    if job.settings.launch.engine == "estimator":
         raise UsageError("A job runs on the XLA engine. Drop --engine=estimator.")
     memory.check_estimate(job)
     steps = f"{job.training.first_step:,} to {job.training.last_step:,}"
     plan_table.show(job, plan_table.training_rows(job) | {"steps": steps})
-    later_use = builder.preparer.later_use(job)
     console.say("Building the programs...")
     programs: dict[ProgramRequest, Program] = {}
     fallbacks = [kernel_check.with_plain_attention(job)] if job.plan.forms.fused_attention else []
@@ -75,20 +49,17 @@ def _complete(job: Job, builder: LazyBuilder, request: Request, target: Target |
         for needed in [each.train_request(), *_for_validation(each)]:
             programs[needed] = programs.get(needed) or find_program(job, needed, builder)
     try:
-        for wanted in [] if job.needs_tensorflow else _for_texts(job, later_use, True):
+        for wanted in [] if job.needs_tensorflow else _for_texts(job, job.inference, True):
             programs[wanted] = programs.get(wanted) or find_program(job, wanted, builder)
     except UsageError as error:
         console.warn(f"The job will train, but cannot predict or score. {error}")
     # The hosts of this launch are not those of the next. Rehearsed CPU devices are part of the job.
-    settings = dataclasses.replace(
-        job.settings, coordinator_address=None, num_processes=None, process_id=None
-    )
-    if target and target.platform == "cpu":
-        settings = dataclasses.replace(settings, cpu_devices=target.count)
+    settings = job.settings.updated(coordinator_address=None, num_processes=None, process_id=None)
+    if request.target and job.target.platform == "cpu":
+        settings = settings.updated(cpu_devices=job.target.count)
     return dataclasses.replace(
         job,
         settings=settings,
-        inference=later_use,
         programs=tuple(programs.values()),
         command=tuple(request.command),
     )
@@ -99,7 +70,7 @@ def _for_validation(job: Job) -> Iterator[ProgramRequest]:
 
     training = job.training
     assert training is not None
-    if training.files and training.files.objective != "pairs":  # `meshrun eval` uses this too.
+    if objectives.named(training.objective).reads_text:  # `meshrun eval` uses this too.
         yield _request(job, program_kinds.perplexity(training.features), training.lengths)
     elif training.validation and not job.needs_tensorflow:
         yield from _for_texts(job, training.validation, with_predict_fn=False)

@@ -14,10 +14,10 @@ import gin
 from gin import config as gin_state
 
 from meshrun.config import stored
-from meshrun.config.origin import UNBOUND, Origin, Source
-from meshrun.config.statements import Assignment, Import, Macro, Reference, leaves, map_leaves
 from meshrun.errors import UsageError, blame_input, suggest, summarize
 from meshrun.io import console
+from meshrun.settings.origin import UNBOUND, Origin, Source
+from meshrun.settings.statements import Assignment, Import, Macro, Reference, leaves, map_leaves
 
 _MACRO = "gin.macro"
 LIBRARIES = ("mesh_tensorflow", "t5", "seqio", "tensorflow", "gin", "meshrun")
@@ -126,10 +126,11 @@ class Bindings:
     def is_bound(self, name: str) -> bool:
         return Key.of(name) in self._table
 
-    def get(self, name: str, default: Any = None) -> Any:
-        """The evaluated value, or `default` if nothing binds the name."""
+    def get(self, name: str, default: Any = None, counts_as_read: bool = True) -> Any:
+        """Returns the evaluated value, or `default` if nothing binds the name."""
         key = Key.of(name)
-        self._read.add(key)
+        if counts_as_read:
+            self._read.add(key)
         if key not in self._table:
             return default
         self._require_macros(key)

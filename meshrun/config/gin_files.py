@@ -9,11 +9,12 @@ from pathlib import Path
 
 from meshrun.config import stored
 from meshrun.config.bindings import Bindings, empty_gin_config
-from meshrun.config.origin import Origin, Source
-from meshrun.config.statements import Assignment, Import, Include, parse
+from meshrun.config.parser import parse
 from meshrun.errors import UsageError, suggest
 from meshrun.io import storage
 from meshrun.libraries import versions
+from meshrun.settings.origin import Origin, Source
+from meshrun.settings.statements import Assignment, Import, Include
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # Inside the package in a wheel, beside it in a checkout.

@@ -5,33 +5,48 @@ import dataclasses
 import os
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from meshrun.checkpoints import earlier_reading, moves, saved_values, selection, stores
+from meshrun import upgrades
+from meshrun.checkpoints import moves, saved_values, selection, stores
 from meshrun.checkpoints.adapters import Adapted
 from meshrun.checkpoints.directory import OPERATIVE_CONFIG, ModelDirectory
 from meshrun.checkpoints.weights import Weights
 from meshrun.config import gin_files, stored
-from meshrun.config.origin import CHOSEN, Origin, Source
-from meshrun.config.request import Request
-from meshrun.config.statements import Assignment, Import, Macro, leaves, map_leaves
 from meshrun.data.readers import text_lines
+from meshrun.data.readers.read_options import SAVED_WITH_MODEL
 from meshrun.errors import UsageError, blame_input
-from meshrun.io import console, observations, storage
-from meshrun.job.spec import TRAIN_FILE
+from meshrun.io import storage
 from meshrun.models import huggingface, locate, peft, usage
 from meshrun.models.huggingface import HuggingFaceModel
-from meshrun.settings import saved_config, sections
-from meshrun.settings.gin_names import OPTIMIZER, TASK, Kind, kind_of_gin_name, matches
+from meshrun.settings.fields import PREFIX, Section
+from meshrun.settings.gin_names import (
+    OPTIMIZER,
+    TASK,
+    is_always_inherited,
+    matches,
+    section_of,
+    short_name,
+)
+from meshrun.settings.origin import CHOSEN, Origin, Source
+from meshrun.settings.request import Request
+from meshrun.settings.sections import FIELDS, TRAIN_FILE
+from meshrun.settings.statements import (
+    Assignment,
+    Import,
+    Macro,
+    Statements,
+    last_value,
+    leaves,
+    map_leaves,
+)
 
-Statements = list[Assignment | Import]
 _LENGTHS = r"run\.sequence_length"
 # These only say which function reads which data, so that naming a new task is enough.
 _DATA_WIRING = (
     r"MIXTURE_NAME|run\.train_dataset_fn|\w+\.mixture_or_task_name|tsv_dataset_fn\.filename"
 )
-_EVAL_FILE = f"{sections.PREFIX}eval_file"
-_MOST_EPOCHS = 1000  # Each is packed before the first step, to count the run's steps.
+_EVAL_FILE = f"{PREFIX}eval_file"
 _ADAPTERS = "lora_(rank|alpha|dropout|targets)|freeze"
 # Using a model is no new run, so it still needs to know what its run trained on.
 _FOR_USING_A_MODEL = (
@@ -40,131 +55,121 @@ _FOR_USING_A_MODEL = (
 )
 
 
-@dataclasses.dataclass(frozen=True)
-class Gathered:
-    statements: Statements  # Later ones win.
-    pretrained: Weights | None
+class Gathered(NamedTuple):
+    statements: Statements
     saved_folders: Sequence[str]  # Where each operative config that was read lies.
     starts_from_pretrained_config: bool
 
 
 def gather(request: Request) -> Gathered:
-    """Mesh-TF's defaults, what is inherited, meshrun's defaults, and then the user's own."""
+    """Returns Mesh-TF's defaults, what is inherited, meshrun's defaults, and the user's own."""
     files = gin_files.GinFiles(request.gin_location_prefix)
     origin = Origin(Source.COMMAND, "--module_import")
     first: Statements = [Import(module, origin) for module in request.module_import]
     first += files.read(gin_files.DEFAULTS)
     given = _given(request, files)
     given_folders, files.saved_folders = files.saved_folders, []
-    pretrained = _pretrained(request, last_value(given, f"{sections.PREFIX}lora_base"))
-    # A training job's cache key has the directory's own config, wherever that directory is.
-    with observations.recording(None) if request.trains else contextlib.nullcontext():
-        from_own = _keeps_rules_of_first_release(request) or not request.pretrained
-        is_wanted = request.use_saved_config or request.pretrained
-        saved = _of_model_dir(request, files, given) if from_own and is_wanted else []
-        _check_epochs(request, given)
+    pretrained = open_pretrained(request, last_value(given, f"{PREFIX}lora_base"))
+
+    needs_own = _needs_own_config(request)
+    from_own = needs_own or not request.pretrained
     if not from_own:
         saved = _of_pretrained(request, files, pretrained)
+    else:
+        saved = (
+            _of_model_dir(request, files, given) if request.use_saved_config or needs_own else []
+        )
     folders = [*files.saved_folders, *given_folders]
-    inherits = _rule(request, from_own, saved, given)
+    inherits = _inheritance_rule(request, from_own, saved, given)
     inherited = [s for s in saved if isinstance(s, Import) or inherits(s)]
+
     statements = stored.with_checked_imports([*first, *inherited, *request.defaults, *given])
-    if any(map(is_saved_data_setting, statements)) and not _reads_the_same_files(
+    if any(map(_is_saved_data_setting, statements)) and not _reads_the_same_files(
         request, statements, [*saved, *given], folders
     ):
-        statements = [s for s in statements if not is_saved_data_setting(s)]
+        statements = [s for s in statements if not _is_saved_data_setting(s)]
     if request.trains:
-        paths = _paths(last_value(statements, TRAIN_FILE))
-        earlier = earlier_reading.settings_for(request.model_dir, paths).items()
-        statements += [Assignment(sections.PREFIX + n, value, CHOSEN) for n, value in earlier]
-    return Gathered(_with_column_or_template(statements), pretrained, folders, not from_own)
+        paths = paths_in(last_value(statements, TRAIN_FILE))
+        reading = saved_values.reading_settings(request.model_dir, paths).items()
+        statements += [Assignment(PREFIX + name, value, CHOSEN) for name, value in reading]
+    return Gathered(statements, folders, not from_own)
+
+
+def _given(request: Request, files: gin_files.GinFiles) -> Statements:
+    statements = [s for name in request.gin_file for s in files.read(name)]
+    statements += files.read_job(request.stored_config or "")
+    statements += [s for text in request.gin_param for s in files.read_binding(text)]
+    for name, value in request.settings.items():
+        value = list(value) if isinstance(value, tuple) else value
+        statements.append(Assignment(FIELDS[name].gin_name, value, Origin.of_flag(name)))
+    if (step := request.checkpoint_step) is not None:
+        statements.append(Assignment(request.step_binding, step, Origin.of_flag("checkpoint_step")))
+    return [*statements, *request.bindings]
+
+
+def _needs_own_config(request: Request) -> bool:
+    if not (request.trains and request.model_dir):
+        return False
+    directory = ModelDirectory(request.model_dir)
+    has_begun = directory.is_meshruns and directory.steps() and directory.config_text()
+    return bool(has_begun) and upgrades.resumes_from_own_config(directory.run_record())
+
+
+def _is_saved_data_setting(statement: Assignment | Import) -> bool:
+    is_saved = isinstance(statement, Assignment) and statement.origin.source == Source.SAVED
+    return (
+        is_saved
+        and isinstance(statement, Assignment)
+        and section_of(statement.name) is Section.DATA
+    )
 
 
 def configured_mode(request: Request) -> Any:
-    """`run.mode`, for the original's command line."""
+    """Returns `run.mode`, for the original's command line."""
     given = _given(request, gin_files.GinFiles(request.gin_location_prefix))
     return last_value(given, "run.mode", "train")
 
 
-def last_value(statements: Sequence[Assignment | Import], name: str, default: Any = None) -> Any:
-    """What gin will bind to a short name, as far as the text says. References are left as such."""
-    found = last_assignment(statements, name)
-    if found is None:
-        return default
-    others = [statement for statement in statements if statement is not found]
-
-    def fill(leaf: Any) -> Any:
-        return last_value(others, leaf.name, leaf) if isinstance(leaf, Macro) else leaf
-
-    return map_leaves(found.value, fill)
-
-
-def last_assignment(statements: Sequence[Assignment | Import], name: str) -> Assignment | None:
-    assignments = (s for s in reversed(statements) if isinstance(s, Assignment))
-    return next((s for s in assignments if saved_config.short_name(s.name) == name), None)
-
-
-def kind_of(name: str) -> Kind:
-    field = sections.FIELDS.get(name.removeprefix(sections.PREFIX))
-    if field and name.startswith(sections.PREFIX):
-        return Kind(field.metadata["kind"])
-    return kind_of_gin_name(name)
-
-
-def _given(request: Request, files: gin_files.GinFiles) -> Statements:
-    statements = [s for name in request.gin_files for s in files.read(name)]
-    statements += files.read_job(request.stored_config or "")
-    statements += [s for text in request.gin_params for s in files.read_binding(text)]
-    return [*statements, *request.flags]
-
-
-def _rule(
+def _inheritance_rule(
     request: Request, from_own: bool, saved: Statements, given: Statements
 ) -> Callable[[Assignment], bool]:
-    """Which statements of a saved config this run takes."""
+    """Returns a test of which statements of a saved config this run takes."""
     if request.trains and from_own:  # A resume. Launch settings give way by their origin.
         return lambda _: True
     if from_own:
         return lambda s: (
-            kind_of(s.name) in (Kind.MODEL, Kind.DATA) or matches(_FOR_USING_A_MODEL, s.name)
+            is_always_inherited(s.name)
+            or section_of(s.name) is Section.DATA
+            or matches(_FOR_USING_A_MODEL, s.name)
         )
     also = f"{_DATA_WIRING}|{_LENGTHS}" if request.trains else _FOR_USING_A_MODEL
     # Adapters go on being trained, unless a rank of 0 asks to merge them.
-    rank = f"{sections.PREFIX}lora_rank"
+    rank = f"{PREFIX}lora_rank"
     goes_on = request.trains and last_value(saved, rank) and last_value(given, rank) != 0
     own = _ADAPTERS if goes_on else ""
-    if last_value(given, f"{sections.PREFIX}keep_optimizer_state") is True:
+    if last_value(given, f"{PREFIX}keep_optimizer_state") is True:
         also += f"|{OPTIMIZER}"
         own += r"|optimizer|adam_\w+"
     # Lengths that were fitted to the other run's file are no property of the model.
-    were_fitted = last_value(saved, f"{sections.PREFIX}fitted_lengths")
+    were_fitted = last_value(saved, f"{PREFIX}fitted_lengths")
     macros_given = {s.name for s in given if isinstance(s, Assignment) and s.origin.is_users}
 
     def inherits(statement: Assignment) -> bool:
         name = statement.name
-        if name.startswith(sections.PREFIX):
-            is_own = re.fullmatch(own, name.removeprefix(sections.PREFIX))
-            return kind_of(name) is Kind.MODEL or bool(is_own)
+        if name.startswith(PREFIX):
+            is_own = re.fullmatch(own, name.removeprefix(PREFIX))
+            return is_always_inherited(name) or bool(is_own)
         if were_fitted and matches(_LENGTHS, name):
             return False
         # A user who sets such a macro is steering the binding that reads it.
         macros = {leaf.name for leaf in leaves(statement.value) if isinstance(leaf, Macro)}
-        return kind_of(name) is Kind.MODEL or matches(also, name) or bool(macros & macros_given)
+        return is_always_inherited(name) or matches(also, name) or bool(macros & macros_given)
 
     return inherits
 
 
-def _keeps_rules_of_first_release(request: Request) -> bool:
-    """Version 0.1.0 let --pretrained pass on more, so a run that it began resumes from its own
-    config, which holds all of that."""
-    if not (request.trains and request.pretrained and request.model_dir):
-        return False
-    directory = ModelDirectory(request.model_dir)
-    has_begun = directory.is_meshruns and directory.steps() and directory.config_text()
-    return bool(has_begun) and not directory.run_record().get("begun_by")
-
-
-def _pretrained(request: Request, lora_base: Any) -> Weights | None:
+def open_pretrained(request: Request, lora_base: Any) -> Weights | None:
+    """Returns the weights that --pretrained names, if it does."""
     name = request.pretrained
     if not name:
         return None
@@ -178,20 +183,6 @@ def _pretrained(request: Request, lora_base: Any) -> Weights | None:
     return locate.open_weights(name, base=base) if request.needs_weights else described
 
 
-def _check_epochs(request: Request, given: Statements) -> None:
-    """A run that was begun with more may go on."""
-    name = f"{sections.PREFIX}epochs"
-    epochs = last_value(given, name)
-    if not (request.trains and isinstance(epochs, int) and epochs > _MOST_EPOCHS):
-        return
-    saved = saved_values.read(request.model_dir, [name], None) if request.model_dir else {}
-    if saved.get(name) != epochs:
-        raise UsageError(
-            f"--epochs may be at most {_MOST_EPOCHS:,}, not {epochs:,}, since their steps are "
-            "counted before the first. For a longer run use --steps, which repeats the data."
-        )
-
-
 def _of_model_dir(request: Request, files: gin_files.GinFiles, given: Statements) -> Statements:
     """A resume takes the latest launch's config, and any other use takes its checkpoint's."""
     if not request.model_dir:
@@ -199,17 +190,20 @@ def _of_model_dir(request: Request, files: gin_files.GinFiles, given: Statements
     directory = ModelDirectory(request.model_dir)
     if request.trains:
         return _saved(files, directory, None)
-    name = f"run.{'export' if request.mode == 'export' else 'eval'}_checkpoint_step"
-    steps = selection.present_steps(directory, last_value([*request.defaults, *given], name))
+    steps = selection.present_steps(
+        directory, last_value([*request.defaults, *given], request.step_binding)
+    )
     if len(steps) > 1 and not request.is_original:
         _check_read_alike(directory, steps)
     return _saved(files, directory, max(steps, default=None))
 
 
 def _check_read_alike(directory: ModelDirectory, steps: Sequence[int]) -> None:
-    last = saved_values.read(directory.path, saved_values.OF_READING, steps[-1])
+    def reading(step: int) -> list[Any]:
+        return list(map(saved_values.read(directory.path, step).get, SAVED_WITH_MODEL))
+
     for step in steps[:-1]:
-        if saved_values.read(directory.path, saved_values.OF_READING, step) != last:
+        if reading(step) != reading(steps[-1]):
             raise UsageError(
                 f"Steps {step:,} and {steps[-1]:,} of {directory.path} were trained with other "
                 "templates or labels. Use them one at a time, with --checkpoint_step."
@@ -228,7 +222,7 @@ def _with_present_files(
     """Follows data that has moved together with its run."""
     if isinstance(statement, Import):
         return statement
-    if saved_config.short_name(statement.name) not in (TRAIN_FILE, _EVAL_FILE):
+    if short_name(statement.name) not in (TRAIN_FILE, _EVAL_FILE):
         return statement
 
     def present(leaf: Any) -> Any:
@@ -245,41 +239,22 @@ def _of_pretrained(
         own = usage.in_folder(weights.adapters.folder, request.trains)
         lora = (weights.adapters.settings | own).items()
         of_base = _of_pretrained(request, files, weights.open_base(request.needs_weights))
-        return [*of_base, *(Assignment(sections.PREFIX + n, value, origin) for n, value in lora)]
+        return [*of_base, *(Assignment(PREFIX + n, value, origin) for n, value in lora)]
     if isinstance(weights, HuggingFaceModel):
         origin = Origin(Source.SAVED, f"{weights.name}'s {huggingface.CONFIG}")
         with blame_input(f"{weights.name} lacks a setting in its {huggingface.CONFIG}"):
             bindings = weights.bindings(Macro)
         own = usage.in_folder(weights.folder, request.trains)
-        bindings |= {sections.PREFIX + name: value for name, value in own.items()}
+        bindings |= {PREFIX + name: value for name, value in own.items()}
         return [Assignment(name, value, origin) for name, value in bindings.items()]
     folder = weights.folder if weights else str(request.pretrained)
     saved = _saved(files, ModelDirectory(folder), stores.step_of(weights.name) if weights else None)
-    if not (saved or request.gin_files or request.gin_params):
+    if not (saved or request.gin_file or request.gin_param):
         raise UsageError(
             f"{folder} has no {OPERATIVE_CONFIG} to say what model it is. "
             "Name the model with --gin_file, such as models/t5.1.1.base.gin."
         )
     return saved
-
-
-def _with_column_or_template(statements: Statements) -> Statements:
-    """A column and a template say the same thing, so the user's own replaces a saved other."""
-    for side in ("input", "target"):
-        names = [f"{sections.PREFIX}{side}_{kind}" for kind in ("column", "template")]
-        for given, saved in (names, names[::-1]):
-            new, old = (last_assignment(statements, name) for name in (given, saved))
-            if not (new and old and new.value and old.value):
-                continue
-            if new.origin.is_users and not old.origin.is_users:
-                console.notice(f"{new.origin} takes the place of the saved {saved}.")
-                statements = [s for s in statements if getattr(s, "name", None) != saved]
-    return statements
-
-
-def is_saved_data_setting(statement: Assignment | Import) -> bool:
-    is_saved = isinstance(statement, Assignment) and statement.origin.source == Source.SAVED
-    return is_saved and isinstance(statement, Assignment) and kind_of(statement.name) is Kind.DATA
 
 
 def _reads_the_same_files(
@@ -288,10 +263,10 @@ def _reads_the_same_files(
     """Whether this run reads the files that the saved encoding, header and columns were for."""
     saved = [s for s in unfiltered if s.origin.source == Source.SAVED]
     known = [
-        *_paths(last_value(saved, TRAIN_FILE)),
-        *_paths(last_value(saved, _EVAL_FILE)),
+        *paths_in(last_value(saved, TRAIN_FILE)),
+        *paths_in(last_value(saved, _EVAL_FILE)),
     ]
-    now = _paths(last_value(statements, TRAIN_FILE)) if request.trains else request.data_files
+    now = paths_in(last_value(statements, TRAIN_FILE)) if request.trains else request.data_files
     if not now:
         return False
     if set(map(storage.absolute, now)) <= set(map(storage.absolute, known)):
@@ -304,12 +279,12 @@ def _reads_the_same_files(
     return False
 
 
-def _paths(value: Any) -> list[str]:
+def paths_in(value: Any) -> list[str]:
     return [leaf for leaf in leaves(value) if isinstance(leaf, str)]
 
 
 def _content_trained_on(folder: str) -> str:
-    """The start of the files' digest, with which a checkpoint's place in them begins."""
+    """Returns the start of the training files' digest, from the last checkpoint's position."""
     directory = ModelDirectory(folder)
     steps = directory.steps()
     positions = (directory.record(steps[-1]) or {}).get("data") if steps else None

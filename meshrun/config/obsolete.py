@@ -3,7 +3,8 @@
 import dataclasses
 from collections.abc import Sequence
 
-from meshrun.config.statements import Assignment, Import, Reference
+from meshrun.io import console
+from meshrun.settings.statements import Assignment, Import, Reference, Statements
 
 _GONE_MODULES = {"t5.data.sentencepiece_vocabulary"}
 _GONE_CONFIGURABLES = {
@@ -23,38 +24,39 @@ _RENAMED = {
 }
 
 
-@dataclasses.dataclass
-class Translation:
-    statements: list[Assignment | Import] = dataclasses.field(default_factory=list)
-    translated: list[str] = dataclasses.field(default_factory=list)
-    dropped: list[str] = dataclasses.field(default_factory=list)
-
-
-def translate(statements: Sequence[Assignment | Import], also_gone: Sequence[str]) -> Translation:
+def translate(statements: Sequence[Assignment | Import], also_gone: Sequence[str]) -> Statements:
+    """Returns the statements in today's names, and says which were changed or dropped."""
     gone = _GONE_CONFIGURABLES | {_last(name) for name in also_gone}
-    result = Translation()
+    kept: Statements = []
+    translated, dropped = [], []
     for statement in statements:
         if isinstance(statement, Import):
             if statement.module not in _GONE_MODULES:
-                result.statements.append(statement)
+                kept.append(statement)
             continue
         name = f"{_last(statement.configurable)}.{statement.parameter}"
         value = statement.value
         refers_to_gone = isinstance(value, Reference) and _last(value.name) in gone
         if refers_to_gone and name == "run.vocabulary":
             statement = dataclasses.replace(statement, value=None)
-            result.translated.append(f"run.vocabulary = @{_last(value.name)}() to the run's own")
+            translated.append(f"run.vocabulary = @{_last(value.name)}() to the run's own")
         elif name.startswith("MtfModel.") and statement.origin.is_users:
             statement = dataclasses.replace(statement, name=f"run.{statement.parameter}")
-            result.translated.append(f"{name} to {statement.name}")
+            translated.append(f"{name} to {statement.name}")
         elif name in _RENAMED and not refers_to_gone:
             statement = dataclasses.replace(statement, name=_RENAMED[name])
-            result.translated.append(f"{name} to {statement.name}")
+            translated.append(f"{name} to {statement.name}")
         elif refers_to_gone or _last(statement.configurable) in gone:
-            result.dropped.append(name if statement.configurable else statement.name)
+            dropped.append(name if statement.configurable else statement.name)
             continue
-        result.statements.append(statement)
-    return result
+        kept.append(statement)
+    if translated:
+        console.detail(
+            f"Translated obsolete names: {console.listed(dict.fromkeys(translated), 8)}."
+        )
+    if dropped:
+        console.notice(f"Dropped obsolete names: {console.listed(dict.fromkeys(dropped), 8)}.")
+    return kept
 
 
 def _last(name: str) -> str:

@@ -4,7 +4,6 @@ Each is read on first use, so that a binding which no part of a run needs can be
 """
 
 import functools
-import math
 import re
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +11,7 @@ from typing import Any
 from meshrun.config.bindings import Bindings
 from meshrun.errors import UsageError, blame_input, suggest
 from meshrun.libraries.compat import learning_rate_schedules, mtf, mtf_utils
-from meshrun.settings import sections
+from meshrun.settings.sections import FIELDS, RATE
 
 MODEL_TYPES = ("bitransformer", "lm", "delimited_lm", "aligned", "bi_student_teacher")
 BATCH_METHODS = (
@@ -30,20 +29,12 @@ def is_count(value: Any, least: int = 1) -> bool:
 class RunConfig:
     def __init__(self, bindings: Bindings) -> None:
         self.bindings = bindings
-        self._check_setting_names()
-        self.settings = sections.Settings(
-            **{
-                name: sections.checked(name, bindings.peek(key), bindings.origin(key))
-                for name in sections.FIELDS
-                if bindings.is_bound(key := sections.PREFIX + name)
-            }
-        )
-        self.use_settings("run", "devices", "internal")
 
     def use_settings(self, *groups: str) -> None:
         """Declares that this run reads these groups of meshrun's own settings."""
-        used = [name for name, f in sections.FIELDS.items() if f.metadata["group"] in groups]
-        self.bindings.mark_read(*(sections.PREFIX + name for name in used))
+        self.bindings.mark_read(
+            *(f.gin_name for f in FIELDS.values() if f.group in groups and not f.gin)
+        )
 
     def value(self, name: str, default: Any, is_valid: Callable[[Any], Any], expected: str) -> Any:
         value = self.bindings.get(name, default)
@@ -157,24 +148,19 @@ class RunConfig:
         )
         return int(steps(batch_size, lengths) if callable(steps) else steps)
 
-    def learning_rate(self, train_steps: int) -> Any:
-        """A number, a function of the step, or None for Adafactor's own schedule."""
+    def learning_rate(self) -> Any:
+        """Returns a number, a function of the step and the last step, or None for Adafactor's."""
 
         def is_valid(value: Any) -> bool:
-            if type(value) in (int, float):
-                return 0 <= value < math.inf
-            return callable(value) or isinstance(value, list)
+            return type(value) in (int, float) or callable(value) or isinstance(value, list)
 
-        expected = "a number of at least 0, a schedule or a list of factors"
-        schedule = self.value("run.learning_rate_schedule", None, is_valid, expected)
-        total = self.count("run.total_run_steps", train_steps)
-        if isinstance(schedule, list):
-            schedule = functools.partial(
-                learning_rate_schedules.product_learning_rate, factors=schedule
-            )
-        if callable(schedule):
-            return lambda step: schedule(step=step, total_train_steps=total)
-        return None if schedule is None else float(schedule)
+        rate = self.value(RATE, None, is_valid, "a number, a schedule or a list of factors")
+        total = self.count("run.total_run_steps", None)
+        if isinstance(rate, list):
+            rate = functools.partial(learning_rate_schedules.product_learning_rate, factors=rate)
+        if callable(rate):
+            return lambda step, last_step: rate(step=step, total_train_steps=total or last_step)
+        return FIELDS["learning_rate"].validate(rate, self.bindings.origin(RATE))
 
     def _pairs(self, name: str, expected: str) -> str | None:
         """Any of Mesh-TF's forms of a shape or of layout rules, as 'a:b,c:d'."""
@@ -185,9 +171,3 @@ class RunConfig:
         pairs = sorted(value._pairs) if isinstance(value, mtf.LayoutRules) else value
         with blame_input(f"{name} should be {expected}"):
             return ",".join(f"{first}:{second}" for first, second in pairs)
-
-    def _check_setting_names(self) -> None:
-        known = [sections.PREFIX + name for name in sections.FIELDS]
-        for key, binding in self.bindings.items():
-            if str(key).startswith(sections.PREFIX) and str(key) not in known:
-                raise UsageError(f"{binding.origin}: no setting {key}.{suggest(str(key), known)}")

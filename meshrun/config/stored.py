@@ -12,11 +12,11 @@ import shlex
 import sys
 from collections.abc import Sequence
 
-from meshrun.config.origin import Origin
-from meshrun.config.statements import Assignment, Import
 from meshrun.errors import UsageError
 from meshrun.io import console
 from meshrun.settings.gin_names import matches
+from meshrun.settings.origin import Origin
+from meshrun.settings.statements import Assignment, Import
 
 # These only define things. The same packages also hold scripts, which act when imported.
 _DEFINING_MODULES = re.compile(

@@ -20,7 +20,7 @@ _SELF, _CROSS = transformer_layers.SelfAttention, transformer_layers.EncDecAtten
 _PARTS = ("keys", "values")
 
 
-def obstacle(model: Model) -> str | None:
+def unsupported_reason(model: Model) -> str | None:
     """What in the model these graphs do not cover; None if they cover all of it."""
     stacks = _stacks(model)
     if any(stack.ensemble_dim for stack in stacks):

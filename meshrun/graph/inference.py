@@ -8,7 +8,7 @@ from meshrun.data.tokenizers.vocabulary import EOS
 from meshrun.graph import decoding as own_loop
 from meshrun.graph.computation import Computation, Tensors
 from meshrun.graph.model import Model, feature_specs
-from meshrun.job.spec import ProgramKind, Search
+from meshrun.job.spec import ProgramKind
 from meshrun.libraries.compat import mtf, tf, transformer
 
 PredictFn = Callable[..., Any] | None  # The original's `run.predict_fn`.
@@ -35,10 +35,7 @@ def _on_whole_rows(
     kind: ProgramKind, model: Model, rows: int, lengths: Mapping[str, int], predict_fn: PredictFn
 ) -> Computation:
     if kind.name == "decode":
-        return decoding(
-            *(model, rows, lengths["inputs"], kind.decode_length, predict_fn),
-            *(kind.all_beams, kind.search),
-        )
+        return decoding(model, rows, lengths["inputs"], kind, predict_fn)
     if kind.name == "choices":
         return choices(model, rows, kind.features, lengths)
     if kind.name == "perplexity":
@@ -52,20 +49,14 @@ def _on_whole_rows(
 
 
 def decoding(
-    model: Model,
-    rows: int,
-    input_length: int,
-    decode_length: int,
-    predict_fn: PredictFn = None,
-    all_beams: bool = False,
-    search: Search | None = None,
+    model: Model, rows: int, input_length: int, kind: ProgramKind, predict_fn: PredictFn
 ) -> Computation:
-    """Mesh-TF's own loop. Without a `search`, it decodes as gin has it, up to `decode_length`."""
-    sampling = (
-        {"temperature": search.temperature, "sampling_keep_top_k": search.top_k} if search else {}
-    )
-    beams = {"beam_size": search.beam_size} if search else {}
-    if not (search and search.is_limited_by_input):
+    """Mesh-TF's own loop."""
+    search, decode_length = kind.search, kind.decode_length
+    assert search is not None
+    sampling = {"temperature": search.temperature, "sampling_keep_top_k": search.top_k}
+    beams = {"beam_size": search.beam_size}
+    if not search.is_limited_by_input:
         beams |= {"decode_length_multiplier": 0, "decode_length_constant": decode_length}
 
     def build(_mesh: Any, features: Tensors) -> Tensors:
@@ -85,7 +76,7 @@ def decoding(
         outputs = network.decode(
             inputs, variable_dtype=dtype, max_decode_length=decode_length, **sampling, **beams
         )
-        if all_beams:  # Mesh-TF's last op picks the first beam out of its second input.
+        if kind.all_beams:  # Mesh-TF's last op picks the first beam out of its second input.
             outputs = outputs.operation.inputs[1]
         return {"outputs": outputs}
 

@@ -13,7 +13,7 @@ if TYPE_CHECKING:  # It imports jax, which a mistake in a flag need not wait for
 Probabilities = dict[str, float]
 
 
-def checked(choices: Sequence[str], decoding_flags: Sequence[str] = ()) -> list[str]:
+def validate(choices: Sequence[str], decoding_flags: Sequence[str] = ()) -> list[str]:
     """Without the spaces around them. `decoding_flags` are those that were given too."""
     if decoding_flags:
         raise UsageError(

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import dataclasses
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -11,6 +10,8 @@ import numpy as np
 
 from meshrun.cluster import hosts
 from meshrun.data.batches import file_data, packing
+from meshrun.data.objectives import objectives
+from meshrun.data.objectives.objective import Objective
 from meshrun.data.readers import dataset_folders, text_lines
 from meshrun.data.readers.input_files import InputFiles
 from meshrun.data.readers.pairs import ReadOptions
@@ -38,22 +39,23 @@ def evaluate_files(
 ) -> list[dict[str, Any]]:
     """`meshrun eval --eval_file`. Returns the metrics of each checkpoint on each file."""
     model, settings = trained.model, trained.settings
-    objective = settings.objective or "pairs"
-    if objective == "pairs":
+    objective = objectives.chosen(settings)
+    if not objective.reads_text:
         console.say(f"Decoding: {model.search}")
     elif selection or predictions_file:
         raise UsageError(
-            f"The objective {objective} reads plain text, which gives {' and '.join(TEXT_METRICS)} "
-            "and no predictions. For a file of pairs, add --objective=pairs."
+            f"The objective {objective.name} reads plain text, which gives "
+            f"{' and '.join(TEXT_METRICS)} and no predictions. "
+            "For a file of pairs, add --objective=pairs."
         )
     records = []
     # Once, since a pattern may match the predictions of an earlier checkpoint.
     options = ReadOptions.of(settings)
-    paired = patterns if objective == "pairs" else ()
+    paired = () if objective.reads_text else patterns
     files = {pattern: InputFiles(pattern, options, needs_target=True) for pattern in paired}
     for index, step in enumerate(trained.each_checkpoint()):
         for pattern in patterns:
-            if objective == "pairs":
+            if not objective.reads_text:
                 saved = predictions_file
                 if saved and index:  # A later checkpoint's must not replace the first's.
                     saved = f"-{step}".join(os.path.splitext(saved))
@@ -63,7 +65,7 @@ def evaluate_files(
             else:
                 rows = text_rows(model, pattern, objective, settings)
                 count, measured = len(rows["targets"]), Measured(row_metrics(model, rows))
-            counted = console.counted(count, "example" if objective == "pairs" else "packed row")
+            counted = console.counted(count, "packed row" if objective.reads_text else "example")
             metric_report.show(f"{pattern} ({counted}) at step {step:,}", measured)
             file = {"file": pattern} if len(patterns) > 1 else {}
             records.append({"step": step, **file, "examples": count, **measured.as_json()})
@@ -116,14 +118,18 @@ def loss_per_token(model: TextModel, examples: Sequence[Example]) -> float:
 
 
 def text_rows(
-    model: TextModel, pattern: str, objective: str, settings: Settings, limit: int | None = None
+    model: TextModel,
+    pattern: str,
+    objective: Objective,
+    settings: Settings,
+    limit: int | None = None,
 ) -> packing.Features:
     """Plain text under an objective, with the same noise every time.
 
     With a `limit`, the rows come from the first shuffle window alone.
     """
-    lengths = {"targets": model.lengths["targets"]} if objective == "lm" else model.lengths
-    unseeded = dataclasses.replace(settings, seed=0)
+    lengths = objective.row_lengths(model.lengths)
+    unseeded = settings.updated(seed=0)
     paths = text_lines.expand(pattern, dataset_folders.VALIDATION)
     dataset_folders.narrowed(pattern, dataset_folders.VALIDATION)
     data = file_data.open_files(paths, objective, lengths, model.vocabularies, unseeded)

@@ -46,7 +46,7 @@ def predict_lines(trained: TrainedModel, input_file: str, output_file: str, repe
     settings = trained.settings
     form = _able_to_hold(Format.JSON if output_file.endswith(".jsonl") else Format.LINES, settings)
     predictor = _decoder(trained, repeats)
-    if settings.input_template:
+    if settings.model.input_template:
         console.warn(
             "This mode reads whole inputs, as the original does. "
             "To apply the model's input template, use `meshrun predict`."
@@ -55,7 +55,9 @@ def predict_lines(trained: TrainedModel, input_file: str, output_file: str, repe
     paths = input_files.paths_of(input_file)
     for step in trained.each_checkpoint():
         path = f"{output_file}-{step}"
-        lines = (line for one in paths for line in input_files.lines_of(one, settings.encoding))
+        lines = (
+            line for one in paths for line in input_files.lines_of(one, settings.data.encoding)
+        )
         records = map(input_files.line_record, lines)
         with record_writer(path, form, list, paths) as writer:
             empty = _write_predictions(trained, predictor, records, writer, repeats)
@@ -72,7 +74,7 @@ def _write_predictions(
 ) -> int:
     """Returns how many were empty."""
     empty = 0
-    each = trained.settings.num_samples * trained.settings.n_best * repeats
+    each = trained.settings.launch.num_samples * trained.settings.launch.n_best * repeats
     for window in score.windows_of(trained.model, records, each):
         results = predictor([record.input for record in window])
         repeated = (record for record in window for _ in range(repeats))
@@ -89,30 +91,34 @@ def _report(count: int, empty: int, path: str) -> None:
 
 
 def _has_candidates(settings: Settings) -> bool:
-    return settings.n_best > 1 or settings.num_samples > 1
+    return settings.launch.n_best > 1 or settings.launch.num_samples > 1
 
 
 def _able_to_hold(form: Format, settings: Settings) -> Format:
     """A line of plain text has room for the prediction alone."""
-    has_more = settings.log_probs or _has_candidates(settings)
+    has_more = settings.launch.log_probs or _has_candidates(settings)
     return Format.JSON if form is Format.LINES and has_more else form
 
 
 def _decoder(trained: TrainedModel, repeats: int = 1) -> Predictor:
     model, settings = trained.model, trained.settings
-    if settings.n_best > model.search.beam_size:
-        raise UsageError(f"--n_best={settings.n_best} needs as many beams. Raise --beam_size.")
-    search_rules.check_samples(settings.num_samples, model.search.temperature)
+    if settings.launch.n_best > model.search.beam_size:
+        raise UsageError(
+            f"--n_best={settings.launch.n_best} needs as many beams. Raise --beam_size."
+        )
+    search_rules.check_samples(settings.launch.num_samples, model.search.temperature)
     console.say(f"Decoding: {model.search}")
 
     def decode(texts: list[str]) -> Iterable[Result]:
-        together = model.stream(texts, settings.n_best, settings.num_samples * repeats)
+        together = model.stream(
+            texts, settings.launch.n_best, settings.launch.num_samples * repeats
+        )
         found = (own for every in together for own in chunks(every, len(every) // repeats))
         texts = [text for text in texts for _ in range(repeats)]
         if _has_candidates(settings):
             scored = _with_log_probs(model, texts, list(found))
             return ({**group[0], "candidates": group} for group in scored)
-        if settings.log_probs:
+        if settings.launch.log_probs:
             return (group[0] for group in _with_log_probs(model, texts, list(found)))
         return ({"prediction": candidates[0]} for candidates in found)
 
@@ -127,7 +133,7 @@ def _chooser(trained: TrainedModel, choices: Sequence[str], form: Format) -> Pre
         found = choosing.probabilities(model, texts, choices)
         best = [choosing.likeliest(probabilities) for probabilities in found]
         results: list[Result] = [{"prediction": choice} for choice in best]
-        if trained.settings.log_probs:
+        if trained.settings.launch.log_probs:
             results = [group[0] for group in _with_log_probs(model, texts, [[b] for b in best])]
         for result, probabilities in zip(results, found, strict=True):
             if form is Format.CSV:

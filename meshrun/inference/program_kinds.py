@@ -17,11 +17,10 @@ def decoding(model: ModelSpec, spec: InferenceSpec, all_beams: bool = False) -> 
     assert spec.search is not None
     # Mesh-TF ends a beam search by the longest input of the batch.
     is_plain = model.has_encoder and spec.search.beam_size == 1 and not spec.has_predict_fn
-    kind = ProgramKind(
-        "decode", ("inputs",), is_plain, spec.has_predict_fn, spec.search.max_length, all_beams
+    length, search = spec.search.max_length, spec.search
+    return ProgramKind(
+        "decode", ("inputs",), is_plain, spec.has_predict_fn, length, all_beams, search=search
     )
-    is_limited = spec.search.is_limited_by_input
-    return dataclasses.replace(kind, search=spec.search) if is_limited else kind
 
 
 def first_try(kind: ProgramKind, search: Search) -> ProgramKind | None:

@@ -50,7 +50,7 @@ class Runner:
         self._arrays: Tensors = {}
         self._transposed: set[str] = set()
         self._calls = 0
-        self.seed = self.job.settings.seed  # For Mesh-TF's loop.
+        self.seed = self.job.settings.run.seed  # For Mesh-TF's loop.
 
     def use(self, weights: Weights | Tensors) -> None:
         """Stored weights, or arrays that are on the mesh already."""

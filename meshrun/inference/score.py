@@ -26,7 +26,7 @@ def score_file(
     files = SeveralInputs(input_files, ReadOptions.of(settings), needs_target=not target_files)
     records: Iterable[Record] = files
     if target_files:
-        targets = (line for one in target_files for line in lines_of(one, settings.encoding))
+        targets = (line for one in target_files for line in lines_of(one, settings.data.encoding))
         records = _with_targets(files, targets)
     read = [*files.paths, *(path for one in target_files for path in paths_of(one))]
     form = Format.of(output_file)

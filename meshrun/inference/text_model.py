@@ -33,8 +33,7 @@ class TextModel:
         self.vocabularies = vocabularies
         self.lengths = spec.lengths
         self._spec = spec
-        self._configured = spec.search  # Mesh-TF's loop reads its settings from the config.
-        self.seed = runner.job.settings.seed
+        self.seed = runner.job.settings.run.seed
         self._sample_numbers = SampleNumbers()
         self.counts: collections.Counter[str] = collections.Counter()
 
@@ -87,7 +86,7 @@ class TextModel:
             return decoder.decode(inputs, self.seed, best, numbers)
         self.runner.seed = self.seed
         repeated = [ids for ids in inputs for _ in range(samples)]
-        return iter(mesh_tf_loop.decode(self.runner, self._spec, self._configured, repeated, best))
+        return iter(mesh_tf_loop.decode(self.runner, self._spec, repeated, best))
 
     def _texts(self, beams: Beams) -> list[str]:
         if EOS not in beams[0] and self.model.model_type != "aligned":

@@ -42,7 +42,7 @@ class TrainedModel:
 def open_model(placed: PlacedJob, pretrained: str | None, only_one: bool) -> TrainedModel:
     job = placed.job
     assert job.inference is not None
-    base = job.settings.lora_base
+    base = job.settings.launch.lora_base
     selected = checkpoints(job.checkpoints, placed.model_dir, pretrained, only_one, base)
     lengths = plan_table.in_words(job.inference.lengths)
     rows = {"batch": f"up to {job.plan.microbatch_size} sequences ({lengths})"}

@@ -1,10 +1,12 @@
-"""Everything meshrun says to a person."""
+"""Everything meshrun says to a person. Messages go through the logger "meshrun"."""
 
 import contextlib
+import logging
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TextIO
+from typing import Any, TextIO
 
 from tabulate import tabulate
 from tqdm import tqdm
@@ -12,114 +14,124 @@ from tqdm import tqdm
 from meshrun.cluster import hosts
 from meshrun.io import streams
 
-_COLOURS = {"red": 31, "green": 32, "yellow": 33}
 WARNING, NOTE = "warning:", "note:"
-_DETAIL = "detail:"
-_shows_details = False
-_stdout_carries_data = False
-_listener: Callable[[str], None] | None = None
-_is_shown: Callable[[str], bool] | None = None
+STATUS = logging.INFO + 5  # The lowest level that a caller from Python sees.
+Listener = Callable[[int, str], Any]  # Takes a message's level and text.
+
+_COLOURS = {"red": 31, "green": 32, "yellow": 33}
+_log = logging.getLogger("meshrun")
 
 
-def stream() -> TextIO:
-    return sys.stderr if _stdout_carries_data else sys.stdout
+class _Terminal(logging.Handler):
+    stdout_carries_data = False
+    raises_warnings = False
+
+    def emit(self, record: logging.LogRecord) -> None:
+        message = record.getMessage()
+        if not hosts.is_first():
+            return
+        if record.levelno < logging.WARNING:
+            show(message)
+        elif self.raises_warnings:
+            # `warnings.warn` would show a text only once, though each call has its own inputs.
+            warnings.warn_explicit(message.removeprefix(WARNING).strip(), UserWarning, "meshrun", 0)
+        else:
+            show(coloured(WARNING, "yellow") + message.removeprefix(WARNING))
 
 
-@contextlib.contextmanager
-def stdout_reserved(reserved: bool = True) -> Iterator[None]:
-    """Moves messages to standard error while standard output carries results."""
-    global _stdout_carries_data
-    before, _stdout_carries_data = _stdout_carries_data, reserved
-    try:
-        yield
-    finally:
-        _stdout_carries_data = before
+class _Forwarder(logging.Handler):
+    def __init__(self, listener: Listener) -> None:
+        super().__init__()
+        self._listener = listener
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._listener(record.levelno, record.getMessage())
 
 
-@contextlib.contextmanager
-def diverted(listener: Callable[[str], None] | None) -> Iterator[None]:
-    """Hands messages to `listener` in place of showing them. None shows them again."""
-    global _listener
-    before, _listener = _listener, listener
-    try:
-        yield
-    finally:
-        _listener = before
+_terminal = _Terminal(logging.INFO)
+_log.handlers, _log.propagate = [_terminal], False
+_log.setLevel(logging.DEBUG)  # A cached job repeats its details if a later launch is verbose.
 
 
-@contextlib.contextmanager
-def filtered(is_shown: Callable[[str], bool]) -> Iterator[None]:
-    """Has the last word on each message that is about to be shown."""
-    global _is_shown
-    before, _is_shown = _is_shown, is_shown
-    try:
-        yield
-    finally:
-        _is_shown = before
-
-
-@contextlib.contextmanager
-def overheard() -> Iterator[list[str]]:
-    """Keeps a copy of each message."""
-    messages: list[str] = []
-    pass_on = _listener or show
-
-    def keep(message: str) -> None:
-        messages.append(message)
-        pass_on(message)
-
-    with diverted(keep):
-        yield messages
-
-
-def muted() -> contextlib.AbstractContextManager[None]:
-    return diverted(lambda _: None)
-
-
-def say(message: str) -> None:
-    (_listener or show)(message)
-
-
-@contextlib.contextmanager
-def details_shown(shown: bool) -> Iterator[None]:
-    global _shows_details
-    before, _shows_details = _shows_details, shown
-    try:
-        yield
-    finally:
-        _shows_details = before
+def log(level: int, message: str) -> None:
+    _log.log(level, "%s", message)
 
 
 def detail(message: str) -> None:
-    """For --verbose. It is marked, not dropped, since a cached job may say it again later."""
-    say(_DETAIL + message)
+    """Says something only with --verbose."""
+    log(logging.DEBUG, message)
+
+
+def say(message: str) -> None:
+    """Says a plain fact on the command line."""
+    log(logging.INFO, message)
+
+
+def status(message: str) -> None:
+    """Says how the data is read or how far the run is. Callers from Python see it too."""
+    log(STATUS, message)
+
+
+def notice(message: str) -> None:
+    """Says something that the user may want to act on."""
+    log(STATUS, f"{NOTE} {message}")
+
+
+def warn(message: str) -> None:
+    log(logging.WARNING, f"{WARNING} {message}")
+
+
+def stream() -> TextIO:
+    return sys.stderr if _terminal.stdout_carries_data else sys.stdout
 
 
 def show(message: str) -> None:
-    if message.startswith(_DETAIL) and not _shows_details:
-        return
-    message = message.removeprefix(_DETAIL)
-    if not hosts.is_first() or (_is_shown and not _is_shown(message)):
-        return
-    if message.startswith(WARNING):
-        message = coloured(WARNING, "yellow") + message.removeprefix(WARNING)
     with streams.dropped_if_unread(stream()):
         tqdm.write(message, file=stream())  # Keeps a progress bar below the text.
         stream().flush()
 
 
+@contextlib.contextmanager
+def _changed(owner: object, **values: Any) -> Iterator[None]:
+    before = {name: getattr(owner, name) for name in values}
+    vars(owner).update(values)
+    try:
+        yield
+    finally:
+        vars(owner).update(before)
+
+
+def stdout_reserved(reserved: bool = True) -> contextlib.AbstractContextManager[None]:
+    """Moves messages to standard error while standard output carries results."""
+    return _changed(_terminal, stdout_carries_data=reserved)
+
+
+def details_shown(shown: bool) -> contextlib.AbstractContextManager[None]:
+    return _changed(_terminal, level=logging.DEBUG if shown else logging.INFO)
+
+
+def for_python(verbose: bool) -> contextlib.AbstractContextManager[None]:
+    """Sends status and notes to standard error, and warnings to the `warnings` module."""
+    level = logging.DEBUG if verbose else STATUS
+    return _changed(_terminal, level=level, stdout_carries_data=True, raises_warnings=True)
+
+
+def diverted(listener: Listener | None) -> contextlib.AbstractContextManager[None]:
+    """Hands messages to `listener` in place of showing them. None shows them again."""
+    return _changed(_log, handlers=[_Forwarder(listener) if listener else _terminal])
+
+
+def copied_to(listener: Listener) -> contextlib.AbstractContextManager[None]:
+    return _changed(_log, handlers=[*_log.handlers, _Forwarder(listener)])
+
+
+def muted() -> contextlib.AbstractContextManager[None]:
+    return diverted(lambda *_: None)
+
+
 def coloured(text: str, colour: str) -> str:
     is_plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
     return text if is_plain or not stream().isatty() else f"\033[{_COLOURS[colour]}m{text}\033[0m"
-
-
-def notice(message: str) -> None:
-    """For what the user may want to act on. Plain facts are for `say` or `detail`."""
-    say(f"{NOTE} {message}")
-
-
-def warn(message: str) -> None:
-    say(f"{WARNING} {message}")
 
 
 def table(

@@ -14,14 +14,12 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from meshrun import __version__
+from meshrun import __version__, upgrades
 from meshrun.errors import UsageError, summarize
 from meshrun.io import storage
 from meshrun.job.spec import Blob, Job
 
-# From 2 on, a program may hold kernels that must be checked first, or take transposed weights.
-# From 3 on, a vocabulary may have added tokens, which an earlier release would take for bytes.
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 MANIFEST = "job.json"
 _BLOB_FILE = re.compile(r"[0-9a-f]{64}\.bin")
 Value = TypeVar("Value")
@@ -53,7 +51,7 @@ def load(folder: str) -> Job:
         )
     try:
         version = storage.read_json(path)["format_version"]
-        if version <= FORMAT_VERSION:
+        if upgrades.OLDEST_JOB_FORMAT <= version <= FORMAT_VERSION:
             return _from_files(lambda name: storage.read_bytes(os.path.join(folder, name)), Job)
     except storage.UnreadableError:
         raise
@@ -64,8 +62,9 @@ def load(folder: str) -> Job:
             "Copy all of its files again, or prepare it again."
         ) from error
     raise UsageError(
-        f"The job {folder} has format version {version}, and this meshrun reads up to "
-        f"{FORMAT_VERSION}. Upgrade meshrun here, or prepare the job with version {__version__}."
+        f"The job {folder} has format version {version}, and this meshrun reads "
+        f"{upgrades.OLDEST_JOB_FORMAT} to {FORMAT_VERSION}. Upgrade meshrun here, or prepare the "
+        f"job with version {__version__}."
     )
 
 
@@ -111,7 +110,9 @@ def _from_files(read: Callable[[str], bytes], kind: type[Value]) -> Value:
     # Of the parsed content, so that a tool which rewrites line ends does no harm.
     if _checksum(json.dumps(manifest["job"]).encode()) != manifest["sha256"]:
         raise ValueError(f"{MANIFEST} does not match its checksum")
-    return msgspec.convert(manifest["job"], kind, dec_hook=fetch)
+    return msgspec.convert(
+        upgrades.job(manifest["job"], manifest["format_version"]), kind, dec_hook=fetch
+    )
 
 
 def _checksum(content: bytes) -> str:

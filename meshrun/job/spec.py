@@ -3,7 +3,8 @@
 import dataclasses
 import itertools
 import shlex
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Self
 
 from meshrun.io.observations import Observation
 from meshrun.layout.forms import MESH_TFS_OWN, Forms
@@ -13,10 +14,10 @@ from meshrun.layout.precision import Precision
 from meshrun.layout.row_cost import RowUse
 from meshrun.layout.specs import Target
 from meshrun.layout.tensors import Dims, Footprint, TensorSpec
+from meshrun.settings.gin_names import short_name
 from meshrun.settings.sections import Settings
 
 MICROBATCH_TOKENS = "serialize_num_microbatches.tokens_per_microbatch_per_replica"
-TRAIN_FILE = "tsv_dataset_fn.filename"
 PACKED_INPUTS = ("inputs", "inputs_segmentation", "inputs_position")
 
 
@@ -156,7 +157,7 @@ class ProgramKind:
     decode_length: int = 0
     all_beams: bool = False
     beams: int = 1  # Of a step.
-    search: Search | None = None  # For Mesh-TF's loop, where it is not the one that gin has.
+    search: Search | None = None  # For Mesh-TF's loop, which has it built in.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -183,6 +184,8 @@ class Program:
     total_flops: float | None
     # If it has fused kernels: a small program that gives their error against plain attention.
     kernel_check: Blob | None = None
+    # Whether a training step takes the rate, the run's length and the weight decay as an input.
+    takes_hyperparameters: bool = False
     transposed: tuple[str, ...] = ()  # The matrices that it takes transposed.
 
     @property
@@ -192,19 +195,45 @@ class Program:
 
 
 @dataclasses.dataclass(frozen=True)
-class InferenceSpec:
-    """How a trained model is used."""
+class Limits:
+    """How long a trained model's texts may be."""
 
     lengths: dict[str, int]  # The most tokens of inputs and of targets.
+    decode_length: int  # Unless the settings for decoding have one.
+    # Of "inputs", "targets" and "outputs", those that are cut at their limit. Others are refused.
+    cuts: tuple[str, ...] = ()
+
+    def cut_to(self, lengths: Mapping[str, int]) -> Self:
+        """Returns the limits with these features cut. Predictions follow the targets."""
+        cuts = {*self.cuts, *lengths, *(["outputs"] if "targets" in lengths else [])}
+        return dataclasses.replace(
+            self,
+            lengths={**self.lengths, **lengths},
+            decode_length=lengths.get("targets", self.decode_length),
+            cuts=tuple(sorted(cuts)),
+        )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class InferenceSpec(Limits):
+    """How a trained model is used."""
+
     search: Search | None  # None where nothing is decoded.
-    has_predict_fn: bool
+    has_predict_fn: bool = False
     # What keeps meshrun's decoding loop from the model, which Mesh-TF's loop then decodes.
-    obstacle: str | None = "a job that version 0.2 prepared"
-    cuts: tuple[str, ...] = ()  # The features that are cut to `lengths`. Others are refused there.
+    unsupported_reason: str | None = None
 
     @property
     def own_loop(self) -> bool:
-        return self.obstacle is None
+        return self.unsupported_reason is None
+
+
+@dataclasses.dataclass(frozen=True)
+class ExportSpec:
+    """What an export to Hugging Face's or PEFT's format needs to know of the model."""
+
+    variables: dict[str, Variable]
+    huggingface_config: dict[str, Any] | None  # None for a model that Transformers does not have.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -231,7 +260,6 @@ class TrainFiles:
     paths: tuple[str, ...]
     content_id: str
     objective: str
-    epochs: int | None
     source_sizes: tuple[int, ...] = ()  # In a mixture, how many of the paths each source has.
 
     @property
@@ -259,7 +287,6 @@ class TrainingSpec:
     last_step: int
     # For a job made to resume a run: a digest of the saved config that it was checked against.
     resumes_config: str | None
-    begun_by: str | None  # meshrun's version then; None for 0.1.0 and for the original.
     decay_offset: int  # The step at which Adafactor's statistics began, if they began afresh.
 
     variables: dict[str, Variable]  # Weights and optimizer slots.
@@ -279,8 +306,21 @@ class TrainingSpec:
     model_info_file: str | None
     validation: InferenceSpec | None
     origins: tuple[dict[str, str], ...]  # Each gin binding and where it came from.
-    row_use: RowUse | None = None  # Known only of files.
-    needs_full_vocabulary: bool = False  # Whether a new run refuses text that its vocabulary lacks.
+    # Settings that are usually inputs, and that this job has built in.
+    built_in: tuple[str, ...]
+    row_use: RowUse | None  # Known only of files.
+    needs_full_vocabulary: bool  # Whether a new run refuses text that its vocabulary lacks.
+    is_counted: bool = True  # False if `last_step` may be stale, for other inputs or other data.
+
+    @property
+    def objective(self) -> str:
+        """The objective's name. Tasks and functions give pairs."""
+        return self.files.objective if self.files else "pairs"
+
+    def origin_of(self, name: str) -> dict[str, str]:
+        """Returns the row of `origins` for a gin name, or one that says that it is unbound."""
+        rows = (row for row in self.origins if short_name(row["name"]) == short_name(name))
+        return next(rows, {"value": "None", "origin": "the default", "source": "default"})
 
     @property
     def weights(self) -> dict[str, Variable]:
@@ -303,6 +343,7 @@ class Job:
     is_cacheable: bool
     training: TrainingSpec | None = None
     inference: InferenceSpec | None = None
+    export: ExportSpec | None = None
     checkpoints: CheckpointChoice = CheckpointChoice()
     # What `meshrun prepare` adds. Without them, programs are built as they are needed.
     programs: tuple[Program, ...] = ()
@@ -314,7 +355,7 @@ class Job:
     @property
     def memory(self) -> int | None:
         """Bytes that each device has for the run."""
-        return self.settings.memory_bytes or self.target.memory
+        return self.settings.launch.memory_bytes or self.target.memory
 
     @property
     def examples_per_step(self) -> float | None:
@@ -329,10 +370,14 @@ class Job:
         """The reason, for a job that cannot run on jax alone."""
         if self.training and not self.training.files:
             return "its data comes from a seqio task or a function"
-        has_own_examples = self.settings.eval_file or self.settings.hold_out
+        has_own_examples = self.settings.run.eval_file or self.settings.run.hold_out
         if self.training and self.training.validation and not has_own_examples:
             return "it validates on a seqio task or a function"
         return None if self.vocabularies else "only seqio can apply its vocabulary"
+
+    @property
+    def is_from_folder(self) -> bool:
+        return self.trusted_modules is not None
 
     def command_with(self, **flags: object) -> str:
         """The command that prepared the job, with these flags changed. None drops one."""
@@ -364,7 +409,7 @@ class PreparedJob:
     """A job as the cache keeps it."""
 
     job: Job
-    notes: tuple[str, ...]  # What preparing said, to be said again.
+    notes: tuple[tuple[int, str], ...]  # What preparing said, and at which level.
     observed: tuple[Observation, ...]
 
 

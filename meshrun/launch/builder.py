@@ -13,14 +13,14 @@ from meshrun.libraries import jax_support, quiet, versions
 from meshrun.prepare.situation import Look
 
 if TYPE_CHECKING:  # These need gin or TensorFlow.
-    from meshrun.config.request import Request
+    from meshrun.config.resolve import Resolved
     from meshrun.prepare.preparer import Preparer
 
 _may_use_child = False
 
 
 def allow_child_process() -> None:
-    """It keeps TensorFlow off the accelerators, and takes TensorFlow's memory with it.
+    """Has a child prepare, which keeps TensorFlow off the accelerators and frees its memory.
 
     Only for the command. A caller from Python may have defined what only its own process has.
     """
@@ -37,7 +37,7 @@ class LazyBuilder:
 
     @property
     def preparer(self) -> "Preparer":
-        """In this process."""
+        """The preparer in this process. The first use imports TensorFlow."""
         if self._preparer is None:
             jax_support.require_for_preparing()
             with quiet.importing():
@@ -45,16 +45,17 @@ class LazyBuilder:
             self._preparer = Preparer(self._scope)
         return self._preparer
 
-    def prepare(self, request: "Request", look: Look, needs_own_process: bool) -> PreparedJob:
-        """`needs_own_process` is for data or code that only a live config can supply."""
-        if needs_own_process or not _may_use_child:
-            return self.preparer.prepare_recorded(request, look)
+    def prepare(self, resolved: "Resolved", look: Look) -> PreparedJob:
+        request = resolved.request
+        # These need the live config afterwards, for data, code or programs that only it can supply.
+        stays_here = request.runs_later or request.mode == "export" or resolved.has_own_code
+        if stays_here or (request.trains and not resolved.trains_on_files) or not _may_use_child:
+            return self.preparer.prepare(resolved, look)
         self._child = Child()
         # While the child imports TensorFlow.
-        importlib.import_module(
-            f"meshrun.{'training.trainer' if request.trains else 'infer.runner'}"
-        )
-        prepared: PreparedJob = self._child.call("prepare_recorded", request, look=look)
+        next_module = "training.trainer" if request.trains else "inference.runner"
+        importlib.import_module(f"meshrun.{next_module}")
+        prepared: PreparedJob = self._child.call("prepare", resolved, look=look)
         return prepared
 
     def program(self, job: Job, request: ProgramRequest) -> Program:
@@ -79,6 +80,24 @@ class LazyBuilder:
         child, self._child = self._child, None
         if child:
             child.close()
+
+
+class ReopeningBuilder(LazyBuilder):
+    """The builder of a model that outlives its launch.
+
+    Gin's config is global, so this opens the job's only for as long as each build takes.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(contextlib.ExitStack())
+
+    def program(self, job: Job, request: ProgramRequest) -> Program:
+        with contextlib.ExitStack() as scope:
+            return LazyBuilder(scope).program(job, request)
+
+    def vocabularies(self, job: Job) -> Any:
+        with contextlib.ExitStack() as scope:
+            return LazyBuilder(scope).vocabularies(job)
 
 
 def _not_in_job(job: Job, request: ProgramRequest) -> str:

@@ -44,7 +44,7 @@ class Child:
 
     def call(self, name: str, *arguments: Any, **services: Callable[..., Any]) -> Any:
         """Calls a method of the child's `Preparer`, and serves its calls back meanwhile."""
-        services |= {"say": console.say, "gather": hosts.gather, "share": hosts.share}
+        services |= {"log": console.log, "gather": hosts.gather, "share": hosts.share}
         message: Any = (name, arguments)
         while True:
             try:
@@ -94,10 +94,10 @@ def _serve(connection: Connection) -> None:
     with quiet.importing():
         from meshrun.prepare.preparer import Preparer
 
-    with contextlib.ExitStack() as scope, console.diverted(functools.partial(ask, "say")):
+    with contextlib.ExitStack() as scope, console.diverted(functools.partial(ask, "log")):
         preparer = Preparer(scope)
         methods: Mapping[str, Callable[..., Any]] = {
-            "prepare_recorded": lambda request: preparer.prepare_recorded(request, look),
+            "prepare": lambda resolved: preparer.prepare(resolved, look),
             "program": preparer.program,
         }
         while True:

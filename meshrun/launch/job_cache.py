@@ -1,6 +1,6 @@
-"""Keeps the jobs of ordinary launches, under a key made from their inputs.
+"""Keeps the jobs of ordinary launches, so that the next one needs no TensorFlow.
 
-The key holds what is known before anything is read: the request, the versions, and the model
+The key holds the resolved config without the values of its inputs, the versions, and the model
 directory's saved config. The entry holds the rest, which is checked on each use: every file that
 preparing looked at, the devices, and the record of the run that it resumes.
 """
@@ -8,57 +8,89 @@ preparing looked at, the devices, and the record of the run that it resumes.
 import dataclasses
 import os
 
-from meshrun.checkpoints import earlier_reading
-from meshrun.config.request import Request
+from meshrun.config.resolve import Resolved
 from meshrun.io import cache, console, observations
 from meshrun.job import job_files
 from meshrun.job.spec import Job, PreparedJob, run_record_of
+from meshrun.launch import inputs
 from meshrun.launch.site import Site
 from meshrun.libraries import versions
 from meshrun.models import vocabulary_files
+from meshrun.settings.gin_names import short_name
+from meshrun.settings.sections import FIELDS
+from meshrun.settings.statements import Assignment, Import
+
+_INPUTS = {short_name(FIELDS[name].gin_name) for name in inputs.NAMES}
 
 
-def find(request: Request, site: Site) -> Job | None:
-    content = cache.read("jobs", _key(request, _saved_config(site))) if request.command else None
-    if content is None:
-        return None
-    entry = job_files.unpack(content, PreparedJob)
-    job = entry.job
-    with console.muted():
-        if not observations.still_hold(entry.observed):
-            return None
-    situation = site.look(job.settings, job.mesh_devices)
-    is_current = situation.target == job.target and (not request.trains or _continues(job, site))
-    if not site.all_hosts_have_job(is_current):
-        return None
-    for note in entry.notes:
-        console.say(note)
+def find_or_prepare(resolved: Resolved, site: Site) -> Job:
+    request = resolved.request
+    if request.runs_later or request.mode == "export" or not request.command:
+        return site.builder.prepare(resolved, site.start_devices).job
+    before = site.directory.config_text() if request.model_dir else None
+    entry, job = _find(_key(resolved, before), resolved, site)
+    if not (entry and job):
+        entry = site.builder.prepare(resolved, site.start_devices)
+        job = entry.job
+        if not job.is_cacheable or job.needs_tensorflow:
+            return job
+        if not request.trains or (before is None and not site.resumed):
+            cache.write("jobs", _key(resolved, before), job_files.pack(entry))
+
+    def keep_for_resume(bound: Job) -> None:
+        """A training job also serves the directory that it is about to write."""
+        if bound.config_text != before or job is entry.job:
+            cache.write("jobs", _key(resolved, bound.config_text), job_files.pack(entry))
+
+    site.on_bound = keep_for_resume
     return job
 
 
-def keep(request: Request, site: Site, entry: PreparedJob) -> None:
-    job = entry.job
-    if not job.is_cacheable or job.needs_tensorflow:
-        return
-    before = _saved_config(site)
-    # A training job also serves the directory that it is about to write, so that a resume hits.
-    states: set[str | None] = {before} if not request.trains else {job.config_text}
-    if request.trains and before is None and not site.resumed:
-        states.add(None)
-    for state in states:
-        cache.write("jobs", _key(request, state), job_files.pack(entry))
+def _find(key: str, resolved: Resolved, site: Site) -> tuple[PreparedJob | None, Job | None]:
+    """Returns the entry and its job with this request's inputs, if the entry still holds."""
+    if (content := cache.read("jobs", key)) is None:
+        return None, None
+    entry = job_files.unpack(content, PreparedJob)
+    changed = inputs.changes(entry.job, resolved.settings)
+    changed = {name: value for name, value in changed.items() if name not in resolved.left_to_gin}
+    with console.muted():
+        if inputs.refused(entry.job, changed) or not observations.still_hold(entry.observed):
+            return None, None
+    job = inputs.with_inputs(dataclasses.replace(entry.job), changed, {})
+    situation = site.look(job.settings, job.mesh_devices)
+    is_current = situation.target == job.target and (not job.training or _continues(job, site))
+    if not site.all_hosts_have_job(is_current):
+        return None, None
+    for note in entry.notes:
+        console.log(*note)
+    if job.training and site.resumed and site.resumed.record["last_step"] != job.training.last_step:
+        job = dataclasses.replace(job, training=dataclasses.replace(job.training, is_counted=False))
+    return entry, job
 
 
-def _saved_config(site: Site) -> str | None:
-    return site.directory.config_text() if site.model_dir else None
-
-
-def _key(request: Request, saved_config: str | None) -> str:
+def _key(resolved: Resolved, saved_config: str | None) -> str:
+    request = resolved.request
     # Training needs no more of its directory than the entry checks, so another one may hit too.
     model_dir = None if request.trains else request.model_dir
-    asked = dataclasses.replace(request, model_dir=model_dir, command=())
     is_in_bucket = str(request.model_dir).startswith("gs://")  # That changes some defaults.
-    return ascii([versions.code_digest(), os.getcwd(), asked, is_in_bucket, saved_config])
+    asked = (request.mode, request.pretrained, request.is_original, request.use_saved_config)
+    gin = (list(map(_without_input, resolved.statements)), request.skip_all_gin_unknowns)
+    place = (os.getcwd(), model_dir, is_in_bucket, saved_config, resolved.saved_folders)
+    return ascii([versions.code_digest(), asked, gin, place])
+
+
+def _without_input(statement: Assignment | Import) -> Assignment | Import:
+    """Keeps of an input only whether it is switched on, which may decide what is prepared."""
+    is_input = isinstance(statement, Assignment) and short_name(statement.name) in _INPUTS
+    if (
+        is_input
+        and isinstance(statement, Assignment)
+        and isinstance(statement.value, int | float | str)
+    ):
+        return dataclasses.replace(
+            statement, value=bool(statement.value) or "seed" in statement.name
+        )
+    return statement
 
 
 def _continues(job: Job, site: Site) -> bool:
@@ -69,10 +101,6 @@ def _continues(job: Job, site: Site) -> bool:
         return False
     if site.resumed is None:
         return job.training.resumes_config is None
-    paths = job.training.files.paths if job.training.files else ()
-    earlier = earlier_reading.settings_for(site.model_dir, paths)
-    if earlier.get("recorded_epoch") != job.settings.recorded_epoch:
-        return False
-    expected = run_record_of(job) | {"begun_by": job.training.begun_by}
+    expected = {key: value for key, value in run_record_of(job).items() if key != "last_step"}
     is_same_run = all(site.resumed.record.get(key) == value for key, value in expected.items())
-    return is_same_run and saved is not None and _saved_config(site) == job.config_text
+    return is_same_run and saved is not None and site.directory.config_text() is not None

@@ -10,12 +10,14 @@ from typing import TYPE_CHECKING
 from meshrun.checkpoints.directory import ModelDirectory
 from meshrun.cluster import hosts
 from meshrun.data.readers import text_lines
+from meshrun.data.tokenizers.vocabulary import Vocabularies, from_spec
 from meshrun.errors import PlacementError, UsageError
 from meshrun.io import console, storage
 from meshrun.job.spec import Job, TrainFiles
 from meshrun.launch.site import Site
 from meshrun.layout import specs
 from meshrun.layout.specs import Target
+from meshrun.models import locate, vocabulary_files
 from meshrun.settings import saved_config
 from meshrun.settings.gin_names import changes_to_model
 from meshrun.training import resume
@@ -26,10 +28,56 @@ if TYPE_CHECKING:
 _ELSEWHERE = "Where TensorFlow is installed, run"
 
 
-def on_devices(job: Job, site: Site) -> Job:
-    """The job, with the devices that were found in place of those it was prepared for."""
+def on_this_machine(job: Job, site: Site) -> Job:
+    """Returns a folder's job for these devices, or raises with the command that prepares one."""
+    _check_named_vocabulary(job, site.request.settings.get("vocabulary"))
+    if job.mode == "train":
+        job = _with_attention(job, site.request.settings.get("attention"))
+    if job.mode != "export":
+        job = _on_devices(job, site)
+    folder = site.request.model_dir
+    saved = vocabulary_files.load(folder) if folder and site.directory.steps() else None
+    if saved and job.vocabularies and not saved.tokenize_like(_vocabularies(job)):
+        raise UsageError(
+            f"{folder} was trained with another vocabulary than the job's. Use a new "
+            f"--model_dir, or run: {job.command_with(vocabulary=folder)}"
+        )
+    if job.mode != "train" and not site.request.pretrained:
+        _check_same_model(job, site.directory)
+    return job
+
+
+def _check_named_vocabulary(job: Job, name: str | None) -> None:
+    if name and not vocabulary_files.named(name, 0, None).tokenize_like(_vocabularies(job)):
+        raise UsageError(
+            f"{name} is not the vocabulary that the job was prepared with, which it holds. "
+            f"Leave out --vocabulary, or run: {job.command_with(vocabulary=name)}"
+        )
+
+
+def _with_attention(job: Job, asked: str | None) -> Job:
+    """Follows --attention. A job with fused attention holds the plain step too."""
+    from meshrun.training import kernel_check
+
+    is_fused = job.plan.forms.fused_attention
+    if asked == "fused" and not is_fused:
+        raise UsageError(
+            "The job holds only plain attention. Leave out --attention, or where TensorFlow is "
+            f"installed, run: {job.command_with(attention='fused')}"
+        )
+    return kernel_check.with_plain_attention(job) if asked == "plain" and is_fused else job
+
+
+def _vocabularies(job: Job) -> Vocabularies:
+    if not job.vocabularies:
+        raise UsageError("The job's own module makes its vocabulary. Leave out --vocabulary.")
+    return Vocabularies(*map(from_spec, job.vocabularies))
+
+
+def _on_devices(job: Job, site: Site) -> Job:
+    """Returns the job, with the devices that were found in place of those it was prepared for."""
     found, wanted = site.look(job.settings, job.mesh_devices).target, job.target
-    memory = job.settings.memory_bytes or found.memory
+    memory = job.settings.launch.memory_bytes or found.memory
     flags: dict[str, object] = {}
     if (found.platform, found.count) != (wanted.platform, wanted.count):
         problem = f"but this launch has {found}"
@@ -62,8 +110,8 @@ def _target_flags(found: Target) -> dict[str, object]:
     return {"target": f"{found.count}x{stand_in}", "memory_limit": found.memory}
 
 
-def check_same_model(job: Job, directory: ModelDirectory) -> None:
-    """By the configs' text. Preparing with --model_dir compares the graphs, and so allows more."""
+def _check_same_model(job: Job, directory: ModelDirectory) -> None:
+    """Compares the configs' text. Preparing with --model_dir compares graphs, and allows more."""
     before = directory.config_text()
     if before is None or (
         job.training and job.training.resumes_config == saved_config.digest(before)
@@ -97,10 +145,10 @@ def _one_pattern(paths: list[str]) -> str:
 
 
 def check_directory(run: "TrainRun") -> None:
+    """Checks what preparing would have checked, had it seen this directory and this data."""
     from meshrun.data.batches import row_shapes
     from meshrun.data.batches.file_data import FileData
     from meshrun.data.tokenizers import coverage
-    from meshrun.training.train_run import end_of_epochs
 
     job, training, resumed = run.job, run.training, run.resumed
     mend = f"{_ELSEWHERE}: {job.command_with(model_dir=run.directory.path)}"
@@ -110,7 +158,7 @@ def check_directory(run: "TrainRun") -> None:
             f"Name that run's directory. To start afresh: {job.command_with(model_dir=None)}"
         )
     if resumed:
-        check_same_model(job, run.directory)
+        _check_same_model(job, run.directory)
         if training.warm_start and training.warm_start_is_users:
             resume.check_same_start(run.directory, resumed, training.warm_start.source)
         first = resumed.record.get("first_step", resumed.step)
@@ -123,7 +171,7 @@ def check_directory(run: "TrainRun") -> None:
         coverage.Gaps.on_all_hosts(store.summary for store in run.data.stores).require_none(
             "The job was prepared for other data. Prepare it again with this --train_file."
         )
-    if shaped := job.settings.shaped_lengths:
+    if shaped := job.settings.run.shaped_lengths:
         assert training.files and isinstance(run.data, FileData)
         longest = row_shapes.longest_of(run.data.histograms, training.lengths)
         if flags := row_shapes.flags_to_hold(longest, training.lengths, shaped):
@@ -131,14 +179,8 @@ def check_directory(run: "TrainRun") -> None:
                 f"{row_shapes.cannot_hold(training.lengths, longest)} {_ELSEWHERE}: "
                 f"{job.command_with(train_file=None, **flags)} {_naming(training.files)}"
             )
-    if training.files and training.files.epochs:
-        assert isinstance(run.data, FileData)
-        end = end_of_epochs(run.data, run.rows, training.first_step, resumed)
-        last = min(end, training.first_step + (job.settings.steps or end))
-        # Several hosts pack their shares a little differently, and fill up with empty rows.
-        is_near = hosts.share().count > 1 and abs(last - training.last_step) <= 1 + last // 100
-        if last != training.last_step and not is_near:
-            raise UsageError(
-                f"The job's epochs end at step {training.last_step:,}, but with this data, from "
-                f"this checkpoint, they would end at {last:,}. {mend}"
-            )
+    if training.warm_start and not resumed:
+        try:
+            locate.open_weights(training.warm_start.source, base=job.settings.launch.lora_base)
+        except UsageError as error:
+            raise UsageError(f"{error} If it has moved, say where to with --pretrained.") from error

@@ -17,7 +17,7 @@ class Forms:
     skips_padded_logits: bool = False
 
 
-MESH_TFS_OWN = Forms()  # Also what a job that names no forms holds.
+MESH_TFS_OWN = Forms()
 
 
 @dataclasses.dataclass(frozen=True, order=True)

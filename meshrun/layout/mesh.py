@@ -59,7 +59,7 @@ class MeshLayout:
         has_room = self.parts("batch") > 1 and self.axis_of(_STATE_DIMENSION) is None
         return has_room and all(size % self.parts("batch") == 0 for size in sizes)
 
-    def obstacle(self, shapes: Iterable[Dims]) -> str | None:
+    def unsupported_reason(self, shapes: Iterable[Dims]) -> str | None:
         """Why tensors of these shapes cannot be laid out on this mesh; None if they can."""
         shapes = sorted(shapes)
         for name, size in sorted({dim for dims in shapes for dim in dims}, key=lambda d: d[::-1]):

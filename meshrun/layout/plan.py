@@ -75,12 +75,14 @@ def make_plan(request: PlanRequest, footprint: Footprint) -> Plan:
 
 def refusal(mesh: MeshLayout, shapes: frozenset[Dims]) -> str:
     for count in range(mesh.size, 0, -1):
-        working = [f"'{m}'" for m in meshes_over(count, mesh.rules) if not m.obstacle(shapes)]
+        working = [
+            f"'{m}'" for m in meshes_over(count, mesh.rules) if not m.unsupported_reason(shapes)
+        ]
         if working:
             break
     devices = f"{count} devices" if count > 1 else "one device"
     return (
-        f"The mesh '{mesh}' cannot work: {mesh.obstacle(shapes)}. On {devices}, "
+        f"The mesh '{mesh}' cannot work: {mesh.unsupported_reason(shapes)}. On {devices}, "
         f"utils.run.mesh_shape can be {' or '.join(working)}."
     )
 
@@ -98,7 +100,7 @@ def _candidates(request: PlanRequest, footprint: Footprint) -> Iterator[Plan]:
         )
     inner = batch // request.outer_batch
     shapes = footprint.shapes | {(("outer_batch", request.outer_batch), ("batch", inner))}
-    working = [mesh for mesh in meshes if not mesh.obstacle(shapes)]
+    working = [mesh for mesh in meshes if not mesh.unsupported_reason(shapes)]
     if not working:
         raise UsageError(refusal(meshes[0], shapes))
     # With both the mesh and the microbatches bound, the user has laid the job out.

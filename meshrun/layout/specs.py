@@ -5,8 +5,8 @@ import math
 import re
 
 from meshrun.errors import UsageError
+from meshrun.layout import gpu_options
 from meshrun.layout.plan import GPUS_PER_HOST
-from meshrun.runtime.devices import gpu_options
 
 _GIB = 2**30
 

@@ -140,6 +140,10 @@ def counted_while_loops(iterations: list[Any]) -> Iterator[None]:
         yield
 
 
+# Mesh-TF's default schedule calls float() on the run's length, which is an input of our step.
+learning_rate_schedules.float = lambda value: value if tf.is_tensor(value) else float(value)
+
+
 @contextlib.contextmanager
 def shared_constants() -> Iterator[None]:
     """Makes each small constant once in a graph. They would be a third of its ops."""

@@ -5,6 +5,7 @@ import gc
 import importlib
 import logging
 import os
+import pkgutil
 import sys
 import tempfile
 import warnings
@@ -68,6 +69,12 @@ def importing() -> Iterator[None]:
             yield
     finally:
         _silence_loggers()
+
+
+def imported(name: str) -> Any:
+    """Imports a module, or the function in "module:function", as `importing` does."""
+    with importing():
+        return pkgutil.resolve_name(name if ":" in name else f"{name}:")
 
 
 @contextlib.contextmanager

@@ -1,6 +1,6 @@
 """Transformers' settings for `generate()`, as a model's defaults for decoding.
 
-A model's settings travel as JSON text in `Settings.generation_config`, with only the keys that can
+A model's settings travel as JSON text in `generation_config`, with only the keys that can
 change a result. They are checked when something is decoded, since scoring needs none of them.
 """
 

@@ -28,22 +28,22 @@ def key_of(variable: str) -> str | None:
     return next((key for key, name in huggingface.OUTSIDE_LAYERS.items() if name == variable), None)
 
 
-def config_for(
+def configs_for(
     variables: Mapping[str, TensorSpec], dropout_rate: float, epsilon: float
-) -> dict[str, Any]:
-    """The nearest T5Config. The caller checks that it really is the same model."""
+) -> list[dict[str, Any]]:
+    """Returns the T5Configs that have these variables. At most one is the same model."""
     bias = variables.get("encoder/block_000/layer_000/SelfAttention/relative_attention_bias")
     query = variables.get("encoder/block_000/layer_000/SelfAttention/q")
     output = variables.get("encoder/block_000/layer_001/DenseReluDense/wo/kernel")
     if not (bias and query and output and EMBEDDING in variables) or len(bias.shape) != 2:
-        raise UsageError(NOT_A_T5)
+        return []
     heads, buckets = bias.shape
     is_gated = any("/wi_0/" in name for name in variables)
 
     def layers(stack: str) -> int:
         return len({name.split("/")[1] for name in variables if name.startswith(f"{stack}/block_")})
 
-    return {
+    config = {
         "architectures": ["T5ForConditionalGeneration"],
         "model_type": "t5",
         "is_encoder_decoder": True,
@@ -56,12 +56,13 @@ def config_for(
         "num_decoder_layers": layers("decoder"),
         "relative_attention_num_buckets": buckets,
         "relative_attention_max_distance": huggingface.MAX_DISTANCE,
-        "feed_forward_proj": "gated-gelu" if is_gated else "relu",
         "tie_word_embeddings": LOGITS not in variables,
         "dropout_rate": dropout_rate,
         "layer_norm_epsilon": epsilon,
         **generation_config.SPECIAL_IDS,
     }
+    kinds = (kind for kind in huggingface.ACTIVATIONS if kind.startswith("gated-") == is_gated)
+    return [config | {"feed_forward_proj": kind} for kind in kinds]
 
 
 NOT_A_T5 = (

@@ -67,9 +67,9 @@ def write_with_usage(folder: str, checkpoint: Weights, used: Settings, search: S
         f"{checkpoint.step:,}. Decoding: {search}."
     )
     for words, text in (
-        ("Its inputs have this form:", used.input_template),
-        ("Its targets have this form:", used.target_template),
-        ("It writes these words for the labels:", used.labels),
+        ("Its inputs have this form:", used.model.input_template),
+        ("Its targets have this form:", used.model.target_template),
+        ("It writes these words for the labels:", used.model.labels),
     ):
         if text:  # Indented, since a user's text could close a fence.
             lines += ["", words, "", textwrap.indent(text, "    ")]
@@ -80,18 +80,21 @@ def write_with_usage(folder: str, checkpoint: Weights, used: Settings, search: S
 def _code(folder: str, used: Settings, is_adapter: bool) -> str:
     """The user's texts appear as Python's literals, which have no line breaks."""
     load = _code_to_load_adapters(folder) if is_adapter else _LOAD_MODEL
-    template = Template.parse(used.input_template or "{text}", "input_template")
+    template = Template.parse(used.model.input_template or "{text}", "input_template")
     pieces = [repr(template.texts[0])]
     for slot, text in zip(template.slots, template.texts[1:], strict=True):
         value = f"row.get({slot[:-1]!r}, '')" if slot.endswith("?") else f"row[{slot!r}]"
         pieces += [f"str({value}).strip()", repr(text)]
     example = {name.removesuffix("?"): f"your {name.removesuffix('?')}" for name in template.fields}
     code = [f"import torch\n{load}\n\ndef predict(row):\n    pieces = [{', '.join(pieces)}]\n"]
-    code += [_WHOLE, _CUT.format(limit=used.cut_inputs_at) if used.cut_inputs_at else ""]
+    code += [
+        _WHOLE,
+        _CUT.format(limit=used.model.cut_inputs_at) if used.model.cut_inputs_at else "",
+    ]
     code += [_GENERATE, f"\n\nprediction = predict({example!r})\n"]
-    if not used.labels:
+    if not used.model.labels:
         return "".join([*code, "print(prediction)"])
-    classes = {word: label for label, word in parse_labels(used.labels).items()}
+    classes = {word: label for label, word in parse_labels(used.model.labels).items()}
     return "".join([*code, f"labels = {classes!r}\nprint(prediction, labels.get(prediction))"])
 
 

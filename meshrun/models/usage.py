@@ -17,6 +17,7 @@ from meshrun.job.spec import Search
 from meshrun.models import generation_config, locate, peft
 from meshrun.models.huggingface import HuggingFaceModel
 from meshrun.settings import sections
+from meshrun.settings.fields import Section
 from meshrun.settings.sections import Settings
 
 FILE = "meshrun_usage.json"
@@ -28,7 +29,7 @@ def in_folder(folder: str, for_training: bool = False) -> dict[str, Any]:
     """Returns the settings that the folder states. PEFT's adapters leave the rest to their base."""
     path = os.path.join(folder, FILE)
     stated = storage.read_json(path) if storage.is_file(path) else {}
-    values = {n: sections.checked(n, stated[n], path) for n in _IN_FILE if n in stated}
+    values = sections.validate({n: stated[n] for n in _IN_FILE if n in stated}, path)
     is_adapter = storage.is_file(os.path.join(folder, peft.CONFIG))
     if not is_adapter:
         values["generation_config"] = generation_config.read(folder, for_training)
@@ -58,10 +59,10 @@ def _of_weights(weights: Weights) -> dict[str, Any]:
 
 def in_config(model: str, step: Any = selection.AUTO) -> dict[str, Any]:
     """Returns the settings of a checkpoint, or of this step of a model directory."""
-    saved = saved_values.read(model, [sections.PREFIX + name for name in NAMES], step)
-    return {name.removeprefix(sections.PREFIX): value for name, value in saved.items()}
+    saved = saved_values.read(model, step)
+    return {n: saved[n] for n in (*NAMES, *sections.names_in(Section.DECODING)) if n in saved}
 
 
 def write(folder: str, used: Settings, search: Search) -> None:
     generation_config.write(folder, search)
-    storage.write_json(os.path.join(folder, FILE), {n: getattr(used, n) for n in _IN_FILE})
+    storage.write_json(os.path.join(folder, FILE), {n: used[n] for n in _IN_FILE})

@@ -24,7 +24,7 @@ def assumed_data(config: Config, weights: Weights | None, context: row_lengths.C
     try:
         vocabularies = choose_vocabularies(config, task, weights)
     except UsageError:
-        if bindings.origin("meshrun/vocabulary").is_users or config.settings.add_tokens:
+        if bindings.origin("meshrun/vocabulary").is_users or config.settings.launch.add_tokens:
             raise
         stand_in = Bytes()  # Only its size is ever asked for.
         stand_in.size = _T5_VOCABULARY_SIZE
@@ -40,9 +40,7 @@ def assumed_data(config: Config, weights: Weights | None, context: row_lengths.C
 
 
 def _shapes_alone(config: Config, vocabularies: Vocabularies, is_task: bool) -> Data:
-    lengths = training_data.training_lengths(config)
-    if config.settings.objective == "span_corruption":
-        lengths = training_data.with_noises_targets(config, lengths)
+    lengths = training_data.lengths_for_objective(config)
     if config.values.model_type == "lm":
         lengths = {"targets": lengths["targets"]}
     is_packed = not is_task or config.bindings.get("mesh_train_dataset_fn.pack", True)

@@ -1,4 +1,4 @@
-"""The first stage of preparing: a request becomes a frozen gin config."""
+"""The first stage of preparing: a resolved request becomes a frozen gin config."""
 
 import contextlib
 import dataclasses
@@ -9,36 +9,31 @@ from typing import Any
 
 from meshrun.checkpoints.directory import FORMAT_FILE, OPERATIVE_CONFIG
 from meshrun.checkpoints.weights import Weights
-from meshrun.config import inheritance, obsolete
+from meshrun.config import inheritance, resolve
 from meshrun.config.bindings import LIBRARIES, Bindings, empty_gin_config
-from meshrun.config.origin import CHOSEN, Origin, Source
-from meshrun.config.request import Request
+from meshrun.config.resolve import Resolved
 from meshrun.config.run_config import RunConfig
-from meshrun.config.statements import Assignment, Import
 from meshrun.errors import UsageError
 from meshrun.io import console, storage
 from meshrun.libraries import compat
 from meshrun.prepare import recipe, size_limits
-from meshrun.settings import sections
-from meshrun.settings.gin_names import Kind
-from meshrun.settings.sections import Settings
-
-DECODER, SAMPLER = "Bitransformer.decode", "Unitransformer.sample_autoregressive"
+from meshrun.settings.fields import Section
+from meshrun.settings.origin import CHOSEN, Origin, Source
+from meshrun.settings.request import Request
+from meshrun.settings.sections import FIELDS, Settings
+from meshrun.settings.statements import Assignment, Import
 
 
 @dataclasses.dataclass(frozen=True)
 class Config:
     request: Request
+    settings: Settings
     bindings: Bindings
     values: RunConfig
     pretrained: Weights | None
     saved_folders: Sequence[str]  # Where each operative config that was read lies.
     starts_from_pretrained_config: bool
     scope: contextlib.ExitStack  # For libraries' state that must last as long as gin's does.
-
-    @property
-    def settings(self) -> Settings:
-        return self.values.settings
 
     @property
     def is_cacheable(self) -> bool:
@@ -64,79 +59,80 @@ class Config:
         return origin.source == Source.DEFAULT or is_own_config
 
     def as_text(self, resolved: Mapping[str, Any], omitted: Sequence[str] = ()) -> str:
-        """The operative config, without what belongs to this launch alone."""
-        launch = [sections.PREFIX + name for name in sections.names_of(Kind.LAUNCH)]
-        return self.bindings.as_gin(resolved, [*launch, "run.mesh_devices", *omitted])
+        """Returns the operative config, without what belongs to this launch alone."""
+        unsaved = (f for f in FIELDS.values() if f.section is Section.LAUNCH or not f.is_saved)
+        names = [*(field.gin_name for field in unsaved), "run.mesh_devices", *omitted]
+        return self.bindings.as_gin(resolved, names)
 
 
-def configure(request: Request, scope: contextlib.ExitStack) -> Config:
-    """Owns gin's global config until `scope` unwinds."""
+def configure(resolved: Resolved, scope: contextlib.ExitStack) -> Config:
+    """Binds the statements in gin, whose global config it owns until `scope` unwinds."""
+    request = resolved.request
     scope.enter_context(empty_gin_config())
-    gathered = inheritance.gather(request)
     # Libraries import optional packages late, and the working folder may be a downloaded model.
-    if any(map(_imports_users_module, gathered.statements)) and os.getcwd() not in sys.path:
+    if any(map(_imports_users_module, resolved.statements)) and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # Last, so that a stray file cannot hide a library.
-    bindings = Bindings(request.skip_unknown)
-    with compat.tfds_may_use_gcs(False):  # A module may register tasks as it is imported.
-        _apply(bindings, gathered.statements, request)
+    bindings = _bind(resolved)
+    settings = _with_gins_values(resolved, bindings)
     size_limits.check(bindings)
     if request.trains:
-        recipe.settle(bindings, request)
-    values = RunConfig(bindings)
-    _settle_search(values)
+        recipe.bind_dropout(bindings, request, settings)
+    for name in ("temperature", "keep_top_k"):  # For whatever reads gin: a predict_fn, Estimator.
+        twins = resolve.gin_names_of(FIELDS[name])
+        is_language_model = bindings.peek("run.model_type") in ("lm", "delimited_lm")
+        read, hidden = reversed(twins) if is_language_model else twins
+        if bindings.origin(hidden).source > bindings.origin(read).source:
+            bindings.bind(read, bindings.get(hidden), bindings.origin(hidden))
     bindings.freeze()
-    folder, cache_dirs = values.settings.tfds_data_dir, values.settings.task_cache_dirs
+
+    folder, cache_dirs = settings.run.tfds_data_dir, settings.run.task_cache_dirs
     is_on_gcs = any(str(path).startswith("gs://") for path in (request.model_dir, folder))
     scope.enter_context(compat.tfds_may_use_gcs(is_on_gcs))
     scope.enter_context(compat.seqio_folders(folder, cache_dirs))
-    _check_engine(values.settings.engine)
+    _check_engine(settings.launch.engine)
+    values = RunConfig(bindings)
+    values.use_settings("run", "batch", "devices", "internal")
     return Config(
         request,
+        settings,
         bindings,
         values,
-        gathered.pretrained,
-        gathered.saved_folders,
-        gathered.starts_from_pretrained_config,
+        inheritance.open_pretrained(request, settings.launch.lora_base),
+        resolved.saved_folders,
+        resolved.starts_from_pretrained_config,
         scope,
     )
+
+
+def _bind(resolved: Resolved) -> Bindings:
+    bindings = Bindings(resolved.request.skip_all_gin_unknowns)
+    with compat.tfds_may_use_gcs(False):  # A module may register tasks as it is imported.
+        for statement in resolved.statements:
+            bindings.apply(statement)
+    bindings.check_stored_references()
+    if bindings.skipped:
+        console.notice(f"Skipped as unknown: {console.listed(dict.fromkeys(bindings.skipped), 8)}.")
+    if bindings.get("pack_dataset.use_custom_ops"):
+        console.notice("use_custom_ops needs tensor2tensor; using plain packing instead.")
+        bindings.bind("pack_dataset.use_custom_ops", False, CHOSEN)
+    return bindings
+
+
+def _with_gins_values(resolved: Resolved, bindings: Bindings) -> Settings:
+    """Completes the settings whose values are gin's constants or calls."""
+    settings = resolved.settings
+    for name, gin_name in resolved.left_to_gin.items():
+        field, origin = FIELDS[name], bindings.origin(gin_name)
+        with resolve.tolerating_gins_forms(field):
+            value = bindings.get(gin_name, field.default, counts_as_read=False)
+            settings = settings.updated(**{name: field.validate(value, origin)})
+    return settings
 
 
 def _imports_users_module(statement: Assignment | Import) -> bool:
     if not isinstance(statement, Import) or statement.origin.is_stored:
         return False
     return statement.module.partition(".")[0] not in LIBRARIES
-
-
-def _apply(bindings: Bindings, statements: Sequence[Assignment | Import], request: Request) -> None:
-    translation = obsolete.translate(statements, request.deprecated_gin_references)
-    for statement in translation.statements:
-        bindings.apply(statement)
-    bindings.check_stored_references()
-    for what, names in (
-        ("Translated obsolete names", translation.translated),
-        ("Dropped obsolete names", translation.dropped),
-        ("Skipped as unknown", bindings.skipped),
-    ):
-        if names:
-            tell = console.detail if names is translation.translated else console.notice
-            tell(f"{what}: {console.listed(dict.fromkeys(names), 8)}.")
-    if bindings.get("pack_dataset.use_custom_ops"):
-        console.notice("use_custom_ops needs tensor2tensor; using plain packing instead.")
-        bindings.bind("pack_dataset.use_custom_ops", False, CHOSEN)
-
-
-def _settle_search(values: RunConfig) -> None:
-    bindings = values.bindings
-    is_language_model = bindings.peek("run.model_type") in ("lm", "delimited_lm")
-    for setting in ("temperature", "sampling_keep_top_k"):
-        # Bitransformer.decode hides the sampler's bindings behind its own defaults.
-        names = [f"{DECODER}.{setting}", f"{SAMPLER}.{setting}"]
-        read, hidden = reversed(names) if is_language_model else names
-        if bindings.origin(hidden).source > bindings.origin(read).source:
-            bindings.bind(read, bindings.get(hidden), bindings.origin(hidden))
-    beams = values.settings.n_best
-    if beams > 1 and not bindings.origin(f"{DECODER}.beam_size").is_users:
-        bindings.bind(f"{DECODER}.beam_size", beams, CHOSEN)
 
 
 def _check_engine(engine: str) -> None:

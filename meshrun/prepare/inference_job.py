@@ -7,9 +7,9 @@ from typing import Any
 from meshrun.checkpoints import selection, stores
 from meshrun.checkpoints.directory import ModelDirectory
 from meshrun.checkpoints.weights import Weights
-from meshrun.config.origin import CHOSEN
-from meshrun.config.run_config import is_count
+from meshrun.config import resolve
 from meshrun.data.batches import packing
+from meshrun.data.objectives import objectives
 from meshrun.data.tokenizers.vocabulary import Vocabularies
 from meshrun.errors import UsageError, blame_input
 from meshrun.graph import decoding, inference
@@ -18,18 +18,25 @@ from meshrun.graph.summary import BUILD_FAILED, summarize_graph
 from meshrun.inference import program_kinds
 from meshrun.inference.decoding import search_rules
 from meshrun.io import console
-from meshrun.job.spec import CheckpointChoice, InferenceSpec, Job, ModelSpec, ProgramKind, Search
+from meshrun.job.spec import (
+    CheckpointChoice,
+    InferenceSpec,
+    Job,
+    Limits,
+    ModelSpec,
+    ProgramKind,
+    Search,
+)
 from meshrun.layout import batching
 from meshrun.layout.long_rows import USUAL_LENGTH
 from meshrun.layout.plan import make_plan
-from meshrun.models import generation_config, locate
-from meshrun.prepare import text_limits, training_data
-from meshrun.prepare.configure import DECODER, SAMPLER, Config
+from meshrun.models import export_formats, locate
+from meshrun.prepare import huggingface_config, text_limits, training_data
+from meshrun.prepare.configure import Config
 from meshrun.prepare.machine_settings import Machine, plan_request, settle_machine
 from meshrun.prepare.situation import Look
-from meshrun.prepare.text_limits import Limits
-from meshrun.prepare.vocabulary_choice import choose_vocabularies
-from meshrun.settings.sections import PREFIX, SEARCH_FIELDS, Settings
+from meshrun.prepare.vocabulary_choice import choose_vocabularies, model_spec, table_bindings
+from meshrun.settings.sections import DECODER, FIELDS, SAMPLER, Settings
 
 _DEFAULT_BATCH = ("sequences_per_replica", 32)
 # Settings of Mesh-TF's loop that meshrun's has only these values of.
@@ -59,16 +66,6 @@ class Draft:
     def lengths(self) -> dict[str, int]:
         return self.limits.lengths
 
-    @property
-    def usage(self) -> Settings:
-        """The settings that an export keeps, with the lengths that texts are cut to now."""
-        inputs, targets = (
-            self.lengths[name] if name in self.limits.cuts else None
-            for name in ("inputs", "targets")
-        )
-        settings = self.config.settings
-        return dataclasses.replace(settings, cut_inputs_at=inputs, cut_targets_at=targets)
-
     def holding(self, lengths: dict[str, int]) -> "Draft":
         """Returns the draft for examples of these lengths. The original decodes no further."""
         longest = max(lengths.values())
@@ -79,12 +76,6 @@ class Draft:
     def spec(self, decodes: bool) -> InferenceSpec:
         return _inference_spec(self.config, self.model, self.limits, decodes)
 
-    def search_for_transformers(self) -> Search:
-        search = _search(self.config, self.model, self.limits)
-        search_rules.check(InferenceSpec(self.lengths, search, False, None), self.model)
-        generation_config.check_expressible(search)
-        return search
-
     def for_decoding(self, all_beams: bool = False) -> Job:
         spec = self.spec(decodes=True)
         return self._job(spec, program_kinds.decoding(self.model, spec, all_beams))
@@ -92,6 +83,17 @@ class Draft:
     def for_scoring(self) -> Job:
         spec = self.spec(decodes=False)
         return self._job(spec, program_kinds.scoring(self.model, spec.has_predict_fn))
+
+    def for_export(self) -> Job:
+        config = self.config
+        wanted = export_formats.named(str(config.request.export_format))
+        kind = ProgramKind("logits", program_kinds.scoring(self.model).features)
+        job = self._job(self.spec(wanted.decodes), kind)
+        if wanted.needs_tensorflow:
+            return job
+        return dataclasses.replace(
+            job, export=huggingface_config.describe(config, job.model, self.vocabularies)
+        )
 
     def for_perplexity(self, features: Iterable[str]) -> Job:
         Model.of(self.model).check_features(features)
@@ -103,6 +105,8 @@ class Draft:
         lengths = spec.lengths
         if self.takes_any_length and kind.name != "perplexity":  # Longer rows get smaller batches.
             lengths = {name: min(length, USUAL_LENGTH) for name, length in lengths.items()}
+        if kind.name == "logits":  # An export runs nothing, so the smallest graph will do.
+            lengths = dict.fromkeys(lengths, 2)
         probe = summarize_graph(
             inference.of_kind(kind, Model.of(self.model), 1, lengths, predict_fn)
         )
@@ -129,7 +133,7 @@ class Draft:
             self.vocabularies.specs,
             make_plan(dataclasses.replace(request, batch=batch), footprint),
             footprint.has_experts,
-            config.as_text({}),
+            config.as_text(table_bindings(config, self.vocabularies)),
             config.is_cacheable,
             inference=spec,
             checkpoints=self.checkpoints,
@@ -143,31 +147,30 @@ def draft(config: Config, look: Look, task: Any = None) -> Draft:
     machine = settle_machine(config, look)
     choice = _checkpoint_choice(config)
     vocabularies = choose_vocabularies(config, task, _weights(config, choice))
-    sizes = (vocabularies.inputs.size, vocabularies.targets.size)
-    model = ModelSpec(config.values.model_type, *sizes, machine.precision)
+    model = model_spec(config, vocabularies, machine.precision)
     longest = None if config.request.has_originals_limits else _longest_readable(config, model)
     limits = text_limits.for_use(config, model, longest)
     return Draft(config, machine, choice, vocabularies, model, limits, longest is not None)
 
 
-def prepare_for_files(config: Config, look: Look) -> Job:
-    """For `meshrun predict`, `score` and `eval --eval_file`."""
+def prepare_for_files(drafted: Draft) -> Job:
+    """Returns the job of `meshrun predict`, `score`, `eval --eval_file` or `export`."""
+    config = drafted.config
     mode, settings = config.request.mode, config.settings
+    if mode == "export":
+        return drafted.for_export()
     config.values.use_settings("files", *(["predictions"] if mode == "predict" else []))
     config.bindings.mark_read("meshrun/eval_file")
-    drafted = draft(config, look)
     if mode == "score":
         return drafted.for_scoring()
     if mode == "eval":
         config.values.use_settings("objective")
-    if mode == "predict" or not settings.asks_for_plain_text:
-        return drafted.for_decoding(all_beams=settings.n_best > 1)
-    lengths = training_data.training_lengths(config)
-    if settings.objective == "span_corruption":
-        lengths = training_data.with_noises_targets(config, lengths)
-    features = ["targets"] if settings.objective == "lm" else ["inputs", "targets"]
+    objective = objectives.chosen(settings)
+    if mode == "predict" or not objective.reads_text:
+        return drafted.for_decoding(all_beams=settings.launch.n_best > 1)
+    lengths = training_data.lengths_for_objective(config)
     drafted = drafted.holding({"inputs": lengths["targets"], **lengths})
-    return drafted.for_perplexity(packing.feature_names(dict.fromkeys(features, 0)))
+    return drafted.for_perplexity(packing.feature_names(objective.row_lengths(lengths)))
 
 
 def after_training(config: Config, job: Job) -> InferenceSpec:
@@ -181,11 +184,13 @@ def after_training(config: Config, job: Job) -> InferenceSpec:
 def for_validation(
     config: Config, model: ModelSpec, data: training_data.Data, settings: Settings
 ) -> InferenceSpec | None:
-    if not settings.validates:
+    if not settings.run.validates:
         return None
     config.values.use_settings("validation", "files")
-    reads_files = bool(settings.eval_file or settings.hold_out)
-    reads_pairs = reads_files and (data.files is None or data.files.objective == "pairs")
+    reads_files = bool(settings.run.eval_file or settings.run.hold_out)
+    reads_pairs = reads_files and (
+        not (data.files and objectives.named(data.files.objective).reads_text)
+    )
     longest = _longest_readable(config, model)
     limits = text_limits.for_validation(model, data.lengths, settings, longest, reads_pairs)
     return _inference_spec(config, model, limits, decodes=True)
@@ -194,24 +199,53 @@ def for_validation(
 def _inference_spec(
     config: Config, model: ModelSpec, limits: Limits, decodes: bool
 ) -> InferenceSpec:
-    """Unless it `decodes`, the settings for decoding are not read."""
-    search = _search(config, model, limits) if decodes else None
+    """With `decodes=False` it has no search, and the settings for decoding count as unread."""
     has_predict_fn = config.values.function("run.predict_fn") is not None
-    is_served = config.request.mode == "export" and not has_predict_fn
-    obstacle = "a SavedModel" if is_served else _obstacle(config, model)
-    cuts = (*limits.cuts, *(["outputs"] if search and search.cuts_at_limit else []))
-    spec = InferenceSpec(limits.lengths, search, has_predict_fn, obstacle, tuple(sorted({*cuts})))
-    if search:
+    reason, is_export = _unsupported_reason(config, model), config.request.mode == "export"
+    if is_export and not has_predict_fn:
+        is_served = export_formats.named(str(config.request.export_format)).needs_tensorflow
+        reason = "a SavedModel" if is_served else None
+    spec = InferenceSpec(
+        **vars(limits),
+        search=_search_from_gin(config) if decodes else None,
+        has_predict_fn=has_predict_fn,
+        unsupported_reason=reason,
+    )
+    with console.muted():  # The launch resolves it again with its own inputs, and remarks on them.
+        spec = search_rules.resolve(spec, config.settings, config.request.has_originals_limits)
+    if decodes:
         search_rules.check(spec, model)
-    if search and obstacle and config.request.mode != "export" and model.model_type != "aligned":
+    if decodes and reason and not is_export and model.model_type != "aligned":
         console.notice(
-            f"Decoding with Mesh-TF's loop, since meshrun's does not cover {obstacle}. It is "
+            f"Decoding with Mesh-TF's loop, since meshrun's does not cover {reason}. It is "
             "slower, and its beams and samples depend on the batch."
         )
     return spec
 
 
-def _obstacle(config: Config, model: ModelSpec) -> str | None:
+def _search_from_gin(config: Config) -> Search:
+    """Returns a search with just those parts of Mesh-TF's beams that have no flags."""
+
+    def number(name: str, default: float) -> float:
+        name = f"{DECODER}.{name}"
+        return float(
+            config.values.value(name, default, lambda v: type(v) in (int, float), "a number")
+        )
+
+    for field in (field for field in FIELDS.values() if field.group == "decoding"):
+        config.bindings.mark_read(*resolve.gin_names_of(field))
+    by_input = (f"{DECODER}.decode_length_{part}" for part in ("multiplier", "constant"))
+    return Search(
+        *(1, 0.0, -1, 1),
+        alpha=number("alpha", Search.alpha),
+        length_multiplier=number("decode_length_multiplier", Search.length_multiplier),
+        length_constant=number("decode_length_constant", Search.length_constant),
+        ends_at_expected_length=config.request.has_originals_limits
+        or any(config.bindings.origin(name).is_users for name in by_input),
+    )
+
+
+def _unsupported_reason(config: Config, model: ModelSpec) -> str | None:
     if config.values.function("run.predict_fn") is not None:
         return "run.predict_fn"
     if model.model_type == "aligned":
@@ -220,12 +254,12 @@ def _obstacle(config: Config, model: ModelSpec) -> str | None:
         if config.bindings.is_bound(name) and config.bindings.peek(name) != usual:
             return name
     with blame_input(BUILD_FAILED):
-        return decoding.obstacle(Model.of(model))
+        return decoding.unsupported_reason(Model.of(model))
 
 
 def _longest_readable(config: Config, model: ModelSpec) -> int | None:
     """Returns the default limit on a text, or None if the model may be tied to its lengths."""
-    if _obstacle(config, model) or decoding.has_absolute_positions(Model.of(model)):
+    if _unsupported_reason(config, model) or decoding.has_absolute_positions(Model.of(model)):
         return None
     return text_limits.longest_for(config)
 
@@ -236,8 +270,7 @@ def _checkpoint_choice(config: Config) -> CheckpointChoice:
     values = config.values
     if paths := config.bindings.get("infer_model.checkpoint_paths"):
         return CheckpointChoice(paths=tuple(paths))
-    is_export = config.request.mode == "export"
-    name = "run.export_checkpoint_step" if is_export else "run.eval_checkpoint_step"
+    name = config.request.step_binding
     expected = "a step, a list of steps, -1, 'best' or 'all'"
     return CheckpointChoice(
         values.value(name, None, selection.is_selection, expected),
@@ -258,50 +291,3 @@ def _weights(config: Config, choice: CheckpointChoice) -> Weights | None:
         return None  # A follower waits for the first.
     named = choice.steps if type(choice.steps) is int else selection.LATEST
     return directory.checkpoint(next(selection.select(directory, named)))
-
-
-def _search(config: Config, model: ModelSpec, limits: Limits) -> Search:
-    """Returns the model's own defaults, with whatever gin and the flags bind over them."""
-    values, as_original = config.values, config.request.has_originals_limits
-    for setting in ("temperature", "sampling_keep_top_k"):
-        config.bindings.mark_read(f"{DECODER}.{setting}", f"{SAMPLER}.{setting}")
-    owner = SAMPLER if model.is_language_model else DECODER
-
-    def is_temperature(value: Any) -> bool:
-        return _is_number(value) and value >= 0
-
-    def is_top_k(value: Any) -> bool:
-        return value == -1 or is_count(value)
-
-    def number(name: str, default: float) -> float:
-        return float(values.value(f"{DECODER}.{name}", default, _is_number, "a number"))
-
-    values.use_settings("controls")
-    given = {
-        "beam_size": values.count(f"{DECODER}.beam_size", None),
-        "temperature": values.value(f"{owner}.temperature", None, is_temperature, "0 or more"),
-        "top_k": values.value(f"{owner}.sampling_keep_top_k", None, is_top_k, "-1 or a count"),
-        "max_length": values.count(f"{DECODER}.max_decode_length", None),
-    }
-    for name, field in SEARCH_FIELDS.items():
-        if field not in given and config.bindings.is_bound(PREFIX + name):
-            given[field] = getattr(config.settings, name)
-    own = None if as_original else config.settings.generation_config
-    defaults = generation_config.default_search(own, limits.decode_length, "outputs" in limits.cuts)
-    generation_config.announce(own)
-    if config.bindings.origin(f"{DECODER}.beam_size") == CHOSEN and not as_original:  # By --n_best.
-        given["beam_size"] = max(given["beam_size"], defaults.beam_size)
-    changes = {field: value for field, value in given.items() if value is not None}
-    by_input = (f"{DECODER}.decode_length_{part}" for part in ("multiplier", "constant"))
-    return dataclasses.replace(
-        search_rules.overridden(defaults, changes),
-        alpha=number("alpha", Search.alpha),
-        length_multiplier=number("decode_length_multiplier", Search.length_multiplier),
-        length_constant=number("decode_length_constant", Search.length_constant),
-        ends_at_expected_length=as_original
-        or any(config.bindings.origin(name).is_users for name in by_input),
-    )
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float)

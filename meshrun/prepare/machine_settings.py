@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from meshrun.config.origin import Origin, Source
 from meshrun.config.run_config import is_count
 from meshrun.errors import UsageError
 from meshrun.io import console
@@ -19,6 +18,7 @@ from meshrun.layout.tensors import Dims
 from meshrun.libraries.compat import mtf
 from meshrun.prepare.configure import Config
 from meshrun.prepare.situation import Look, Situation
+from meshrun.settings.origin import Origin, Source
 
 _SWITCH = {"auto": None, "yes": True, "no": False}
 TOPOLOGY, MODEL_PARALLELISM, ENSEMBLE_PARALLELISM = (
@@ -62,9 +62,9 @@ def plan_request(
     settings, bindings, target = config.settings, config.bindings, machine.situation.target
     scopes = ("", "encoder/", "decoder/")
     is_bound_in_gin = any(bindings.peek(f"{scope}LayerStack.recompute_grads") for scope in scopes)
-    memory = settings.memory_bytes or target.memory
+    memory = settings.launch.memory_bytes or target.memory
     tokens = machine.microbatch_tokens
-    if tokens is None and settings.engine == "estimator":
+    if tokens is None and settings.launch.engine == "estimator":
         tokens = 2048  # Nothing tells us its devices' memory, so the original's default stands in.
     return PlanRequest(
         device_count=target.count,
@@ -79,8 +79,8 @@ def plan_request(
         memory_budget=memory and int(memory * HEADROOM),
         # Between hosts, GPUs are too slow for the traffic of a split model.
         max_model_parallelism=target.per_host if target.platform == "gpu" else None,
-        recompute=config.request.trains and (is_bound_in_gin or _SWITCH[settings.recompute]),
-        shard_state=_SWITCH[settings.shard_state],
+        recompute=config.request.trains and (is_bound_in_gin or _SWITCH[settings.launch.recompute]),
+        shard_state=_SWITCH[settings.launch.shard_state],
         forms=training_forms(config, target),
     )
 
@@ -89,11 +89,11 @@ def training_forms(config: Config, target: Target) -> Forms:
     settings = config.settings
     if not config.request.trains:
         return MESH_TFS_OWN
-    rewrites = settings.rewrites == "yes" and settings.engine == "xla"
-    if settings.attention == "fused" and not rewrites:
-        other = "--rewrites=no" if settings.engine == "xla" else "--engine=estimator"
+    rewrites = settings.launch.rewrites == "yes" and settings.launch.engine == "xla"
+    if settings.launch.attention == "fused" and not rewrites:
+        other = "--rewrites=no" if settings.launch.engine == "xla" else "--engine=estimator"
         raise UsageError(f"{other} runs Mesh-TF's own attention. Drop it, or --attention=fused.")
-    return choose_forms(settings.attention, rewrites, target.platform, target.has_bfloat16)
+    return choose_forms(settings.launch.attention, rewrites, target.platform, target.has_bfloat16)
 
 
 class MachineSettings:
@@ -103,6 +103,7 @@ class MachineSettings:
         self._config = config.values
         self._bindings = config.bindings
         self._is_routine = config.is_routine
+        self._is_lora = bool(config.settings.run.lora_rank)
         self._ignored: list[str] = []
 
     def device_names(self) -> tuple[str, ...] | None:
@@ -167,7 +168,7 @@ class MachineSettings:
             )
         elif in_memory not in (None, weights):
             console.say(f"Keeping weights in float32, not bfloat16 ({memory_origin}).")
-        if is_training and self._config.settings.lora_rank and activations == "bfloat16":
+        if is_training and self._is_lora and activations == "bfloat16":
             weights = activations  # They are frozen, and the layers would cast them anyway.
         return Precision(activations, weights, self._dtype("master")[0] or "float32")
 

@@ -20,7 +20,7 @@ from meshrun.training.resume import ResumePoint
 
 def are_wanted(config: Config) -> bool:
     """Whether a new run must have a vocabulary that covers its text."""
-    return not (config.request.is_original or config.settings.keep_vocabulary)
+    return not (config.request.is_original or config.settings.run.keep_vocabulary)
 
 
 def for_files(
@@ -53,7 +53,7 @@ def ids(
     before = vocabulary_choice.before_adding(config, initial)
     added = range(before.targets.size, vocabularies.targets.size) if before else ()
     has_added = added_tokens.has_added_tokens(vocabularies.targets)
-    goes_on = isinstance(initial, Adapted) and config.settings.lora_rank
+    goes_on = isinstance(initial, Adapted) and config.settings.run.lora_rank
     trained = initial.record.token_ids if isinstance(initial, Adapted) and goes_on else ()
     return (*trained, *(added if has_added else ()))
 
@@ -70,7 +70,7 @@ def _gaps(settings: Settings, vocabularies: Vocabularies, files: TrainFiles) -> 
 
 
 def _why_fixed(config: Config, vocabularies: Vocabularies) -> str | None:
-    if config.settings.engine == "estimator":
+    if config.settings.launch.engine == "estimator":
         return "The estimator engine cannot add to it."
     if not vocabularies.is_shared or config.values.model_type == "bi_student_teacher":
         return "A model with two vocabularies or a teacher is given no tokens unasked."

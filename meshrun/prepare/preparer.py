@@ -1,8 +1,10 @@
 """Makes jobs and their programs. It is the `Builder` that a running job turns to."""
 
 import contextlib
+import dataclasses
+from typing import Any
 
-from meshrun.config.request import Request
+from meshrun.config.resolve import Resolved, resolve
 from meshrun.data.batches.source import TrainingData
 from meshrun.data.tokenizers.vocabulary import Vocabularies, from_spec
 from meshrun.graph import inference
@@ -12,12 +14,20 @@ from meshrun.graph.training.graphs import TrainingGraphs
 from meshrun.graph.training.train_step import StepFunction
 from meshrun.inference.text_model import TextModel
 from meshrun.io import console, observations
-from meshrun.job.spec import InferenceSpec, Job, PreparedJob, Program, ProgramRequest
-from meshrun.prepare import inference_job, steps, task_validation, training_data, training_job
+from meshrun.job.spec import Job, PreparedJob, Program, ProgramRequest
+from meshrun.prepare import (
+    huggingface_config,
+    inference_job,
+    steps,
+    task_validation,
+    training_data,
+    training_job,
+)
 from meshrun.prepare.configure import Config, configure
 from meshrun.prepare.situation import Look
 from meshrun.prepare.vocabulary_choice import choose_vocabularies, of_task
 from meshrun.runtime.xla.device_mesh import DeviceMesh
+from meshrun.settings.request import Request
 from meshrun.training.held_out import HeldOut
 
 
@@ -30,51 +40,51 @@ class Preparer:
         self._task_data: TrainingData | None = None
         self._vocabularies: Vocabularies | None = None
 
-    def configure(self, request: Request) -> Config:
-        self._config = configure(request, self._scope)
+    def configure(self, resolved: Resolved) -> Config:
+        self._config = configure(resolved, self._scope)
         return self._config
 
-    def prepare(self, request: Request, look: Look, decodes_later: bool = False) -> Job:
-        """For training, and for the commands that read files."""
-        config = self.configure(request)
-        job = (
-            self.training_job(look)
-            if request.trains
-            else inference_job.prepare_for_files(config, look)
-        )
-        if decodes_later:
-            with console.muted():
-                self.later_use(job)  # It reads the settings for decoding, so they have an effect.
-        if request.needs_weights and not self._validates_on_tasks(job):
-            config.bindings.report_unread()
-        return job
-
-    def prepare_recorded(self, request: Request, look: Look) -> PreparedJob:
-        """With all that the cache needs to reuse the job in its place."""
+    def prepare(self, resolved: Resolved, look: Look) -> PreparedJob:
+        """Returns the job, with all that the cache needs to reuse it."""
         observed: set[observations.Observation] = set()
-        with observations.recording(observed), console.overheard() as notes:
-            job = self.prepare(request, look)
+        notes: list[tuple[int, str]] = []
+        with observations.recording(observed), console.copied_to(lambda *note: notes.append(note)):
+            config, request = self.configure(resolved), resolved.request
+            if request.trains:
+                job = self._training_job(config, look)
+            else:
+                job = inference_job.prepare_for_files(self.draft(look))
+            is_read_later = self._validates_on_tasks(job) or request.mode == "export"
+            if request.needs_weights and not is_read_later:
+                config.bindings.report_unread()
         return PreparedJob(job, tuple(notes), tuple(observed))
 
-    def training_job(self, look: Look) -> Job:
+    def draft(self, look: Look, task: Any = None) -> inference_job.Draft:
+        """Begins a job that uses a trained model, from the config that is open."""
         assert self._config is not None
-        job, data = training_job.prepare_training(self._config, look)
+        drafted = inference_job.draft(self._config, look, task)
+        self._vocabularies = drafted.vocabularies
+        return drafted
+
+    def _training_job(self, config: Config, look: Look) -> Job:
+        job, data = training_job.prepare_training(config, look)
         self._vocabularies = data.vocabularies
         self._task_data = None if data.files else data.opened
         if self._validates_on_tasks(job) and data.opened:
-            task_validation.validation_function(self._config)  # There must be one.
-        return job
+            task_validation.validation_function(config)  # There must be one.
+        if not (config.request.runs_later and config.request.needs_weights):
+            return job
+        # A job's folder also serves the commands that use the trained model.
+        export = huggingface_config.describe(config, job.model, data.vocabularies)
+        inference = inference_job.after_training(config, job)
+        return dataclasses.replace(job, inference=inference, export=export)
 
     def _validates_on_tasks(self, job: Job) -> bool:
-        has_own_examples = job.settings.eval_file or job.settings.hold_out
-        return job.training is not None and job.settings.validates and not has_own_examples
-
-    def later_use(self, job: Job) -> InferenceSpec:
-        """How predict and score will use the model that a training job makes."""
-        return inference_job.after_training(self._config_of(job), job)
+        has_own_examples = job.settings.run.eval_file or job.settings.run.hold_out
+        return job.training is not None and job.settings.run.validates and not has_own_examples
 
     def program(self, job: Job, request: ProgramRequest) -> Program:
-        config, platform = self._config_of(job), job.target.platform
+        config, platform = self.config_of(job), job.target.platform
         if request.kind.name != "train":
             predict_fn = config.values.function("run.predict_fn")
             model = Model.of(job.model, request.mesh)
@@ -93,14 +103,13 @@ class Preparer:
     def _graphs(self, job: Job) -> TrainingGraphs:
         training = job.training
         assert training is not None
+        length = training.last_step if "steps" in training.built_in else None
         shapes = (job.model, training.features, training.lengths)
-        return training_job.training_graphs(
-            self._config_of(job), *shapes, training.last_step, training.first_step
-        )
+        return training_job.training_graphs(self.config_of(job), *shapes, length)
 
     def vocabularies(self, job: Job) -> Vocabularies:
         if self._vocabularies is None:
-            config = self._config_of(job)
+            config = self.config_of(job)
             with console.muted():  # Preparing has said it all.
                 task = training_data.training_task(config) if job.training else None
                 if job.vocabularies:
@@ -110,17 +119,14 @@ class Preparer:
                     self._vocabularies = choose_vocabularies(config, task, None)
         return self._vocabularies
 
-    def keep_vocabularies(self, vocabularies: Vocabularies) -> None:
-        self._vocabularies = vocabularies
-
     def training_data(self, job: Job) -> TrainingData:
         assert job.training is not None
         return self._task_data or training_data.function_data(
-            self._config_of(job), self.vocabularies(job), job.training.lengths
+            self.config_of(job), self.vocabularies(job), job.training.lengths
         )
 
     def held_out(self, job: Job, model: TextModel) -> HeldOut:
-        config = self._config_of(job)
+        config = self.config_of(job)
         held_out = task_validation.held_out(config, model)
         if config.request.model_dir:  # Only now has the tasks' function read its bindings.
             config.bindings.report_unread()
@@ -129,13 +135,12 @@ class Preparer:
     def release(self) -> None:
         """A process cannot give back a library that it has imported."""
 
-    def _config_of(self, job: Job) -> Config:
-        if self._config is None:
-            request = Request(None, job.mode, gin_params=[job.config_text])
-            if (modules := job.trusted_modules) is not None:
-                request = Request(
-                    None, job.mode, stored_config=job.config_text, module_import=modules
-                )
-            with console.muted():
-                return self.configure(request)
-        return self._config
+    def config_of(self, job: Job) -> Config:
+        """Returns the config that is open, or else opens the job's own."""
+        if self._config is not None:
+            return self._config
+        request = Request(None, job.mode, gin_param=[job.config_text])
+        if (modules := job.trusted_modules) is not None:
+            request = Request(None, job.mode, stored_config=job.config_text, module_import=modules)
+        with console.muted():
+            return self.configure(dataclasses.replace(resolve(request), settings=job.settings))

@@ -1,11 +1,9 @@
 """Settles the lengths of the rows that a file of pairs is packed into."""
 
-import ast
 import dataclasses
 from collections.abc import Callable, Mapping
 
 from meshrun.cluster import hosts
-from meshrun.config.origin import Source
 from meshrun.data.batches import file_data, row_shapes, statistics
 from meshrun.data.batches.mixture import Mixture
 from meshrun.data.batches.token_store import TokenStore
@@ -14,10 +12,12 @@ from meshrun.errors import UsageError
 from meshrun.layout.row_cost import RowCost
 from meshrun.prepare.configure import Config
 from meshrun.settings import saved_config, sections
+from meshrun.settings.fields import PREFIX
+from meshrun.settings.origin import Source
 
 LENGTHS = "run.sequence_length"
-FITTED = sections.PREFIX + "fitted_lengths"
-SHAPED = sections.PREFIX + "shaped_lengths"
+FITTED = PREFIX + "fitted_lengths"
+SHAPED = PREFIX + "shaped_lengths"
 _LONGEST_UNASKED = 2048  # Attention costs so much beyond it that the user has to choose.
 
 
@@ -35,7 +35,7 @@ class Context:
 class Rows:
     lengths: dict[str, int]
     are_fitted: bool = False
-    shaped: tuple[str, ...] = ()  # As `Settings.shaped_lengths`.
+    shaped: tuple[str, ...] = ()  # As `Settings.run.shaped_lengths`.
 
     @property
     def bindings(self) -> dict[str, object]:
@@ -45,8 +45,8 @@ class Rows:
         )
 
     def applied_to(self, asked: sections.Settings) -> sections.Settings:
-        fitted = asked.fitted_lengths or self.are_fitted
-        return dataclasses.replace(asked, fitted_lengths=fitted, shaped_lengths=self.shaped)
+        fitted = asked.run.fitted_lengths or self.are_fitted
+        return asked.updated(fitted_lengths=fitted, shaped_lengths=self.shaped)
 
 
 def are_unchosen(config: Config) -> bool:
@@ -66,7 +66,7 @@ def settle(
 ) -> Rows:
     """Returns the user's lengths, a resumed run's, or else those that suit the data."""
     longest = row_shapes.longest_of(store.summary["histograms"], bound)
-    flags = {name: n for name, n in zip(bound, config.request.lengths, strict=False) if n}
+    flags = config.settings.run.given_lengths
     is_left_open = are_unchosen(config) or config.bindings.origin(LENGTHS).is_inherited
     given = flags if is_left_open else bound
     if earlier := _shaped_earlier(config, bound, context.resumed_config):
@@ -74,7 +74,7 @@ def settle(
     if not are_unchosen(config):
         return Rows(bound)
     limits = {name: max(length, row_shapes.USUAL_LIMIT) for name, length in bound.items()}
-    if not config.settings.lenient_reading:
+    if not config.settings.launch.lenient_reading:
         require_room(config, store, {name: max(n, _LONGEST_UNASKED) for name, n in bound.items()})
         limits = {n: max(limits[n], statistics.round_length(longest[n])) for n in limits}
     plain = {name: min(statistics.round_length(n), limits[name]) for name, n in longest.items()}
@@ -94,7 +94,8 @@ def settle(
 def require_room(config: Config, store: TokenStore | Mixture, most: Mapping[str, int]) -> None:
     """Stops if an example has more tokens than `most`, where the user has chosen no length."""
     longest = row_shapes.longest_of(store.summary["histograms"], most)
-    for name, chosen in zip(most, config.request.lengths, strict=False):
+    for name in most:
+        chosen = config.settings.run.given_lengths.get(name)
         if longest[name] > most[name] and are_unchosen(config) and not chosen:
             flag = f"--{name[:-1]}_sequence_length"
             raise UsageError(
@@ -106,10 +107,10 @@ def require_room(config: Config, store: TokenStore | Mixture, most: Mapping[str,
 
 def _shaped_earlier(config: Config, bound: dict[str, int], resumed: str | None) -> Rows | None:
     """Returns the rows of the run that is resumed, or whose config is used, if they were shaped."""
-    saved = saved_config.values_in(resumed or "")
+    saved = saved_config.literals_in(resumed or "")
     if SHAPED in saved:
-        return Rows(ast.literal_eval(saved[LENGTHS]), True, tuple(ast.literal_eval(saved[SHAPED])))
-    shaped = config.settings.shaped_lengths
+        return Rows(saved[LENGTHS], True, tuple(saved[SHAPED]))
+    shaped = config.settings.run.shaped_lengths
     return Rows(bound, True, shaped) if shaped else None
 
 

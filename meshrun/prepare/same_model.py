@@ -34,7 +34,10 @@ def check_same_model(
     saved = None
     with contextlib.suppress(UsageError):  # Its own layers may be gone.
         statements = gin_files.GinFiles().read(directory.file(OPERATIVE_CONFIG))
-        with gin_files.scratch_config(obsolete.translate(statements, ()).statements) as bindings:
+        with (
+            console.muted(),
+            gin_files.scratch_config(obsolete.translate(statements, ())) as bindings,
+        ):
             was = dataclasses.replace(model, model_type=RunConfig(bindings).model_type)
             saved = _logits_graph(was, lengths)
     changes = saved_config.differences(before, now, only_shared=not directory.is_meshruns)

@@ -2,10 +2,7 @@
 
 import dataclasses
 
-from meshrun import __version__
 from meshrun.checkpoints.weights import Weights
-from meshrun.config.origin import Source
-from meshrun.data.batches.file_data import FileData
 from meshrun.errors import UsageError
 from meshrun.graph.model import Model
 from meshrun.graph.summary import GraphSummary
@@ -17,8 +14,9 @@ from meshrun.prepare import warm_start
 from meshrun.prepare.configure import Config
 from meshrun.prepare.training_data import DATASET_FN, Data
 from meshrun.settings import saved_config
+from meshrun.settings.origin import Source
+from meshrun.training import run_length
 from meshrun.training.resume import ResumePoint
-from meshrun.training.train_run import end_of_epochs
 
 DECAY_OFFSET = "adafactor_decay_rate_pow.offset"
 _POD_TOKENS = 2**19
@@ -32,11 +30,6 @@ class Beginning:
     decay_offset: int
     teacher_loads: tuple[Load, ...] = ()
     warm_start: Load | None = None
-
-
-def begun_by(resumed: ResumePoint | None) -> str | None:
-    has_record = resumed is not None and "first_step" in resumed.record
-    return resumed.record.get("begun_by") if resumed and has_record else __version__
 
 
 def asked_batch(config: Config) -> tuple[str, int]:
@@ -65,10 +58,8 @@ def beginning(
     saved_text: str | None,
 ) -> Beginning:
     """`graphs` are the gradients and the update. `saved_text` is a resumed run's config."""
-    saved = {
-        saved_config.short_name(b.name): b.value for b in saved_config.bindings(saved_text or "")
-    }
-    offset = int(saved[DECAY_OFFSET]) if saved.get(DECAY_OFFSET, "").isdecimal() else 0
+    offset = saved_config.literals_in(saved_text or "").get(DECAY_OFFSET)
+    offset = offset if isinstance(offset, int) else 0
     if resumed and ("first_step" in resumed.record or not initial):
         return Beginning(resumed.record.get("first_step", resumed.step), offset)
     weights, everything = graphs[0].variables, graphs[1].variables | graphs[0].variables
@@ -85,23 +76,17 @@ def beginning(
 def last_step(
     config: Config, data: Data, plan: Plan, rows: int, first: int, resumed: ResumePoint | None
 ) -> int:
-    steps_origin = config.bindings.origin("meshrun/steps")
-    bound_origin = config.bindings.origin("run.train_steps")
-    ends = []
-    if config.settings.steps and steps_origin.source >= bound_origin.source:
-        ends.append(first + config.settings.steps)
-    if data.files and data.files.epochs:
-        assert isinstance(data.opened, FileData)
-        ends.append(end_of_epochs(data.opened, rows, first, resumed))
-    needs_steps = config.request.needs_weights
-    if (
-        not ends
-        and config.starts_from_pretrained_config
-        and bound_origin.is_inherited
-        and needs_steps
-    ):
-        raise UsageError("There are no steps to train yet. Say how long with --steps or --epochs.")
-    last = min(ends) if ends else config.values.train_steps(plan.batch_size, data.lengths)
+    bound_origin, needs_steps = (
+        config.bindings.origin("run.train_steps"),
+        config.request.needs_weights,
+    )
+    last = run_length.last_step(config.settings.run, data.opened, rows, first, resumed)
+    if last is None:
+        if config.starts_from_pretrained_config and bound_origin.is_inherited and needs_steps:
+            raise UsageError(
+                "There are no steps to train yet. Say how long with --steps or --epochs."
+            )
+        last = config.values.train_steps(plan.batch_size, data.lengths)
     if last <= first and not resumed and needs_steps:
         raise UsageError(
             f"There are no steps to train: the run starts at step {first:,}, and train_steps is "

@@ -31,7 +31,7 @@ def validation_function(config: Config) -> DatasetFunction:
 
 
 def held_out(config: Config, model: TextModel) -> HeldOut:
-    split, limit = config.settings.validation_split, config.settings.eval_examples
+    split, limit = config.settings.run.validation_split, config.settings.run.eval_examples
     tasks = [
         dataclasses.replace(one, examples=spread(one.examples, limit, one.name))
         for one in validation_function(config).load(model.vocabularies, split, model.lengths)

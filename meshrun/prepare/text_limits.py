@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 from meshrun.data.batches import row_shapes, statistics
 from meshrun.data.batches.file_data import FileData
-from meshrun.job.spec import ModelSpec
+from meshrun.job.spec import Limits, ModelSpec
 from meshrun.layout.long_rows import DEFAULT_INPUT_LIMIT, DEFAULT_OUTPUT_LIMIT, USUAL_LENGTH
 from meshrun.prepare import training_data
 from meshrun.prepare.configure import Config
@@ -17,24 +17,6 @@ from meshrun.prepare.row_lengths import LENGTHS
 from meshrun.settings.sections import Settings
 
 _FEATURES = ("inputs", "targets")
-
-
-@dataclasses.dataclass(frozen=True)
-class Limits:
-    lengths: dict[str, int]  # The most tokens of inputs and of targets.
-    decode_length: int  # Unless the settings for decoding have one.
-    cuts: tuple[str, ...] = ()  # Of "inputs", "targets" and "outputs", those that may be cut.
-
-    def cutting(self, feature: str, length: int | None) -> "Limits":
-        """Returns the limits with this feature cut to `length`. Predictions follow the targets."""
-        if not length:
-            return self
-        is_target = feature == "targets"
-        return Limits(
-            self.lengths | {feature: length},
-            length if is_target else self.decode_length,
-            (*self.cuts, feature, *(["outputs"] if is_target else [])),
-        )
 
 
 def cuts_in_training(data: training_data.Data) -> dict[str, int | None]:
@@ -54,12 +36,11 @@ def after_training(
     `longest` is the most that it can read by default, or None if it is tied to its lengths.
     """
     if longest is None:
-        limits = _of_training(model, trained, settings.fitted_lengths)
+        limits = _of_training(model, trained, settings.run.fitted_lengths)
     else:
         lengths = {name: max(longest, *trained.values()) for name in _FEATURES}
         limits = Limits(lengths, max(DEFAULT_OUTPUT_LIMIT, trained["targets"]))
-    limits = limits.cutting("inputs", settings.cut_inputs_at)
-    return limits.cutting("targets", settings.cut_targets_at)
+    return limits.cut_to(settings.model.cut_lengths)
 
 
 def for_use(config: Config, model: ModelSpec, longest: int | None) -> Limits:
@@ -67,14 +48,13 @@ def for_use(config: Config, model: ModelSpec, longest: int | None) -> Limits:
     request, is_inherited = config.request, config.bindings.origin(LENGTHS).is_inherited
     bound = training_data.sequence_lengths(config) or {"targets": USUAL_LENGTH}
     bound = {"inputs": bound["targets"], **bound}
-    input_flag, target_flag = request.lengths
     if request.has_originals_limits:
         limits = _as_the_original(config, model, bound)
         return dataclasses.replace(limits, cuts=(*_FEATURES, "outputs"))
     limits = after_training(model, bound, config.settings, longest)
     if not is_inherited and config.values.sequence_length:
         limits = dataclasses.replace(limits, lengths=bound, cuts=(*limits.cuts, *_FEATURES))
-    return limits.cutting("inputs", input_flag).cutting("targets", target_flag)
+    return limits.cut_to(config.settings.run.given_lengths)
 
 
 def for_validation(
@@ -89,7 +69,7 @@ def for_validation(
     Plain text and a task's examples are made to the training lengths, and keep those.
     """
     # Shaped rows just hold the training data, and other examples may be a little longer.
-    roomy = {name: statistics.round_length(trained[name]) for name in settings.shaped_lengths}
+    roomy = {name: statistics.round_length(trained[name]) for name in settings.run.shaped_lengths}
     rows = {"inputs": trained["targets"], **trained, **roomy}
     if longest is None:
         return Limits(rows, rows["targets"])
@@ -99,7 +79,7 @@ def for_validation(
 
 def longest_for(config: Config) -> int:
     """A SavedModel and the estimator engine may pad each text to the limit, so theirs is lower."""
-    pads = config.request.mode == "export" or config.settings.engine == "estimator"
+    pads = config.request.mode == "export" or config.settings.launch.engine == "estimator"
     return USUAL_LENGTH if pads else DEFAULT_INPUT_LIMIT
 
 
@@ -115,11 +95,10 @@ def _of_training(model: ModelSpec, trained: Mapping[str, int], were_fitted: bool
 
 
 def _as_the_original(config: Config, model: ModelSpec, bound: dict[str, int]) -> Limits:
-    input_flag, target_flag = config.request.lengths
     if not model.has_encoder:
         return Limits(bound, bound["targets"])
     if not (config.request.use_saved_config and config.bindings.origin(LENGTHS).is_inherited):
         # The original decodes as many tokens as the inputs have room for.
-        return Limits(bound, target_flag or bound["inputs"])
-    limits = _of_training(model, bound, config.settings.fitted_lengths)
-    return limits.cutting("inputs", input_flag).cutting("targets", target_flag)
+        return Limits(bound, config.settings.run.target_sequence_length or bound["inputs"])
+    limits = _of_training(model, bound, config.settings.run.fitted_lengths)
+    return limits.cut_to(config.settings.run.given_lengths)

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from meshrun.cluster import hosts
-from meshrun.config.statements import leaves
 from meshrun.data.batches import file_data, hold_out, mixture, row_shapes
 from meshrun.data.batches.source import TrainingData
 from meshrun.data.objectives import objectives
@@ -17,12 +16,14 @@ from meshrun.graph.model import FEATURES
 from meshrun.graph.tasks import seqio_vocabulary, tasks
 from meshrun.graph.tasks.function_data import FunctionData
 from meshrun.io import console, storage
-from meshrun.job.spec import TRAIN_FILE, TrainFiles
+from meshrun.job.spec import TrainFiles
 from meshrun.libraries.compat import mesh_transformer, tf
 from meshrun.prepare import new_tokens, row_lengths
 from meshrun.prepare.configure import Config
 from meshrun.prepare.row_lengths import LENGTHS
-from meshrun.settings.sections import PREFIX, Settings
+from meshrun.settings.fields import PREFIX
+from meshrun.settings.sections import TRAIN_FILE, Settings
+from meshrun.settings.statements import leaves
 
 DATASET_FN = "run.train_dataset_fn"
 DEFAULT_LENGTH = row_shapes.USUAL_LIMIT
@@ -68,9 +69,22 @@ def named_task(config: Config, binding: str) -> Any:
 def sequence_lengths(config: Config) -> dict[str, int] | None:
     """The configured lengths, with those of the length flags over them."""
     lengths = config.values.sequence_length
-    flags = dict(zip(("inputs", "targets"), config.request.lengths, strict=True))
-    given = {name: length for name, length in flags.items() if length}
-    return (lengths or dict.fromkeys(flags, DEFAULT_LENGTH)) | given if given else lengths
+    given, usual = config.settings.run.given_lengths, ("inputs", "targets")
+    return (lengths or dict.fromkeys(usual, DEFAULT_LENGTH)) | given if given else lengths
+
+
+def lengths_for_objective(config: Config) -> dict[str, int]:
+    """Returns the training lengths, with the targets' from the objective unless the user chose."""
+    lengths, settings = training_lengths(config), config.settings
+    target_length = objectives.chosen(settings).target_length
+    if (
+        not target_length
+        or settings.run.target_sequence_length
+        or not row_lengths.are_unchosen(config)
+    ):
+        return lengths
+    inputs = lengths.get("inputs", lengths["targets"])
+    return {"inputs": inputs, "targets": target_length(inputs, settings)}
 
 
 def training_lengths(config: Config) -> dict[str, int]:
@@ -85,7 +99,7 @@ def training_lengths(config: Config) -> dict[str, int]:
 def shapes_depend_on_files(config: Config) -> bool:
     """Whether files that are at hand decide the lengths or the number of steps."""
     patterns = config.bindings.peek(TRAIN_FILE) if _reads_files(config) else None
-    if not patterns or not (row_lengths.are_unchosen(config) or config.settings.epochs):
+    if not patterns or not (row_lengths.are_unchosen(config) or config.settings.run.epochs):
         return False
     with contextlib.suppress(UsageError):
         return bool(text_lines.expand(list(leaves(patterns))))
@@ -93,22 +107,11 @@ def shapes_depend_on_files(config: Config) -> bool:
     return False
 
 
-def epochs(config: Config) -> int | None:
-    """A saved number of epochs gives way to a number of steps that the user asks for now."""
-    origin = config.bindings.origin
-    asks_for_steps = origin("meshrun/steps").is_users or origin("run.train_steps").is_users
-    return (
-        None if origin("meshrun/epochs").is_inherited and asks_for_steps else config.settings.epochs
-    )
-
-
 def settle_data(
     config: Config,
     vocabularies: Vocabularies,
     context: row_lengths.Context,
-    follows_noise: bool = True,
 ) -> Data:
-    """Without `follows_noise`, span corruption keeps a target length that nobody chose."""
     if config.values.function(DATASET_FN) is None:
         raise UsageError(
             "There is no training data. Use `meshrun train --train_file FILE`, "
@@ -116,9 +119,7 @@ def settle_data(
         )
     lengths = training_lengths(config)
     if _reads_files(config):
-        return _files(config, vocabularies, lengths, context, follows_noise)
-    if epochs(config):
-        raise UsageError("--epochs counts passes over a --train_file. For this data, use --steps.")
+        return _files(config, vocabularies, context)
     _refuse_settings_for_files(config)
     data = function_data(config, vocabularies, lengths)
     return Data(
@@ -133,7 +134,7 @@ def changed_lengths(config: Config, lengths: dict[str, int]) -> dict[str, Any]:
 def function_data(
     config: Config, vocabularies: Vocabularies, lengths: dict[str, int]
 ) -> FunctionData:
-    bindings, seed = config.bindings, config.settings.seed
+    bindings, seed = config.bindings, config.settings.run.seed
     function = config.values.function(DATASET_FN)
     arguments: dict[str, Any] = {
         "sequence_length": lengths,
@@ -179,15 +180,6 @@ def function_data(
     )
 
 
-def with_noises_targets(config: Config, lengths: dict[str, int]) -> dict[str, int]:
-    """Span corruption settles the length of its targets, unless the user has."""
-    if config.request.lengths[1] or not row_lengths.are_unchosen(config):
-        return lengths
-    noise = (config.settings.noise_density, config.settings.mean_noise_span_length)
-    inputs = lengths.get("inputs", lengths["targets"])
-    return {"inputs": inputs, "targets": objectives.span_corruption_lengths(inputs, *noise)[1]}
-
-
 def _reads_files(config: Config) -> bool:
     is_tsv = config.bindings.refers_to(DATASET_FN, mesh_transformer.tsv_dataset_fn)
     return is_tsv and not _needs_t5s_reader(config)
@@ -208,7 +200,7 @@ def _refuse_settings_for_files(config: Config) -> None:
         "mixing_temperature": mixes,
     }
     for name, fix in fixes.items():
-        if getattr(config.settings, name) is None:
+        if config.settings[name] is None:
             continue
         if config.bindings.refers_to(DATASET_FN, mesh_transformer.tsv_dataset_fn):
             raise UsageError(
@@ -224,35 +216,31 @@ def _refuse_settings_for_files(config: Config) -> None:
 def _files(
     config: Config,
     vocabularies: Vocabularies,
-    bound: dict[str, int],
     context: row_lengths.Context,
-    follows_noise: bool,
 ) -> Data:
     config.values.use_settings("files", "mixing")
     sources = [list(map(storage.absolute, text_lines.expand(one))) for one in _patterns(config)]
     paths = [path for source in sources for path in source]
     is_mixed = mixture.is_asked_for(config.settings)
-    if is_mixed and config.settings.engine == "estimator" and config.settings.tpu:
+    if is_mixed and config.settings.launch.engine == "estimator" and config.settings.launch.tpu:
         raise UsageError("On a TPU the estimator engine reads files unmixed. Use --engine=xla.")
     model_type = config.values.model_type
-    objective = config.settings.objective or ("lm" if model_type == "lm" else "pairs")
+    objective = objectives.chosen(config.settings, model_type)
     sizes = tuple(map(len, sources)) if is_mixed else ()
-    files = TrainFiles(tuple(paths), text_lines.content_id(paths), objective, epochs(config), sizes)
+    files = TrainFiles(tuple(paths), text_lines.content_id(paths), objective.name, sizes)
     resolved: dict[str, Any] = {TRAIN_FILE: files.binding}
-    if objective == "span_corruption" and follows_noise:
-        bound = with_noises_targets(config, bound)
-    features = ("targets",) if objective == "lm" else ("inputs", "targets")
-    rows = row_lengths.Rows({name: bound.get(name, bound["targets"]) for name in features})
-    templates = first_look.known_templates(paths, config.settings) if objective == "pairs" else {}
+    bound = lengths_for_objective(config)
+    rows = row_lengths.Rows(objective.row_lengths(bound))
+    templates = {} if objective.reads_text else first_look.known_templates(paths, config.settings)
     resolved |= {PREFIX + name: template for name, template in templates.items()}
-    settings = dataclasses.replace(config.settings, **templates)
+    settings = config.settings.updated(**templates)
     vocabularies = new_tokens.for_files(config, vocabularies, files, settings)
     with contextlib.closing(file_data.training_store(files, vocabularies, settings)) as store:
         if model_type == "aligned":
             _require_aligned(store.summary["histograms"], paths)
-            if not settings.lenient_reading:
+            if not settings.launch.lenient_reading:
                 row_lengths.require_room(config, store, rows.lengths)
-        elif objective == "pairs":
+        elif not objective.reads_text:
             rows = row_lengths.settle(config, store, rows.lengths, vocabularies, context)
     resolved |= rows.bindings if rows.are_fitted else changed_lengths(config, bound)
     settings = rows.applied_to(settings)

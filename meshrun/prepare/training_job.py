@@ -8,11 +8,10 @@ from typing import Any
 from meshrun.checkpoints import adapters, moves
 from meshrun.checkpoints.directory import ModelDirectory
 from meshrun.cluster import hosts
-from meshrun.config.origin import CHOSEN
 from meshrun.data.batches import packing
 from meshrun.data.batches.file_data import FileData
 from meshrun.data.tokenizers.vocabulary import Vocabularies
-from meshrun.errors import UsageError, blame_input
+from meshrun.errors import UsageError
 from meshrun.graph import initializers
 from meshrun.graph.model import Model
 from meshrun.graph.summary import GraphSummary
@@ -24,7 +23,6 @@ from meshrun.layout.forms import pays_to_skip_padding
 from meshrun.layout.plan import Plan, make_plan
 from meshrun.layout.precision import Precision
 from meshrun.layout.row_cost import RowCost, RowUse
-from meshrun.libraries.compat import tf, tf1
 from meshrun.models import locate
 from meshrun.prepare import (
     assumptions,
@@ -42,8 +40,9 @@ from meshrun.prepare.configure import Config
 from meshrun.prepare.machine_settings import plan_request, settle_machine, training_forms
 from meshrun.prepare.situation import Look
 from meshrun.prepare.training_data import Data
-from meshrun.prepare.vocabulary_choice import choose_vocabularies, table_bindings
+from meshrun.prepare.vocabulary_choice import choose_vocabularies, model_spec, table_bindings
 from meshrun.settings import saved_config
+from meshrun.settings.origin import CHOSEN
 from meshrun.training import resume
 from meshrun.training.resume import ResumePoint
 
@@ -60,7 +59,6 @@ def prepare_training(config: Config, look: Look) -> tuple[Job, Data]:
     saved_text = _check_resume(config, resumed)
     has_begun = resumed is not None and "first_step" in resumed.record
     initial = None if has_begun else warm_start.initial_weights(config)
-    begun_by = steps.begun_by(resumed)
     with observations.recording(None):
         weights = _directory(config).checkpoint(resumed.step) if resumed else initial
     weights = locate.owner_of_config(weights)
@@ -68,13 +66,11 @@ def prepare_training(config: Config, look: Look) -> tuple[Job, Data]:
     context = row_lengths.Context(machine.situation.target.platform, cost_of, saved_text)
     if config.request.needs_weights:
         vocabularies = choose_vocabularies(config, training_data.training_task(config), weights)
-        data = training_data.settle_data(
-            config, vocabularies, context, follows_noise=begun_by is not None
-        )
+        data = training_data.settle_data(config, vocabularies, context)
     else:
         data = assumptions.assumed_data(config, weights, context)
 
-    model = _model_spec(config, data.vocabularies, machine.precision)
+    model = model_spec(config, data.vocabularies, machine.precision)
     new_ids = new_tokens.ids(config, data.vocabularies, initial, resumed)
     model = dataclasses.replace(model, new_token_ids=new_ids)
     graphs = training_graphs(config, model, data.features, data.lengths)
@@ -93,22 +89,27 @@ def prepare_training(config: Config, look: Look) -> tuple[Job, Data]:
     _check_divides_over_hosts(plan, graphs)
 
     cuts = text_limits.cuts_in_training(data)
-    settings = dataclasses.replace(data.settings or config.settings, **cuts)  # type: ignore[arg-type]
+    settings = (data.settings or config.settings).updated(**cuts)
     first = steps.beginning(config, graphs.model, (gradients, update), initial, resumed, saved_text)
-    if config.settings.lora_rank:
+    if config.settings.run.lora_rank:
         first = _for_adapters(config, first, gradients, resumed)
     rows = graphs.rows(plan.batch_size)
     last = steps.last_step(config, data, plan, rows, first.step, resumed)
     steps.warn_of_inherited_traps(config, plan, data.lengths)
-    recipe.check(values, first.step, last, resumed is not None)
-    _try_schedule(values.learning_rate(last))
-    decay_offset = 0 if config.bindings.origin(steps.DECAY_OFFSET).is_users else first.decay_offset
+    recipe.check(values, settings, first.step, resumed is not None)
+    built_in = [] if recipe.schedule_takes_length(values, last) else ["steps", "epochs"]
+    built_in += [] if graphs.takes_rate else ["learning_rate"]
+    first_values = _initializers(config, gradients, update, first, resumed)
+    # The held-out examples do not count for the lengths and the vocabulary.
+    if settings.run.hold_out or any(one.values for one in first_values.values()):
+        built_in.append("seed")
 
+    decay_offset = 0 if config.bindings.origin(steps.DECAY_OFFSET).is_users else first.decay_offset
     found = _found_in_preparing(config, data, first, resumed, decay_offset)
     resolved = found | plan_bindings(plan, data.lengths)
     resolved |= {"run.mode": "train", "run.train_steps": last}
     resolved["get_variable_dtype.master_dtype"] = model.precision.stored
-    omitted = [row_lengths.SHAPED, *([] if training_data.epochs(config) else ["meshrun/epochs"])]
+    omitted = [row_lengths.SHAPED]
     resolved |= {f"meshrun/{name}": length for name, length in cuts.items() if length}
     omitted += [f"meshrun/{name}" for name in cuts]
     text = config.as_text(resolved, omitted)
@@ -125,12 +126,11 @@ def prepare_training(config: Config, look: Look) -> tuple[Job, Data]:
         first_step=first.step,
         last_step=last,
         resumes_config=saved_config.digest(saved_text) if resumed else None,
-        begun_by=begun_by,
         decay_offset=decay_offset,
         variables=update.variables | gradients.variables,
         weight_names=tuple(gradients.variables),
         trained_count=len(gradient_specs(gradients)),
-        initializers=_initializers(config, gradients, update, first, resumed),
+        initializers=first_values,
         teacher_loads=first.teacher_loads,
         warm_start=first.warm_start,
         warm_start_is_users=_start_is_users(config),
@@ -143,15 +143,16 @@ def prepare_training(config: Config, look: Look) -> tuple[Job, Data]:
         model_info_file=values.text("tpu_estimator_model_fn.model_info_file"),
         validation=inference_job.for_validation(config, model, data, settings),
         origins=_origins(config, found),
+        built_in=tuple(built_in),
         row_use=row_use,
         needs_full_vocabulary=new_tokens.are_wanted(config),
     )
     for name in config.bindings.unwritable():
         console.notice(f"{name} is a Python object, which the saved config cannot hold.")
-    eval_files = tuple(map(storage.absolute, config.settings.eval_file))
+    eval_files = tuple(map(storage.absolute, config.settings.run.eval_file))
     job = Job(
         "train",
-        dataclasses.replace(settings, eval_file=eval_files, lora_base=_lora_base(config, resumed)),
+        settings.updated(eval_file=eval_files, lora_base=_lora_base(config, resumed)),
         machine.mesh_devices,
         machine.situation.target,
         model,
@@ -171,21 +172,26 @@ def training_graphs(
     model: ModelSpec,
     features: Iterable[str],
     lengths: Mapping[str, int],
-    last_step: int | None = None,
-    first_step: int = 0,
+    built_in_length: int | None = None,
 ) -> TrainingGraphs:
-    """The schedule needs the last step, which needs the plan. Until then, the rate is 1."""
-    values = config.values
-    losses = {"label_smoothing": config.settings.label_smoothing, "z_loss": recipe.z_loss(values)}
-    built = dataclasses.replace(Model.of(model), **losses)  # type: ignore[arg-type]
-    rate = 1.0 if last_step is None else recipe.learning_rate(values, first_step, last_step)
+    """`built_in_length` is the run's last step, for a schedule that cannot take it as an input."""
+    values, settings = config.values, config.settings
+    built = dataclasses.replace(
+        Model.of(model),
+        label_smoothing=settings.optimizer.label_smoothing,
+        z_loss=recipe.z_loss(values, settings),
+    )
+    rate = values.learning_rate()
     built.check_features(features)
     return TrainingGraphs(
         built,
         frozenset(features),
         lengths,
-        optimizer=recipe.optimizer(values),
-        learning_rate=rate,
+        optimizer=recipe.optimizer(values, settings),
+        schedule=(lambda step, last: rate(step, built_in_length or last))
+        if callable(rate)
+        else None,
+        takes_rate=rate is not None,
         variable_filter=values.pattern("run.variable_filter", allow_function=True),
         outer_batch=values.count("tpu_estimator_model_fn.outer_batch_size", 1),
         ensemble_inputs=values.count("run.ensemble_inputs", None),
@@ -193,16 +199,11 @@ def training_graphs(
     )
 
 
-def _model_spec(config: Config, vocabularies: Vocabularies, precision: Precision) -> ModelSpec:
-    sizes = (vocabularies.inputs.size, vocabularies.targets.size)
-    return ModelSpec(config.values.model_type, *sizes, precision)
-
-
 def _cost_of_free_rows(
     config: Config, precision: Precision, vocabularies: Vocabularies, lengths: dict[str, int]
 ) -> RowCost | None:
     """Returns what a row costs, or None where the batch or the layers may need round lengths."""
-    model = _model_spec(config, vocabularies, precision)
+    model = model_spec(config, vocabularies, precision)
     if steps.asked_batch(config)[0].startswith("tokens") or not model.has_encoder:
         return None
     graphs = training_graphs(config, model, packing.feature_names(lengths), lengths)
@@ -234,7 +235,7 @@ def _for_adapters(
 
 def _lora_base(config: Config, resumed: ResumePoint | None) -> str | None:
     """Where a resumed run's base is gone, --pretrained says where it went."""
-    named, start = config.settings.lora_base, config.pretrained
+    named, start = config.settings.launch.lora_base, config.pretrained
     if named or not (start and resumed and adapters.RECORD_KEY in resumed.record):
         return named
     with observations.recording(None):
@@ -272,19 +273,12 @@ def _check_divides_over_hosts(plan: Plan, graphs: TrainingGraphs) -> None:
         )
 
 
-def _try_schedule(schedule: Any) -> None:
-    """So that its mistakes show now, and its bindings count as read."""
-    if callable(schedule):
-        with tf.Graph().as_default(), blame_input("The learning rate schedule failed"):
-            schedule(tf1.train.get_or_create_global_step())
-
-
 def _found_in_preparing(
     config: Config, data: Data, first: steps.Beginning, resumed: ResumePoint | None, offset: int
 ) -> dict[str, Any]:
     """Bindings that make the saved config hold in any working folder, and on any later day."""
     found = dict(data.resolved) | table_bindings(config, data.vocabularies)
-    if files := [storage.absolute(path) for path in config.settings.eval_file]:
+    if files := [storage.absolute(path) for path in config.settings.run.eval_file]:
         found[_EVAL_FILE] = files if len(files) > 1 else files[0]
     if name := config.values.init_checkpoint:
         # The very checkpoint, since a folder's newest may change.
@@ -313,7 +307,7 @@ def _initializers(
     known = update.initializers | gradients.initializers
     slots = update.variables.keys() - gradients.variables.keys()
     return {
-        name: initializers.describe(name, variables[name], known[name], config.settings.seed)
+        name: initializers.describe(name, variables[name], known[name], config.settings.run.seed)
         for name in sorted([*fresh, *slots])
     }
 
@@ -330,11 +324,6 @@ def _origins(config: Config, found: Mapping[str, Any]) -> tuple[dict[str, str], 
         is_only_respelled = name in rows and name != row_lengths.LENGTHS
         rows[name] = (value, rows[name][1] if is_only_respelled else CHOSEN)
     return tuple(
-        {
-            "name": name,
-            "value": repr(value),
-            "origin": str(origin),
-            "source": origin.source.name.lower(),
-        }
+        {"name": name, "value": repr(value), **origin.as_row()}
         for name, (value, origin) in rows.items()
     )

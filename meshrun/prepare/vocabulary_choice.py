@@ -10,6 +10,8 @@ from meshrun.data.tokenizers.vocabulary import Bytes, Vocabularies
 from meshrun.errors import UsageError, VocabularyError
 from meshrun.graph.tasks import seqio_vocabulary, tasks
 from meshrun.io import console, observations
+from meshrun.job.spec import ModelSpec
+from meshrun.layout.precision import Precision
 from meshrun.libraries import compat
 from meshrun.libraries.compat import mesh_transformer, t5
 from meshrun.models import locate, vocabulary_files
@@ -50,7 +52,7 @@ def choose_vocabularies(config: Config, task: Any, weights: Weights | None) -> V
         if not (named or config.request.is_original):
             raise UsageError(f"{problem} If that is meant, name it with --vocabulary too.")
         console.warn(problem)
-    if config.request.trains and config.settings.add_tokens:
+    if config.request.trains and config.settings.launch.add_tokens:
         chosen = _with_added_tokens(config, chosen, task, resumes=is_own)
     fit_table(config, chosen)
     return chosen
@@ -101,9 +103,9 @@ def _with_added_tokens(
             f"--add_tokens cannot change how the task {task.name} tokenizes. "
             "Train on files, with --train_file."
         )
-    if config.settings.lora_rank and not chosen.is_shared:
+    if config.settings.run.lora_rank and not chosen.is_shared:
         raise UsageError("LoRA cannot add tokens to a model with two vocabularies. Drop one flag.")
-    tokens = added_tokens.parse(config.settings.add_tokens)
+    tokens = added_tokens.parse(config.settings.launch.add_tokens)
     lacked = {token for one in chosen for token in added_tokens.lacking(one, tokens)}
     new = [token for token in tokens if token in lacked]
     if resumes and new:
@@ -164,8 +166,10 @@ def of_task(
 
 def _named(config: Config, weights: Weights | None) -> Vocabularies | None:
     settings, bindings = config.settings, config.bindings
-    if settings.vocabulary:
-        return vocabulary_files.named(settings.vocabulary, settings.extra_ids, weights)
+    if settings.launch.vocabulary:
+        return vocabulary_files.named(
+            settings.launch.vocabulary, settings.launch.extra_ids, weights
+        )
     if bindings.refers_to("run.vocabulary", mesh_transformer.get_vocabulary):
         bindings.mark_read("run.vocabulary", "get_vocabulary.mixture_or_task_name")
         return None
@@ -183,7 +187,9 @@ def _stored(config: Config, weights: Weights | None) -> Vocabularies | None:
         # A cached training job is compared with its directory's vocabulary, wherever that is.
         is_compared = config.request.trains and config.is_own_folder(folder)
         with observations.recording(None) if is_compared else contextlib.nullcontext():
-            if found := vocabulary_files.in_folder(folder, config.settings.extra_ids, weights):
+            if found := vocabulary_files.in_folder(
+                folder, config.settings.launch.extra_ids, weights
+            ):
                 return found
     return None
 
@@ -195,3 +201,8 @@ def _configured_task(config: Config) -> Any:
             if origin.is_users or tasks.is_registered(name):
                 return tasks.find(name, origin)
     return None
+
+
+def model_spec(config: Config, vocabularies: Vocabularies, precision: Precision) -> ModelSpec:
+    sizes = (vocabularies.inputs.size, vocabularies.targets.size)
+    return ModelSpec(config.values.model_type, *sizes, precision)

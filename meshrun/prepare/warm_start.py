@@ -34,7 +34,7 @@ def initial_weights(config: Config) -> Weights | None:
 
 def keeps_optimizer_state(config: Config) -> bool:
     """`run.init_checkpoint` loads the optimizer's slots too, as in the original."""
-    return config.settings.keep_optimizer_state or not config.request.pretrained
+    return config.settings.run.keep_optimizer_state or not config.request.pretrained
 
 
 @contextlib.contextmanager

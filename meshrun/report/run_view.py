@@ -108,6 +108,6 @@ def _saved_settings(directory: ModelDirectory) -> list[Record]:
     path = directory.file(OPERATIVE_CONFIG)
     text = storage.read_bytes(path).decode(errors="replace") if storage.is_file(path) else ""
     return [
-        {"name": name, "value": value, "origin": f"{OPERATIVE_CONFIG}:{line}", "source": "saved"}
-        for name, value, line in saved_config.bindings(text)
+        {"name": name, "value": value, "origin": OPERATIVE_CONFIG, "source": "saved"}
+        for name, value in saved_config.values_in(text).items()
     ]

@@ -1,16 +1,10 @@
-"""The four kinds of setting, which decide what a later run inherits from a saved config."""
+"""Sorts gin names into sections, which decide what a later run inherits from a saved config."""
 
-import enum
 import re
 from collections.abc import Mapping
 
-
-class Kind(enum.Enum):
-    MODEL = "model"  # Inherited by everything.
-    RUN = "run"  # Inherited by a resume.
-    DATA = "data"  # Inherited by whatever reads the same file.
-    LAUNCH = "launch"  # Inherited by nothing.
-
+from meshrun.settings.fields import ALWAYS_INHERITED, PREFIX, Section
+from meshrun.settings.sections import FIELDS
 
 # Patterns for `configurable.parameter`, or for a macro's name.
 OPTIMIZER = r"run\.optimizer|\w+Optimizer\.\w+|adafactor_decay_rate_\w+\.\w+"
@@ -30,16 +24,18 @@ _WARM_START = (
 )
 # A model passes these on, yet they leave its weights' meaning as it is.
 _LEAVE_WEIGHTS_ALONE = (
-    rf"(\w+\.)?dropout_rate|get_variable_dtype\.\w+|{DECODING}"
+    r"(\w+\.)?dropout_rate|get_variable_dtype\.\w+"
     r"|run\.(layout_rules|vocabulary|predict_fn)|get_vocabulary\.\w+"
 )
 # The first match decides.
 _GIN_NAMES = (
-    (r"run\.(model_type|vocabulary|layout_rules|predict_fn)", Kind.MODEL),
-    (r"run\.(mesh_shape|mesh_devices|autostack)", Kind.LAUNCH),
-    (r"(tpu_mesh_shape|serialize_num_microbatches|SimdMeshImpl)\.\w+", Kind.LAUNCH),
-    (r"run\.\w+|tokens_per_batch|Unitransformer\.loss_denominator", Kind.RUN),
-    (f"{OPTIMIZER}|{TASK}|{_SCHEDULES}|{_WARM_START}", Kind.RUN),
+    (r"run\.(model_type|vocabulary|layout_rules|predict_fn)", Section.MODEL),
+    (r"run\.(mesh_shape|mesh_devices|autostack)", Section.LAUNCH),
+    (r"(tpu_mesh_shape|serialize_num_microbatches|SimdMeshImpl)\.\w+", Section.LAUNCH),
+    (rf"{OPTIMIZER}|run\.learning_rate_schedule|{_SCHEDULES}", Section.OPTIMIZER),
+    (r"run\.\w+|tokens_per_batch|Unitransformer\.loss_denominator", Section.RUN),
+    (f"{TASK}|{_WARM_START}", Section.RUN),
+    (DECODING, Section.DECODING),
 )
 
 
@@ -50,17 +46,29 @@ def matches(pattern: str, name: str) -> bool:
     return bool(re.fullmatch(pattern, plain))
 
 
-def kind_of_gin_name(name: str) -> Kind:
-    """A name that is not in the table is taken to shape the model, as users' layers do."""
-    return next((kind for pattern, kind in _GIN_NAMES if matches(pattern, name)), Kind.MODEL)
+def short_name(name: str) -> str:
+    """Returns a gin name without its module's path, of which gin writes a varying part."""
+    scope, slash, selector = name.rpartition("/")
+    return scope + slash + ".".join(selector.split(".")[-2:])
+
+
+def section_of(name: str) -> Section:
+    """Returns a gin name's section. Unknown names, such as a user's layer's, are the model's."""
+    if name.startswith(PREFIX) and (field := FIELDS.get(name.removeprefix(PREFIX))):
+        return field.section
+    return next((kind for pattern, kind in _GIN_NAMES if matches(pattern, name)), Section.MODEL)
+
+
+def is_always_inherited(name: str) -> bool:
+    return section_of(name) in ALWAYS_INHERITED
 
 
 def changes_to_model(changes: Mapping[str, str]) -> list[str]:
-    """Of changes by their gin name, those that may alter what the weights mean."""
+    """Returns those of the changes, keyed by gin name, that may alter what the weights mean."""
     return [
         change
         for name, change in changes.items()
-        if not name.startswith("meshrun/")
-        and kind_of_gin_name(name) is Kind.MODEL
+        if not name.startswith(PREFIX)
+        and section_of(name) is Section.MODEL
         and not matches(_LEAVE_WEIGHTS_ALONE, name)
     ]

@@ -3,12 +3,17 @@
 Gin writes each binding as `name = value`, and indents the further lines of a long value.
 """
 
+import ast
+import contextlib
 import hashlib
 import re
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Collection, Mapping
+from typing import Any
 
-from meshrun.settings.gin_names import Kind, kind_of_gin_name, matches
+from meshrun.errors import UsageError
+from meshrun.settings.fields import Section
+from meshrun.settings.gin_names import is_always_inherited, matches, short_name
+from meshrun.settings.sections import FIELDS
 
 _BINDING = re.compile(r"^([\w./]+) *= *(.*(?:\n[ \t]+\S.*)*)", re.MULTILINE)
 _MODULE_PATH = re.compile(r"(@(?:\w+/)*)(?:\w+\.)+(\w+)")
@@ -18,36 +23,12 @@ _PRIVATE_PATH = re.compile(r"/|~|(?!gs://t5-data/)\w+://")
 _SOURCES = r"meshrun/eval_file|\w+\.(teacher_checkpoint|sentencepiece_model_file)"
 
 
-class SavedBinding(NamedTuple):
-    name: str
-    value: str
-    line: int
-
-
 def digest(text: str | None) -> str:
     return hashlib.sha256(ascii(text).encode()).hexdigest()
 
 
-def short_name(name: str) -> str:
-    """Without the module's path, of which gin writes as much as other imports make necessary."""
-    scope, slash, selector = name.rpartition("/")
-    return scope + slash + ".".join(selector.split(".")[-2:])
-
-
-def bindings(text: str) -> list[SavedBinding]:
-    text = text.replace("\r\n", "\n")
-    return [
-        SavedBinding(
-            match[1],
-            re.sub(r"\\?\n\s*", " ", match[2]).strip(),
-            text.count("\n", 0, match.start()) + 1,
-        )
-        for match in _BINDING.finditer(text)
-    ]
-
-
 def differences(before: str, now: str, only_shared: bool) -> dict[str, str]:
-    """Each changed name, with its change in words.
+    """Returns each changed name, with its change in words.
 
     The original saves every default too, so with its files `only_shared` names compare.
     """
@@ -61,22 +42,59 @@ def differences(before: str, now: str, only_shared: bool) -> dict[str, str]:
     }
 
 
-def with_values(text: str, values: Mapping[str, object]) -> str:
-    """The config with these short names bound to plain Python values."""
-    missing = dict(values)
+def values_in(text: str) -> dict[str, str]:
+    """Returns the text of each value, on one line, by its short name."""
+    values = {}
+    for name, value in _BINDING.findall(text.replace("\r\n", "\n")):
+        value = _MODULE_PATH.sub(r"\1\2", re.sub(r"\\?\n\s*", " ", value).strip())
+        # Gin breaks a long string into adjacent ones.
+        values[short_name(name)] = re.sub(r"^\(('.*')\)$", _joined, value)
+    return values
+
+
+def literals_in(text: str) -> dict[str, Any]:
+    """Returns the plain Python values, by their short names. References are left out."""
+    literals = {}
+    for name, value in values_in(text).items():
+        with contextlib.suppress(ValueError, SyntaxError):
+            literals[name] = ast.literal_eval(value)
+    return literals
+
+
+def settings_in(text: str, only_gin_names: bool = False) -> dict[str, Any]:
+    """Returns the settings that a config states. Those that only gin can evaluate are left out.
+
+    With `only_gin_names`, just those that the original has its own names for.
+    """
+    bound, literals, settings = values_in(text), literals_in(text), {}
+    for field in FIELDS.values():
+        name = short_name(field.gin_name)
+        if field.section is Section.LAUNCH or (only_gin_names and not field.gin):
+            continue
+        if name in literals or name not in bound:
+            with contextlib.suppress(UsageError):  # Gin has more forms, as for the batch size.
+                settings[field.name] = field.validate(literals.get(name, field.default), name)
+    return settings
+
+
+def with_values(text: str, values: Mapping[str, object], without: Collection[str] = ()) -> str:
+    """Returns the config with these names bound to plain values, and those `without` unbound."""
+    missing, unbound = {short_name(name): name for name in values}, set(map(short_name, without))
 
     def replace(match: re.Match[str]) -> str:
         name = short_name(match[1])
-        return f"{match[1]} = {missing.pop(name)!r}" if name in missing else match[0]
+        if name in missing:
+            return f"{match[1]} = {values[missing.pop(name)]!r}"
+        return "" if name in unbound else match[0]
 
     text = _BINDING.sub(replace, text)
-    return text + "".join(f"{name} = {value!r}\n" for name, value in missing.items())
+    return text + "".join(f"{name} = {values[name]!r}\n" for name in missing.values())
 
 
 def without_paths(text: str) -> str:
     """Returns the config with None in place of the paths of its run's data and first weights."""
     values = values_in(text)
-    of_run = {n for n in values if kind_of_gin_name(n) is not Kind.MODEL or matches(_SOURCES, n)}
+    of_run = {n for n in values if not is_always_inherited(n) or matches(_SOURCES, n)}
     macros = {macro for name in of_run for macro in re.findall(r"%([\w./]+)", values[name])}
     private = [
         name
@@ -89,14 +107,6 @@ def without_paths(text: str) -> str:
 def texts_in(value: str) -> list[str]:
     """Returns the strings in a value, with their escapes as they are written."""
     return ["".join(quoted) for quoted in _TEXT.findall(value.replace("' '", ""))]
-
-
-def values_in(text: str) -> dict[str, str]:
-    # Gin breaks a long string into adjacent ones.
-    return {
-        short_name(name): re.sub(r"^\(('.*')\)$", _joined, _MODULE_PATH.sub(r"\1\2", value))
-        for name, value, _ in bindings(text)
-    }
 
 
 def _joined(match: re.Match[str]) -> str:

@@ -1,334 +1,122 @@
-"""meshrun's own settings. Each is a flag, `--seed=1`, and a gin macro, `meshrun/seed = 1`.
+"""Every setting, in its section. Each is a flag, a Python keyword and a gin name."""
 
-They are macros because the original ignores those, and so still reads our operative configs.
-"""
-
-import codecs
 import dataclasses
-import re
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Literal
 
-from meshrun.errors import UsageError
-from meshrun.settings.gin_names import Kind
+from meshrun.settings import fields
+from meshrun.settings.fields import Field, Section, setting
 
-PREFIX = "meshrun/"
-TAB_SPELLINGS = ("tab", r"\t")
-_AUTO = ("auto", "yes", "no")
 MOST_BEAMS, MOST_ROWS, MOST_TOKENS = 1024, 2**20, 2**20  # In a search, a batch and a row.
 MOST_STEPS = 10**9  # A run's are added to its checkpoint's, and the sum is an int32.
-_LARGEST = 10**15  # Of a number that states no limit. A float holds it exactly.
-_SEVERAL = tuple  # The type of a setting that takes one text, or a list of them.
+DECODER, SAMPLER = "Bitransformer.decode", "Unitransformer.sample_autoregressive"
+FINE_TUNING_RATE = 0.001
+RATE, TRAIN_FILE = "run.learning_rate_schedule", "tsv_dataset_fn.filename"
+
+_Switch = Literal["auto", "yes", "no"]
 _SHARE = {"least": 0, "most": 0.999999}
+_TOKENS = {"least": 1, "most": MOST_TOKENS}
+_AMOUNT = {"least": 0, "most": 1e9, "form": fields.AMOUNT}
 
 
-def _setting(
-    kind: Kind, default: Any, value_type: type, group: str, text: str, **rules: Any
-) -> Any:
-    """Rules: `choices`, `least` and `most`. `group` is the flag's heading in --help."""
-    metadata = {"kind": kind, "type": value_type, "group": group, "help": text, **rules}
-    return dataclasses.field(default=default, metadata=metadata)
+# Each setting reads as a row: its default and group, its help, and then its rules.
+# fmt: off
+@dataclasses.dataclass(frozen=True)
+class ModelSettings:
+    """How the model computes, and how its texts are made."""
 
+    precision: Literal["float32", "bfloat16", "float16"] | None = setting(
+        None, "batch", "of activations", gin="get_variable_dtype.activation_dtype")
+    dropout: float | None = setting(
+        None, "optimizer", "the rate in every layer (default: the model's)",
+        is_saved=False, **_SHARE)
+    input_template: str | None = setting(
+        None, "files", "makes the input of columns, as in 'question: {question}'", job="use")
+    target_template: str | None = setting(None, "files", "the same, for the target", job="use")
+    labels: str | None = setting(
+        None, "files", "words for class numbers, as in 0=negative,1=positive", job="use")
+    generation_config: str | None = setting(
+        None, "run", "JSON in place of the model's generation_config.json, such as '{}'", job="use")
+    cut_inputs_at: int | None = setting(None, "internal", "if training cut any", least=1)
+    cut_targets_at: int | None = setting(None, "internal", "if training cut any", least=1)
 
-def _run(*arguments: Any, **rules: Any) -> Any:
-    return _setting(Kind.RUN, *arguments, **rules)
-
-
-def _data(*arguments: Any, **rules: Any) -> Any:
-    return _setting(Kind.DATA, *arguments, **rules)
-
-
-def _model(*arguments: Any, **rules: Any) -> Any:
-    return _setting(Kind.MODEL, *arguments, **rules)
-
-
-def _launch(*arguments: Any, **rules: Any) -> Any:
-    return _setting(Kind.LAUNCH, *arguments, **rules)
+    @property
+    def cut_lengths(self) -> dict[str, int]:
+        """The lengths to which training cut its pairs, by feature."""
+        both = {"inputs": self.cut_inputs_at, "targets": self.cut_targets_at}
+        return {feature: length for feature, length in both.items() if length}
 
 
 @dataclasses.dataclass(frozen=True)
-class Settings:
-    seed: int = _run(
-        0, int, "run", "for weights, data order, dropout and sampling", least=0, most=2**31 - 1
-    )
-    # The vocabulary is the model's, and is saved as a copy. These two only say where to get it.
-    vocabulary: str | None = _launch(
-        None, str, "run", "a SentencePiece file, a folder or hub name, or 'bytes'"
-    )
-    extra_ids: int | None = _launch(
-        None, int, "run", "sentinel ids to add to --vocabulary (default: 100)", least=0, most=10_000
-    )
-    lora_base: str | None = _launch(
-        None, str, "run", "the model that LoRA adapters were trained on, if it has moved"
-    )
-    fitted_lengths: bool = _run(False, bool, "internal", "the lengths were fitted to a file")
-    # Their rows are packed tightly, and must not cut other data.
-    shaped_lengths: tuple[str, ...] = _run(
-        (), _SEVERAL, "internal", "the features whose lengths were chosen to fill together"
-    )
-    cut_inputs_at: int | None = _model(None, int, "internal", "if training cut any", least=1)
-    cut_targets_at: int | None = _model(None, int, "internal", "if training cut any", least=1)
-    generation_config: str | None = _model(
-        None, str, "run", "JSON in place of the model's generation_config.json, such as '{}'"
-    )
-    # For the original's command line, and for a run that began before the reader stopped at doubts.
-    lenient_reading: bool = _launch(False, bool, "internal", "take a file's likeliest reading")
-    recorded_epoch: str | None = _launch(None, str, "internal", "the size of such a run's epoch")
-    tfds_data_dir: str | None = _run(None, str, "internal", "--t5_tfds_data_dir")
-    task_cache_dirs: tuple[str, ...] = _run(
-        (), _SEVERAL, "internal", "--additional_task_cache_dirs"
-    )
+class DecodingSettings:
+    """How predictions are searched for. None leaves one to the model's own defaults."""
 
-    device: str = _launch(
-        "auto", str, "devices", "where to run", choices=("auto", "cpu", "gpu", "tpu")
-    )
-    cpu_devices: int | None = _launch(
-        None, int, "devices", "split the CPU into N devices", least=1, most=1024
-    )
-    placement: str = _launch(
-        "strict",
-        str,
-        "devices",
-        "whether a placement problem stops the run",
-        choices=("strict", "warn"),
-    )
-    log_device_placement: bool = _launch(
-        False, bool, "devices", "list every variable's shards and every compiled op"
-    )
-    memory_limit: str | None = _launch(
-        None, str, "devices", "a budget for each device, such as 12GiB"
-    )
-    recompute: str = _launch(
-        "auto",
-        str,
-        "devices",
-        "recompute activations to save memory (gradient checkpointing)",
-        choices=_AUTO,
-    )
-    shard_state: str = _launch(
-        "auto", str, "devices", "split weights and slots over the batch axis (FSDP)", choices=_AUTO
-    )
-    attention: str = _launch(
-        "auto",
-        str,
-        "devices",
-        "'auto' trains with fused (flash) attention on GPUs where it passes its check",
-        choices=("auto", "fused", "plain"),
-    )
-    rewrites: str = _launch(
-        "yes",
-        str,
-        "devices",
-        "'no' trains with Mesh-TF's own ops for attention, the loss, norms, GELU and Adafactor",
-        choices=("yes", "no"),
-    )
-    engine: str = _launch(
-        "xla", str, "devices", "'estimator' needs TensorFlow 2.15", choices=("xla", "estimator")
-    )
-    coordinator_address: str | None = _launch(
-        None, str, "devices", "HOST:PORT of process 0, for several hosts"
-    )
-    num_processes: int | None = _launch(
-        None, int, "devices", "the number of hosts", least=1, most=2**16
-    )
-    process_id: int | None = _launch(None, int, "devices", "this host, from 0", least=0)
-    tpu: str | None = _launch(None, str, "devices", "'local', or this TPU VM's name")
-    tpu_zone: str | None = _launch(None, str, "devices", "the TPU's zone")
-    gcp_project: str | None = _launch(None, str, "devices", "the TPU's project")
+    beam_size: int | None = setting(
+        None, "decoding", "beams to search with (default: 1)",
+        gin=f"{DECODER}.beam_size", job="use", least=1, most=MOST_BEAMS)
+    temperature: float | None = setting(
+        None, "decoding", "above 0, sample (default: 0)",
+        gin=f"{DECODER}.temperature", job="input", **_AMOUNT)
+    keep_top_k: int | None = setting(
+        None, "decoding", "sample from this many of the likeliest tokens",
+        gin=f"{DECODER}.sampling_keep_top_k", job="input", least=-1, form=fields.TOP_K)
+    max_decode_length: int | None = setting(
+        None, "decoding", "the most tokens in a prediction",
+        gin=f"{DECODER}.max_decode_length", job="use", **_TOKENS)
+    top_p: float | None = setting(
+        None, "decoding", "sample from the likeliest tokens up to this sum (default: 1)",
+        job="input", least=1e-6, most=1)
+    repetition_penalty: float | None = setting(
+        None, "decoding", "above 1, tokens already written are less likely (default: 1)",
+        job="input", least=0.01, most=100)
+    no_repeat_ngram_size: int | None = setting(
+        None, "decoding", "no run of this many tokens is written twice",
+        job="input", least=0, most=1024)
+    min_decode_length: int | None = setting(
+        None, "decoding", "the fewest tokens before a prediction may end", job="input", least=0)
+    length_penalty: float | None = setting(
+        None, "decoding", "rank beams as Transformers does, by log-probability / length ** this",
+        job="input", least=-10, most=10)
 
-    top_p: float = _launch(
-        1.0,
-        float,
-        "controls",
-        "sample from the likeliest tokens up to this sum",
-        least=1e-6,
-        most=1,
-    )
-    repetition_penalty: float = _launch(
-        1.0,
-        float,
-        "controls",
-        "above 1, tokens already written are less likely",
-        least=0.01,
-        most=100,
-    )
-    no_repeat_ngram_size: int = _launch(
-        0, int, "controls", "no run of this many tokens is written twice", least=0, most=1024
-    )
-    min_decode_length: int = _launch(
-        0, int, "controls", "the fewest tokens before a prediction may end", least=0
-    )
-    length_penalty: float | None = _launch(
-        None,
-        float,
-        "controls",
-        "rank beams as Transformers does, by log-probability / length ** this",
-        least=-10,
-        most=10,
-    )
 
-    log_probs: bool = _launch(False, bool, "predictions", "add each prediction's log-probability")
-    n_best: int = _launch(1, int, "predictions", "keep this many beams", least=1, most=MOST_BEAMS)
-    num_samples: int = _launch(1, int, "predictions", "samples for each input", least=1, most=1024)
+@dataclasses.dataclass(frozen=True)
+class DataSettings:
+    """How one file is read."""
 
-    # This is saved as the absolute run.train_steps, which the original reads too.
-    steps: int | None = _launch(
-        None,
-        int,
-        "training",
-        "steps, counted from the pretrained checkpoint",
-        least=1,
-        most=MOST_STEPS,
-    )
-    epochs: int | None = _run(None, int, "training", "passes over --train_file", least=1)
-    keep_optimizer_state: bool = _run(
-        False, bool, "training", "go on with the optimizer of a --pretrained checkpoint"
-    )
-    checkpoint_format: str = _launch(
-        "auto",
-        str,
-        "training",
-        "'bundle' is the original's; with 'orbax' each host writes its own shards",
-        choices=("auto", "bundle", "orbax"),
-    )
-    save_every_minutes: float = _run(
-        30.0, float, "training", "also save by the clock, keeping the newest; 0 never", least=0
-    )
-    log_every: int = _run(10, int, "training", "steps between lines of metrics", least=1)
-    stall_seconds: float = _launch(
-        300.0, float, "training", "say what a run waits for after this long", least=0.01, most=1e9
-    )
+    input_column: str | None = setting(None, "files", "a name, or a number from 1", job="use")
+    target_column: str | None = setting(None, "files", "a name, or a number from 1", job="use")
+    header: _Switch = setting("auto", "files", "whether a row names the columns", job="use")
+    quoting: _Switch = setting("auto", "files", "whether cells are quoted as in CSV", job="use")
+    delimiter: str | None = setting(
+        None, "files", "between columns: one character, or 'tab'", job="use", form=fields.DELIMITER)
+    encoding: str | None = setting(
+        None, "files", "such as cp1251 (default: detected)", job="use", form=fields.ENCODING)
+    skip_bad_rows: bool = setting(
+        False, "files", "skip and count rows that cannot be read", job="use")
 
-    optimizer: str | None = _run(
-        None,
-        str,
-        "optimizer",
-        "default: adafactor, and adamw with LoRA",
-        choices=("adafactor", "adamw"),
-    )
-    schedule: str | None = _run(
-        None,
-        str,
-        "optimizer",
-        "how the rate falls from --learning_rate after the warm-up",
-        choices=("constant", "linear", "cosine", "rsqrt"),
-    )
-    warmup_steps: int = _run(
-        0, int, "optimizer", "counted from this run's start", least=0, most=MOST_STEPS
-    )
-    weight_decay: float = _run(
-        0.0, float, "optimizer", "decoupled; norms and biases are spared", least=0, most=1e6
-    )
-    max_grad_norm: float = _run(
-        0.0, float, "optimizer", "clip the gradients to this global norm", least=0, most=1e30
-    )
-    label_smoothing: float | None = _run(None, float, "optimizer", "such as 0.1", least=0, most=1)
-    # This is saved as `dropout_rate`, which the original reads too.
-    dropout: float | None = _launch(
-        None, float, "optimizer", "the rate in every layer (default: the model's)", **_SHARE
-    )
-    adam_beta1: float = _run(0.9, float, "optimizer", "AdamW's decay of the mean", **_SHARE)
-    adam_beta2: float = _run(0.999, float, "optimizer", "and of the mean square", **_SHARE)
-    adam_epsilon: float = _run(1e-8, float, "optimizer", "AdamW's epsilon", least=1e-30, most=1)
 
-    lora_rank: int = _run(
-        0, int, "adapters", "train LoRA adapters of this rank, and nothing else", least=0, most=4096
-    )
-    lora_alpha: float | None = _run(
-        None,
-        float,
-        "adapters",
-        "adapters are scaled by this over the rank (default: twice the rank)",
-        least=1e-6,
-        most=1e6,
-    )
-    lora_dropout: float = _run(0.0, float, "adapters", "on the adapters' inputs", **_SHARE)
-    lora_targets: str = _run("q,v", str, "adapters", "the matrices to adapt, or 'all'")
-    freeze: tuple[str, ...] = _run(
-        (), _SEVERAL, "adapters", "leave 'encoder', 'embeddings' or a regex's weights as they are"
-    )
+@dataclasses.dataclass(frozen=True)
+class OptimizerSettings:
+    """How gradients become updates."""
 
-    objective: str | None = _run(
-        None,
-        str,
-        "objective",
-        "what to learn from the file; all but 'pairs' read plain text",
-        choices=("pairs", "span_corruption", "lm"),
-    )
-    noise_density: float = _run(
-        0.15, float, "objective", "share of tokens in corrupted spans", least=0.01, most=0.9
-    )
-    mean_noise_span_length: float = _run(3.0, float, "objective", "in tokens", least=1)
-
-    eval_file: tuple[str, ...] = _run(
-        (), _SEVERAL, "validation", "held-out examples, like --train_file; may be repeated"
-    )
-    validation_split: str = _run(
-        "validation", str, "validation", "the task's split, if there is no --eval_file"
-    )
-    eval_every: int | None = _run(
-        None, int, "validation", "steps between validations (default: a fifth of the run)", least=1
-    )
-    eval_examples: int = _run(1000, int, "validation", "the most to validate on", least=1)
-    eval_metric: str = _run(
-        "loss", str, "validation", "what counts as best: the lowest loss, or the highest of another"
-    )
-    keep_best: bool = _run(False, bool, "validation", "save and keep the best checkpoint")
-    early_stopping: int | None = _run(
-        None,
-        int,
-        "validation",
-        "keep the best, and stop after this many that are no better",
-        least=1,
-    )
-    profile_steps: str | None = _launch(None, str, "profiling", "A:B traces the run's steps A to B")
-
-    input_column: str | None = _data(None, str, "files", "a name, or a number from 1")
-    target_column: str | None = _data(None, str, "files", "a name, or a number from 1")
-    header: str = _data("auto", str, "files", "whether a row names the columns", choices=_AUTO)
-    quoting: str = _data("auto", str, "files", "whether cells are quoted as in CSV", choices=_AUTO)
-    encoding: str | None = _data(None, str, "files", "such as cp1251 (default: detected)")
-    skip_bad_rows: bool = _data(False, bool, "files", "skip and count rows that cannot be read")
-    input_template: str | None = _model(
-        None, str, "files", "makes the input of columns, as in 'question: {question}'"
-    )
-    target_template: str | None = _model(None, str, "files", "the same, for the target")
-    labels: str | None = _model(
-        None, str, "files", "words for class numbers, as in 0=negative,1=positive"
-    )
-
-    hold_out: float | None = _run(
-        None,
-        float,
-        "validation",
-        "validate on this share of --train_file, and train on the rest",
-        least=1e-6,
-        most=0.5,
-    )
-    train_weights: str | None = _run(
-        None, str, "mixing", "each --train_file's share of the examples, as in 3,1"
-    )
-    mixing_temperature: float | None = _run(
-        None, float, "mixing", "mix files by size ** (1 / this); 1 is by size", least=0.01
-    )
-    add_tokens: tuple[str, ...] = _launch(
-        (), _SEVERAL, "training", "a token to add to the vocabulary; may be repeated"
-    )
-    keep_vocabulary: bool = _run(
-        False, bool, "training", "do not add what the targets need, nor stop for another script"
-    )
-    delimiter: str | None = _data(None, str, "files", "between columns: one character, or 'tab'")
-
-    @property
-    def memory_bytes(self) -> int | None:
-        return _bytes(self.memory_limit) if self.memory_limit else None
-
-    @property
-    def profile_range(self) -> tuple[int, int] | None:
-        return _range(self.profile_steps) if self.profile_steps else None
-
-    @property
-    def asks_for_plain_text(self) -> bool:
-        return self.objective not in (None, "pairs")
+    optimizer: Literal["adafactor", "adamw"] | None = setting(
+        None, "optimizer", "default: adafactor, and adamw with LoRA")
+    # None where gin binds a schedule of its own.
+    learning_rate: float | None = setting(
+        None, "training", "the rate, or its peak with --schedule (0.001 with --pretrained)",
+        gin=RATE, job="input", **_AMOUNT)
+    schedule: Literal["constant", "linear", "cosine", "rsqrt"] | None = setting(
+        None, "optimizer", "how the rate falls from --learning_rate after the warm-up", job="input")
+    warmup_steps: int = setting(
+        0, "optimizer", "counted from this run's start", job="input", least=0, most=MOST_STEPS)
+    weight_decay: float = setting(
+        0.0, "optimizer", "decoupled; norms and biases are spared", job="input", least=0, most=1e6)
+    max_grad_norm: float = setting(
+        0.0, "optimizer", "clip the gradients to this global norm", least=0, most=1e30)
+    label_smoothing: float | None = setting(None, "optimizer", "such as 0.1", least=0, most=1)
+    adam_beta1: float = setting(0.9, "optimizer", "AdamW's decay of the mean", **_SHARE)
+    adam_beta2: float = setting(0.999, "optimizer", "AdamW's decay of the mean square", **_SHARE)
+    adam_epsilon: float = setting(1e-8, "optimizer", "AdamW's epsilon", least=1e-30, most=1)
 
     @property
     def has_schedule(self) -> bool:
@@ -336,8 +124,92 @@ class Settings:
 
     @property
     def loss_is_per_token(self) -> bool:
-        """Mesh-TF divides by the padded size. Only these two depend on the gradients' scale."""
+        """Whether the loss is divided by real tokens, where Mesh-TF divides by padded ones.
+
+        Only AdamW and clipping depend on the scale of the gradients.
+        """
         return self.optimizer == "adamw" or bool(self.max_grad_norm)
+
+
+@dataclasses.dataclass(frozen=True)
+class RunSettings:
+    """What a run trains on, for how long, and how it is validated."""
+
+    seed: int = setting(
+        0, "run", "for weights, data order, dropout and sampling",
+        job="input", least=0, most=2**31 - 1)
+    batch_size: int | None = setting(
+        None, "batch", "sequences in a batch, over all devices",
+        gin="run.batch_size", least=1, most=MOST_ROWS)
+    input_sequence_length: int | None = setting(
+        None, "batch", "tokens in a row of inputs", is_saved=False, job="use", **_TOKENS)
+    target_sequence_length: int | None = setting(
+        None, "batch", "tokens in a row of targets", is_saved=False, job="use", **_TOKENS)
+    train_file: tuple[str, ...] = setting(
+        (), "training", "a table of examples, or a pattern", gin=TRAIN_FILE, job="any")
+    steps: int | None = setting(
+        None, "training", "steps, counted from the pretrained checkpoint",
+        is_saved=False, job="input", least=1, most=MOST_STEPS)
+    epochs: int | None = setting(None, "training", "passes over --train_file", job="input", least=1)
+    keep_optimizer_state: bool = setting(
+        False, "training", "go on with the optimizer of a --pretrained checkpoint")
+    keep_vocabulary: bool = setting(
+        False, "training", "do not add what the targets need, nor stop for another script")
+    save_every_minutes: float = setting(
+        30.0, "training", "also save by the clock, keeping the newest; 0 never",
+        job="input", least=0)
+    log_every: int = setting(10, "training", "steps between lines of metrics", job="input", least=1)
+    lora_rank: int = setting(
+        0, "adapters", "train LoRA adapters of this rank, and nothing else", least=0, most=4096)
+    lora_alpha: float | None = setting(
+        None, "adapters", "adapters are scaled by this over the rank (default: twice the rank)",
+        least=1e-6, most=1e6)
+    lora_dropout: float = setting(0.0, "adapters", "on the adapters' inputs", **_SHARE)
+    lora_targets: str = setting(
+        "q,v", "adapters", "the matrices to adapt, or 'all'", form=fields.MATRICES)
+    freeze: tuple[str, ...] = setting(
+        (), "adapters", "leave 'encoder', 'embeddings' or a regex's weights as they are",
+        form=fields.PARTS)
+    objective: str | None = setting(
+        None, "objective", "what to learn from the file; all but 'pairs' read plain text")
+    noise_density: float = setting(
+        0.15, "objective", "share of tokens in corrupted spans", least=0.01, most=0.9)
+    mean_noise_span_length: float = setting(3.0, "objective", "in tokens", least=1)
+    train_weights: str | None = setting(
+        None, "mixing", "each --train_file's share of the examples, as in 3,1")
+    mixing_temperature: float | None = setting(
+        None, "mixing", "mix files by size ** (1 / this); 1 is by size", least=0.01)
+    eval_file: tuple[str, ...] = setting(
+        (), "validation", "held-out examples, like --train_file; may be repeated", job="any")
+    hold_out: float | None = setting(
+        None, "validation", "validate on this share of --train_file, and train on the rest",
+        least=1e-6, most=0.5)
+    validation_split: str = setting(
+        "validation", "validation", "the task's split, if there is no --eval_file")
+    eval_every: int | None = setting(
+        None, "validation", "steps between validations (default: a fifth of the run)",
+        job="input", least=1)
+    eval_examples: int = setting(
+        1000, "validation", "the most to validate on", job="input", least=1)
+    eval_metric: str = setting(
+        "loss", "validation", "what counts as best: the lowest loss, or the highest of another",
+        job="input")
+    keep_best: bool = setting(False, "validation", "save and keep the best checkpoint", job="input")
+    early_stopping: int | None = setting(
+        None, "validation", "keep the best, and stop after this many that are no better",
+        job="input", least=1)
+    fitted_lengths: bool = setting(False, "internal", "the lengths were fitted to a file")
+    # Their rows are packed tightly, and must not cut other data.
+    shaped_lengths: tuple[str, ...] = setting(
+        (), "internal", "the features whose lengths were chosen to fill together")
+    tfds_data_dir: str | None = setting(None, "internal", "--t5_tfds_data_dir")
+    task_cache_dirs: tuple[str, ...] = setting((), "internal", "--additional_task_cache_dirs")
+
+    @property
+    def given_lengths(self) -> dict[str, int]:
+        """The lengths that the two flags give, by feature."""
+        both = {"inputs": self.input_sequence_length, "targets": self.target_sequence_length}
+        return {feature: length for feature, length in both.items() if length}
 
     @property
     def lora_scale(self) -> float:
@@ -349,86 +221,118 @@ class Settings:
         return any(asked) or self.keep_best
 
 
-FIELDS = {field.name: field for field in dataclasses.fields(Settings)}
-# The flags that steer decoding, each with its field of `job.Search`.
-SEARCH_FIELDS = {
-    "beam_size": "beam_size",
-    "temperature": "temperature",
-    "keep_top_k": "top_k",
-    "max_decode_length": "max_length",
-    "top_p": "top_p",
-    "repetition_penalty": "repetition_penalty",
-    "no_repeat_ngram_size": "no_repeat_ngram_size",
-    "min_decode_length": "min_length",
-    "length_penalty": "length_penalty",
+@dataclasses.dataclass(frozen=True)
+class LaunchSettings:
+    """Where and how this one command runs."""
+
+    # The vocabulary is the model's, and is saved as a copy. These only say where to get it.
+    vocabulary: str | None = setting(
+        None, "run", "a SentencePiece file, a folder or hub name, or 'bytes'", job="any")
+    extra_ids: int | None = setting(
+        None, "run", "sentinel ids to add to --vocabulary (default: 100)", least=0, most=10_000)
+    add_tokens: tuple[str, ...] = setting(
+        (), "training", "a token to add to the vocabulary; may be repeated")
+    lora_base: str | None = setting(
+        None, "run", "the model that LoRA adapters were trained on, if it has moved", job="any")
+    device: Literal["auto", "cpu", "gpu", "tpu"] = setting(
+        "auto", "devices", "where to run", job="any")
+    cpu_devices: int | None = setting(
+        None, "devices", "split the CPU into N devices", job="any", least=1, most=1024)
+    placement: Literal["strict", "warn"] = setting(
+        "strict", "devices", "whether a placement problem stops the run", job="any")
+    log_device_placement: bool = setting(
+        False, "devices", "list every variable's shards and every compiled op", job="any")
+    memory_limit: str | None = setting(
+        None, "devices", "a budget for each device, such as 12GiB", job="any", form=fields.SIZE)
+    recompute: _Switch = setting(
+        "auto", "devices", "recompute activations to save memory (gradient checkpointing)")
+    shard_state: _Switch = setting(
+        "auto", "devices", "split weights and slots over the batch axis (FSDP)")
+    attention: Literal["auto", "fused", "plain"] = setting(
+        "auto", "devices",
+        "'auto' trains with fused (flash) attention on GPUs where it passes its check", job="any")
+    rewrites: Literal["yes", "no"] = setting(
+        "yes", "devices",
+        "'no' trains with Mesh-TF's own ops for attention, the loss, norms, GELU and Adafactor")
+    engine: Literal["xla", "estimator"] = setting(
+        "xla", "devices", "'estimator' needs TensorFlow 2.15")
+    coordinator_address: str | None = setting(
+        None, "devices", "HOST:PORT of process 0, for several hosts", job="any")
+    num_processes: int | None = setting(
+        None, "devices", "the number of hosts", job="any", least=1, most=2**16)
+    process_id: int | None = setting(None, "devices", "this host, from 0", job="any", least=0)
+    tpu: str | None = setting(None, "devices", "'local', or this TPU VM's name", job="any")
+    tpu_zone: str | None = setting(None, "devices", "the TPU's zone", job="any")
+    gcp_project: str | None = setting(None, "devices", "the TPU's project", job="any")
+    checkpoint_format: Literal["auto", "bundle", "orbax"] = setting(
+        "auto", "training",
+        "'bundle' is the original's; with 'orbax' each host writes its own shards", job="any")
+    stall_seconds: float = setting(
+        300.0, "training", "say what a run waits for after this long",
+        job="any", least=0.01, most=1e9)
+    profile_steps: str | None = setting(
+        None, "profiling", "A:B traces the run's steps A to B", job="any", form=fields.STEP_RANGE)
+    log_probs: bool = setting(
+        False, "predictions", "add each prediction's log-probability", job="use")
+    n_best: int = setting(
+        1, "predictions", "keep this many beams", job="use", least=1, most=MOST_BEAMS)
+    num_samples: int = setting(
+        1, "predictions", "samples for each input", job="use", least=1, most=1024)
+    lenient_reading: bool = setting(
+        False, "internal", "take a file's likeliest reading, as the original does")
+    recorded_epoch: str | None = setting(
+        None, "internal", "the size of an epoch, which settles whether a row is a header")
+
+    @property
+    def memory_bytes(self) -> int | None:
+        return fields.parse_size(self.memory_limit) if self.memory_limit else None
+
+    @property
+    def profile_range(self) -> tuple[int, int] | None:
+        return fields.parse_range(self.profile_steps) if self.profile_steps else None
+# fmt: on
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """All the settings of a launch. A setting's name is unique across the sections."""
+
+    model: ModelSettings = ModelSettings()
+    decoding: DecodingSettings = DecodingSettings()
+    data: DataSettings = DataSettings()
+    optimizer: OptimizerSettings = OptimizerSettings()
+    run: RunSettings = RunSettings()
+    launch: LaunchSettings = LaunchSettings()
+
+    @classmethod
+    def of(cls, **values: Any) -> "Settings":
+        return cls().updated(**values)
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(getattr(self, FIELDS[name].section), name)
+
+    def updated(self, **values: Any) -> "Settings":
+        """Returns a copy with these settings changed, whatever their sections."""
+        sections = dict(vars(self))
+        for name, value in values.items():
+            section = FIELDS[name].section
+            sections[section] = dataclasses.replace(sections[section], **{name: value})
+        return Settings(**sections)
+
+
+FIELDS: dict[str, Field] = {
+    field.name: dataclasses.replace(
+        field.metadata[Field], name=field.name, section=Section(section.name), annotation=field.type
+    )
+    for section in dataclasses.fields(Settings)
+    for field in dataclasses.fields(section.default)  # type: ignore[arg-type]
 }
 
 
-def names_of(kind: Kind) -> list[str]:
-    return [name for name, field in FIELDS.items() if field.metadata["kind"] is kind]
+def names_in(*sections: Section) -> list[str]:
+    return [name for name, field in FIELDS.items() if field.section in sections]
 
 
-def checked(name: str, value: Any, where: object) -> Any:
-    field = FIELDS[name]
-    value_type, rules = field.metadata["type"], field.metadata
-    if value is None and field.default in (None, ()):
-        return field.default
-    if type(value) is int and (value_type is float or name.endswith(("_column", "_limit"))):
-        value = float(str(value)) if value_type is float else str(value)  # Even past 1e308.
-    if value_type is _SEVERAL and isinstance(value, str | list | tuple):
-        value = tuple(filter(None, [value] if isinstance(value, str) else value))
-    expected = None
-    if type(value) is not value_type:
-        names = {int: "a whole number", float: "a number", bool: "True or False"}
-        expected = names.get(value_type, "text")
-    elif value_type is _SEVERAL and not all(isinstance(item, str) for item in value):
-        expected = "text, or a list of texts"
-    elif value not in rules.get("choices", [value]):
-        expected = f"one of {', '.join(rules['choices'])}"
-    elif "least" in rules and not value >= rules["least"]:
-        expected = f"at least {rules['least']}"
-    elif value_type in (int, float) and value > (most := rules.get("most", _LARGEST)):
-        expected = f"at most {most}"
-    elif name == "encoding" and not _is_encoding(value):
-        expected = "an encoding that Python knows, such as cp1251"
-    elif name == "delimiter" and not (value in TAB_SPELLINGS or re.fullmatch('[^"\r\n]?', value)):
-        expected = "one character, or 'tab'"
-    elif name == "memory_limit" and not _bytes(value):
-        expected = "a size such as 12GiB, 500MB or a number of bytes"
-    elif name == "profile_steps" and not _range(value):
-        expected = "a first and a last step, such as 5:7"
-    elif name == "lora_targets" and not (value.strip(", ") and _are_patterns(value.split(","))):
-        expected = "names or regular expressions with commas between, such as q,k,v,o"
-    elif name == "freeze" and not _are_patterns(value):
-        expected = "encoder, embeddings or a regular expression"
-    if expected:
-        raise UsageError(f"{where}: {name} must be {expected}, not {value!r}.")
-    return value
-
-
-def _bytes(text: Any) -> int | None:
-    match = re.fullmatch(r"(\d+(?:\.\d*)?(?:e\d+)?) ?(?:([KMGT])(i?))?B?", text, re.IGNORECASE)
-    if not match:
-        return None
-    power = " KMGT".index((match[2] or " ").upper())
-    size = float(match[1]) * (1024 if match[3] else 1000) ** power
-    return int(size) if size <= _LARGEST else None
-
-
-def _range(text: Any) -> tuple[int, int] | None:
-    match = re.fullmatch(r"(\d{1,10}):(\d{1,10})", text)
-    return (int(match[1]), int(match[2])) if match and int(match[1]) <= int(match[2]) else None
-
-
-def _are_patterns(texts: Any) -> bool:
-    try:
-        return all(re.compile(f"(?:{text})") and re.compile(text) for text in texts)
-    except re.error:
-        return False
-
-
-def _is_encoding(name: Any) -> bool:
-    try:
-        return bool(codecs.lookup(name)._is_text_encoding)
-    except LookupError:
-        return False
+def validate(values: Mapping[str, Any], where: object = None) -> dict[str, Any]:
+    """Returns the values in their settings' types. Messages start with `where`, or the flag."""
+    return {n: FIELDS[n].validate(value, where or f"--{n}") for n, value in values.items()}

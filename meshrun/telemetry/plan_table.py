@@ -63,13 +63,13 @@ def _examples_row(count: float | None, use: RowUse | None) -> dict[str, str]:
 
 
 def _adapters_row(settings: Settings, training: TrainingSpec) -> dict[str, str]:
-    if not (rank := settings.lora_rank):
+    if not (rank := settings.run.lora_rank):
         return {}
     size = sum(v.size for name, v in training.weights.items() if adapters.is_of_adapter(name))
     matrices = len(adapters.adapted_matrices(training.weights))
-    dropout = f", dropout {settings.lora_dropout:g}" if settings.lora_dropout else ""
+    dropout = f", dropout {settings.run.lora_dropout:g}" if settings.run.lora_dropout else ""
     return {
-        "adapters": f"LoRA of rank {rank}, alpha {settings.lora_scale * rank:g}{dropout}: "
+        "adapters": f"LoRA of rank {rank}, alpha {settings.run.lora_scale * rank:g}{dropout}: "
         f"{size:,} parameters beside {console.counted(matrices, 'matrix', 'matrices')}"
     }
 
@@ -82,19 +82,19 @@ def _recipe(job: Job) -> str:
         return bound.get(value[1:], value) if value.startswith("%") else value.lstrip("@")
 
     names = {"adamw": "AdamW", "adafactor": "Adafactor"}
-    optimizer = names.get(settings.optimizer or "") or plain("run.optimizer")
+    optimizer = names.get(settings.optimizer.optimizer or "") or plain("run.optimizer")
     rate = plain("run.learning_rate_schedule")
     parts = [
         f"{optimizer.removesuffix('Optimizer')} at {'its own rate' if rate == 'None' else rate}"
     ]
-    if settings.warmup_steps:
-        parts.append(f"{console.counted(settings.warmup_steps, 'step')} of warm-up")
-    if settings.schedule not in (None, "constant"):
-        parts.append(f"{settings.schedule} decay")
+    if settings.optimizer.warmup_steps:
+        parts.append(f"{console.counted(settings.optimizer.warmup_steps, 'step')} of warm-up")
+    if settings.optimizer.schedule not in (None, "constant"):
+        parts.append(f"{settings.optimizer.schedule} decay")
     numbers = {
-        "weight decay": settings.weight_decay,
-        "gradients clipped to": settings.max_grad_norm,
-        "label smoothing": settings.label_smoothing,
+        "weight decay": settings.optimizer.weight_decay,
+        "gradients clipped to": settings.optimizer.max_grad_norm,
+        "label smoothing": settings.optimizer.label_smoothing,
     }
     parts += [f"{name} {value:g}" for name, value in numbers.items() if value]
     layers = sorted({plain(name) for name in bound if name.endswith(".dropout_rate")} - {"None"})
@@ -103,7 +103,7 @@ def _recipe(job: Job) -> str:
 
 def _attention_row(job: Job, footprint: Footprint) -> dict[str, str]:
     """Left out where there was never a choice."""
-    asked, target = job.settings.attention, job.target
+    asked, target = job.settings.launch.attention, job.target
     if target.platform != "gpu" and asked != "fused":
         return {}
     uncovered = console.listed(dict.fromkeys(footprint.why_plain))

@@ -22,25 +22,27 @@ def base_of(start: Weights) -> Weights:
 def record_of(start: Weights, job: Job) -> dict[str, Any]:
     """`start` is the run's checkpoint, or else what it begins from."""
     base = base_of(start)
-    settings, rank, ids = job.settings, job.settings.lora_rank, job.model.new_token_ids
+    settings, rank, ids = job.settings, job.settings.run.lora_rank, job.model.new_token_ids
     name = locate.absolute_name(base.name)
-    alpha = settings.lora_scale * rank
+    alpha = settings.run.lora_scale * rank
     assert job.training is not None
     size = adapters.table_size(job.training.weights)
     return dataclasses.asdict(
-        AdapterRecord(name, digests.of(base), rank, alpha, settings.lora_dropout, list(ids), size)
+        AdapterRecord(
+            name, digests.of(base), rank, alpha, settings.run.lora_dropout, list(ids), size
+        )
     )
 
 
 def check_kind(checkpoint: Weights, settings: Settings) -> None:
     """A directory holds whole models or adapters, never both."""
-    if isinstance(checkpoint, Adapted) and not settings.lora_rank:
+    if isinstance(checkpoint, Adapted) and not settings.run.lora_rank:
         raise UsageError(
             f"{checkpoint.name} holds adapters. To go on, add "
             f"--lora_rank={checkpoint.record.rank}. To train all the weights, name it as "
             "--pretrained, with --lora_rank=0 and a new --model_dir."
         )
-    if settings.lora_rank and not isinstance(checkpoint, Adapted):
+    if settings.run.lora_rank and not isinstance(checkpoint, Adapted):
         raise UsageError(
             f"{checkpoint.name} holds a whole model. To adapt it with LoRA, name it as "
             "--pretrained, with a new --model_dir."
@@ -64,7 +66,7 @@ def sources(start: Weights, job: Job, is_resumed: bool) -> VariableSources:
         )
     if isinstance(start, Adapted):
         _check_same_adapters(start, training.variables, settings)
-        with_slots = is_resumed or settings.keep_optimizer_state
+        with_slots = is_resumed or settings.run.keep_optimizer_state
         names = training.variables if with_slots else training.weight_names
         found.take(start.adapters, {n: n for n in names if adapters.is_of_adapter(n)})
     if job.model.new_token_ids and not is_resumed:
@@ -75,9 +77,12 @@ def sources(start: Weights, job: Job, is_resumed: bool) -> VariableSources:
 
 
 def _check_same_adapters(start: Adapted, variables: Mapping[str, Any], settings: Settings) -> None:
-    record, rank = start.record, settings.lora_rank
+    record, rank = start.record, settings.run.lora_rank
     fix = "For other adapters, export it with --format=bundle, which merges these, and adapt that."
-    if record.rank != rank or abs(record.alpha - settings.lora_scale * rank) > 1e-9 * record.alpha:
+    if (
+        record.rank != rank
+        or abs(record.alpha - settings.run.lora_scale * rank) > 1e-9 * record.alpha
+    ):
         raise UsageError(
             f"The adapters of {start.name} have --lora_rank={record.rank} and "
             f"--lora_alpha={record.alpha:g}. Go on with those. {fix}"

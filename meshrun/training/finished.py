@@ -1,15 +1,15 @@
 """Finds what a launch asks for that a finished run was not trained with."""
 
-import dataclasses
-import os
 from collections.abc import Mapping
 from typing import Any
 
+from meshrun import upgrades
 from meshrun.data.readers import dataset_folders, text_lines
 from meshrun.io import console
 from meshrun.job.spec import Job
-from meshrun.settings import saved_config, sections
-from meshrun.settings.gin_names import DECODING, Kind, kind_of_gin_name, matches
+from meshrun.settings import gin_names, saved_config, sections
+from meshrun.settings.fields import PREFIX, Section
+from meshrun.settings.gin_names import matches, section_of
 
 CONTENTS = "contents"  # A key of a checkpoint's record.
 # Files count by their content.
@@ -25,9 +25,9 @@ def contents(job: Job) -> dict[str, str]:
     """Returns digests of the job's files, by their flag."""
     assert job.training is not None
     found = {"train_file": job.training.files.content_id} if job.training.files else {}
-    if job.settings.eval_file:
+    if job.settings.run.eval_file:
         with console.muted():
-            paths = text_lines.expand(job.settings.eval_file, dataset_folders.VALIDATION)
+            paths = text_lines.expand(job.settings.run.eval_file, dataset_folders.VALIDATION)
         found["eval_file"] = text_lines.content_id(paths)
     return found
 
@@ -35,11 +35,8 @@ def contents(job: Job) -> dict[str, str]:
 def changed_files(job: Job, record: Mapping[str, Any], trained_with: str | None) -> list[str]:
     """`record` and `trained_with` are the last checkpoint's record and config."""
     now, before = contents(job), record.get(CONTENTS)
-    if before is None:  # An older record knows the training files by its position in them.
-        order = str((record.get("data") or [{}])[0].get("order", ""))
-        before = now | ({"train_file": order.partition(" ")[0]} if "train_file" in now else {})
-        if trained_with and _eval_names(trained_with) != _eval_names(job.config_text):
-            before["eval_file"] = "other files"
+    if before is None:
+        before = upgrades.file_digests(record, now, (trained_with, job.config_text))
     return [
         f"the content of --{flag}"
         for flag in sorted(now.keys() | before.keys(), reverse=True)
@@ -50,13 +47,10 @@ def changed_files(job: Job, record: Mapping[str, Any], trained_with: str | None)
 def changed_settings(job: Job, trained_with: str, by_meshrun: bool) -> list[str]:
     """Returns, in words, each change to a setting that shapes the weights or the metrics."""
     assert job.training is not None
-    sources = {saved_config.short_name(row["name"]): row["source"] for row in job.training.origins}
+    sources = {gin_names.short_name(row["name"]): row["source"] for row in job.training.origins}
     batch = repr(job.training.batch)
     before, now = map(saved_config.values_in, (trained_with, job.config_text))
-    defaults = {
-        sections.PREFIX + name: repr(value)
-        for name, value in dataclasses.asdict(sections.Settings()).items()
-    }
+    defaults = {PREFIX + name: repr(field.default) for name, field in sections.FIELDS.items()}
 
     def counts(name: str) -> bool:
         if before.get(name, defaults.get(name)) == now.get(name, defaults.get(name)):
@@ -65,23 +59,18 @@ def changed_settings(job: Job, trained_with: str, by_meshrun: bool) -> list[str]
             return name in before and name in now
         if name == "run.batch_size" and not by_meshrun:  # The original saves it unresolved.
             return sources.get(name) in _ASKED_FOR and before[name] != batch
-        # meshrun binds things by itself that the original, or an older release, did not save.
+        # meshrun binds things by itself that a saved config may lack.
         is_comparable = (by_meshrun and name in before) or sources.get(name) in _ASKED_FOR
-        return is_comparable and _shapes_result(name, job.settings.validates)
+        return is_comparable and _shapes_result(name, job.settings.run.validates)
 
     changes = saved_config.differences(trained_with, job.config_text, only_shared=not by_meshrun)
     return [change for name, change in changes.items() if counts(name)]
 
 
 def _shapes_result(name: str, validates: bool) -> bool:
-    field = sections.FIELDS.get(name.removeprefix(sections.PREFIX))
-    if field and name.startswith(sections.PREFIX) and field.metadata["group"] == "internal":
+    field = sections.FIELDS.get(name.removeprefix(PREFIX))
+    if field and name.startswith(PREFIX) and field.group == "internal":
         return False
-    if matches(DECODING, name):
+    if section_of(name) is Section.DECODING:
         return validates
-    return not (kind_of_gin_name(name) is Kind.LAUNCH or matches(_LEAVE_THE_RESULT_ALONE, name))
-
-
-def _eval_names(config: str) -> list[str]:
-    value = saved_config.values_in(config).get(f"{sections.PREFIX}eval_file", "")
-    return [os.path.basename(path) for path in saved_config.texts_in(value)]
+    return not (section_of(name) is Section.LAUNCH or matches(_LEAVE_THE_RESULT_ALONE, name))

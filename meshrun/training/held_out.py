@@ -10,8 +10,10 @@ import numpy as np
 from meshrun.cluster import hosts
 from meshrun.data.batches import packing
 from meshrun.data.batches.file_data import FileData
-from meshrun.data.batches.token_store import Examples, TokenStore
+from meshrun.data.batches.token_store import TokenStore
+from meshrun.data.examples import Examples
 from meshrun.data.objectives import objectives
+from meshrun.data.objectives.objective import Objective
 from meshrun.data.readers.columns import cells
 from meshrun.data.readers.input_files import pairs_of
 from meshrun.inference import evaluate
@@ -36,16 +38,16 @@ class HeldOut:
 def from_files(job: Job, model: TextModel) -> HeldOut:
     assert job.training is not None
     settings = job.settings
-    objective = job.training.files.objective if job.training.files else "pairs"
+    objective = objectives.named(job.training.objective)
     parts = [
-        _from_pairs(model, pattern, settings)
-        if objective == "pairs"
-        else _from_text(model, pattern, objective, settings)
-        for pattern in settings.eval_file
+        _from_text(model, pattern, objective, settings)
+        if objective.reads_text
+        else _from_pairs(model, pattern, settings)
+        for pattern in settings.run.eval_file
     ]
     if len(parts) == 1:
         return parts[0]
-    return _together(dict(zip(_names(settings.eval_file), parts, strict=True)))
+    return _together(dict(zip(_names(settings.run.eval_file), parts, strict=True)))
 
 
 def from_training_files(job: Job, model: TextModel, data: FileData) -> HeldOut:
@@ -95,29 +97,32 @@ def _from_store(job: Job, model: TextModel, store: TokenStore) -> HeldOut:
     settings, lengths = job.settings, job.training.lengths
     source = f"the held-out part of {store.name}"
     words = model.vocabularies.targets
-    objective = objectives.named(job.training.files.objective, lengths, words, settings)
-    if objective is None:
-        pairs = _spread_pairs(store.held_out, settings.eval_examples, source)
+    objective = objectives.named(job.training.objective)
+    if objective.transform is None:
+        pairs = _spread_pairs(store.held_out, settings.run.eval_examples, source)
         return _of_pairs(model, pairs, source, settings)
-    chosen = _spread(store.held_out(), store.summary["held_out"], settings.eval_examples, source)
+    chosen = _spread(
+        store.held_out(), store.summary["held_out"], settings.run.eval_examples, source
+    )
     chosen = hosts.from_first(chosen)
     lines = Examples.of([[ids] for ids in words.encode([text for (text,) in chosen])])
     # The same noise every time.
-    examples = objective(lines, np.arange(len(chosen)), np.random.default_rng(0))
+    transform = objective.transform(lengths, words, settings)
+    examples = transform(lines.documents(np.arange(len(chosen))), np.random.default_rng(0))
     packed = packing.PackedRows(examples, np.arange(len(examples.lengths)), lengths)
-    return _of_rows(model, packed.features(0, settings.eval_examples), source)
+    return _of_rows(model, packed.features(0, settings.run.eval_examples), source)
 
 
 def _from_pairs(model: TextModel, pattern: str, settings: Settings) -> HeldOut:
     rows = list(pairs_of(pattern, settings)) if hosts.is_first() else []
-    pairs = _spread_pairs(lambda: rows, settings.eval_examples, pattern)
+    pairs = _spread_pairs(lambda: rows, settings.run.eval_examples, pattern)
     return _of_pairs(model, pairs, pattern, settings)
 
 
 def _of_pairs(
     model: TextModel, pairs: list[tuple[str, str]], source: str, settings: Settings
 ) -> HeldOut:
-    deciding = settings.eval_metric.rpartition("/")[2]
+    deciding = settings.run.eval_metric.rpartition("/")[2]
     selection = text_metrics.Selection(tuple(dict.fromkeys([*text_metrics.DEFAULT, deciding])))
 
     def measure() -> tuple[Metrics, list[Triple]]:
@@ -140,8 +145,8 @@ def _as_compared(model: TextModel, examples: list[tuple[str, str]], metric: str)
     return [*((text, *every) for text, every in spelled), *rules]
 
 
-def _from_text(model: TextModel, pattern: str, objective: str, settings: Settings) -> HeldOut:
-    rows = evaluate.text_rows(model, pattern, objective, settings, settings.eval_examples)
+def _from_text(model: TextModel, pattern: str, objective: Objective, settings: Settings) -> HeldOut:
+    rows = evaluate.text_rows(model, pattern, objective, settings, settings.run.eval_examples)
     return _of_rows(model, rows, pattern)
 
 

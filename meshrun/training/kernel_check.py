@@ -101,7 +101,7 @@ def after_failure(job: Job, error: KernelError) -> Job:
     """Returns the job with plain attention, unless the user insists on the kernels."""
     wrong = jax_support.problem()
     cause = f" The likely cause is that {wrong}. Run: {jax_support.install_command()}"
-    if job.settings.attention == "fused":
+    if job.settings.launch.attention == "fused":
         fix = cause if wrong else " Use --attention=auto or plain."
         raise MeshrunError(f"Fused attention {error}.{fix}") from error
     message = f"Using plain attention, since fused attention {error}."

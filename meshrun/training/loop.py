@@ -83,7 +83,7 @@ class TrainLoop:
         """Takes over `state`, whose memory the first step reuses. Returns the step it ended at."""
         self._state = state
         self._monitor.training_begins(program_bytes)
-        self._clock = SaveClock(self._run.job.settings.save_every_minutes, self._run.start)
+        self._clock = SaveClock(self._run.job.settings.run.save_every_minutes, self._run.start)
         with (
             contextlib.closing(self._on_devices(data)) as batches,
             self._closing_files(),
@@ -179,7 +179,7 @@ class TrainLoop:
         waited = time.perf_counter() - began
 
         def work() -> tuple[Tensors, Tensors]:
-            return self._step(self._state, features, number - 1, self._run.job.settings.seed)
+            return self._step(self._state, features, number - 1, self._run.job.settings.run.seed)
 
         def weights(result: tuple[Tensors, Tensors]) -> Tensors:
             return {name: result[0][name] for name in self._training.weight_names}
@@ -244,9 +244,9 @@ class TrainLoop:
 
     def _for_inference(self) -> Tensors:
         settings = self._run.job.settings
-        if settings.lora_rank:
+        if settings.run.lora_rank:
             new_ids = self._run.job.model.new_token_ids
-            return adapters.merged_on_devices(self._state, settings.lora_scale, new_ids)
+            return adapters.merged_on_devices(self._state, settings.run.lora_scale, new_ids)
         return self._state
 
     @property

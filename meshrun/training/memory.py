@@ -27,10 +27,14 @@ def _lighter_recipes(job: Job) -> list[remedies.Recipe]:
     """Returns those that this run could take up. A resumed run keeps its own."""
     training, settings, precision = job.training, job.settings, job.model.precision
     assert training is not None
-    if training.resumes_config or settings.lora_rank:
+    if training.resumes_config or settings.run.lora_rank:
         return []
     footprint, weights = training.footprint, list(training.weights.values())
-    recipes = [remedies.with_adafactor(footprint, weights)] if settings.optimizer == "adamw" else []
+    recipes = (
+        [remedies.with_adafactor(footprint, weights)]
+        if settings.optimizer.optimizer == "adamw"
+        else []
+    )
     starts_untrained = not training.initializers.keys().isdisjoint(training.weight_names)
     is_distilling = job.model.model_type == "bi_student_teacher"
     if not (starts_untrained or is_distilling):

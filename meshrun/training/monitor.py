@@ -27,7 +27,7 @@ class Monitor:
     def __init__(self, run: TrainRun, step: TrainStep, watchdog: Watchdog) -> None:
         job, training = run.job, run.training
         self._folder = run.directory.path
-        self._log_every = job.settings.log_every
+        self._log_every = job.settings.run.log_every
         self._first, self._last = run.start + 1, training.last_step
         self._step = step
         self._watchdog = watchdog
@@ -36,7 +36,7 @@ class Monitor:
         self._throughput = Throughput(seconds_at_peak)
         self._health = Health(run.rows * sum(training.lengths.values()), seconds_at_peak)
         self._loss_denominator = training.loss_denominator
-        self._loss_is_per_token = job.settings.loss_is_per_token
+        self._loss_is_per_token = job.settings.optimizer.loss_is_per_token
         self._seconds = metrics.seconds_spent(
             run_record.read(self._folder), metrics.read(self._folder)
         )

@@ -18,14 +18,14 @@ from meshrun.training.train_run import TrainRun
 def steps_to_profile(run: TrainRun) -> range:
     """Counted from the run's start, as --steps is."""
     settings, training = run.job.settings, run.training
-    if not (asked := settings.profile_range):
+    if not (asked := settings.launch.profile_range):
         return range(0)
     first, last = (training.first_step + number for number in asked)
     earliest = run.start + 2  # The proof of placement has the profiler for the step before.
     steps = range(max(first, earliest), min(last, training.last_step) + 1)
     if not steps:
         problem = (
-            f"--profile_steps={settings.profile_steps} names no step that can be traced: "
+            f"--profile_steps={settings.launch.profile_steps} names no step that can be traced: "
             f"this launch runs steps {run.start + 1 - training.first_step} to "
             f"{training.last_step - training.first_step}, and its first goes to the proof of "
             "placement."

@@ -44,7 +44,7 @@ def newest_whole_checkpoint(
         )
     for step in (step for step in reversed(steps) if step not in known_damaged):
         if problem:
-            console.warn(f"{_cause(problem)} It is kept, and passed over.")
+            console.warn(f"{problem} It is kept, and passed over.")
         problem = hosts.from_first(_damage(directory, step) if hosts.is_first() else "")
         if not problem:
             newer = frozenset(other for other in steps if other > step)
@@ -54,7 +54,7 @@ def newest_whole_checkpoint(
             return ResumePoint(step, record, newer)
     if problem:
         raise UsageError(
-            f"{_cause(problem)} No earlier one is whole; to start over, use a new --model_dir."
+            f"{problem} No earlier one is whole; to start over, use a new --model_dir."
         )
     return None
 
@@ -112,7 +112,7 @@ def _damage(directory: ModelDirectory, step: int) -> str:
         if isinstance(checkpoint, bundle.Bundle):
             checkpoint.check_sizes()
     except DamagedCheckpointError as error:
-        return str(error)
+        return error.problem
     return ""
 
 
@@ -122,7 +122,3 @@ def _without_record(prefix: str, record: dict[str, Any]) -> str:
         return f"{start} as no other record is left, the data and --steps start over from them."
     batches = console.counted(record[STEPS_TO_REPLAY], "batch", "batches")
     return f"{start} the place in the data is found by skipping {batches} of the present size."
-
-
-def _cause(problem: str) -> str:
-    return problem.split(" Copy all")[0]

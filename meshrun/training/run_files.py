@@ -26,7 +26,7 @@ def save_run(run: TrainRun) -> None:
     job, directory, variables = run.job, run.directory, run.training.variables
     if hosts.is_first():
         folder_claim.check_files(directory, job)
-    if job.settings.lora_rank:
+    if job.settings.run.lora_rank:
         _keep_base_usable(run)
     try:
         run.lock.take()
@@ -34,7 +34,7 @@ def save_run(run: TrainRun) -> None:
             theirs = storage.read_bytes(directory.file(OPERATIVE_CONFIG))
             storage.write(directory.file(_THEIR_CONFIG), theirs)
         if hosts.is_first():
-            directory.prepare_for_training(run.checkpoint_record, run.uses_orbax)
+            directory.prepare_for_training(run.checkpoint_record)
     except MeshrunError as error:  # Nothing has run yet, so it is --model_dir that is wrong.
         raise UsageError(str(error)) from error
     if job.vocabularies:
@@ -46,7 +46,7 @@ def save_run(run: TrainRun) -> None:
         job_files.save(job, directory.file(JOB_FOLDER))
     _save_command(run)
     if path := run.training.model_info_file:
-        if job.trusted_modules is not None:  # A job from a folder writes only into its directory.
+        if job.is_from_folder:  # A job from a folder writes only into its directory.
             path = directory.file(_MODEL_INFO)
         storage.write(path, "".join(map(_variable_line, variables, variables.values())))
 

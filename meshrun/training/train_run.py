@@ -6,7 +6,8 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from meshrun.checkpoints import adapters, restore, selection, stores
+from meshrun import __version__
+from meshrun.checkpoints import adapters, restore, saved_values, selection, stores
 from meshrun.checkpoints.directory import WRITTEN_IN, ModelDirectory
 from meshrun.checkpoints.formats import orbax_store
 from meshrun.checkpoints.lock import DirectoryLock
@@ -65,29 +66,25 @@ class TrainRun:
         if is_finished:
             self._check_last_checkpoint()
         if is_finished or self._would_repeat_last_epoch:
-            self._refuse_changes("--epochs" if self._epochs else "--steps")
+            self._refuse_changes("--epochs" if self.job.settings.run.epochs else "--steps")
         if is_finished:
             path = self.directory.path
-            console.say(f"Nothing to do: {path} has already finished, at step {self.start:,}.")
+            console.status(f"Nothing to do: {path} has already finished, at step {self.start:,}.")
         return is_finished
 
     def report_stopped_early(self, reason: str) -> None:
         self._refuse_changes("--early_stopping")
-        console.say(f"Nothing to do: {reason}. To go on, raise --early_stopping.")
-
-    @property
-    def _epochs(self) -> int | None:
-        return self.training.files.epochs if self.training.files else None
+        console.status(f"Nothing to do: {reason}. To go on, raise --early_stopping.")
 
     @property
     def _would_repeat_last_epoch(self) -> bool:
         """Whether steps are left only because changed data starts a finished run's epoch over."""
         position = self.resumed and self.resumed.data_position
-        if not (position and self._epochs and isinstance(self.data, FileData)):
+        if not (position and self.job.settings.run.epochs and isinstance(self.data, FileData)):
             return False
         saved = saved_config.values_in(self.directory.config_text(self.start) or "")
         length = (saved.get("meshrun/epochs"), saved.get("run.train_steps"))
-        has_ended = length == (str(self._epochs), str(self.start))
+        has_ended = length == (str(self.job.settings.run.epochs), str(self.start))
         return has_ended and not self.data.has_order_of(position)
 
     def _refuse_changes(self, flag_to_go_on: str) -> None:
@@ -106,7 +103,7 @@ class TrainRun:
                 f"differs from it: {console.listed(changes, 12)}. To train afresh, use a new "
                 f"--model_dir. To go on from there with these changes, raise {flag_to_go_on}."
             )
-        if self.job.settings.lora_rank:
+        if self.job.settings.run.lora_rank:
             self.lora_base  # noqa: B018  It is checked against its digest as it is opened.
 
     def _check_last_checkpoint(self) -> None:
@@ -134,7 +131,11 @@ class TrainRun:
     @functools.cached_property
     def _initial_weights(self) -> Weights | None:
         load = self.training.warm_start
-        return locate.open_weights(load.source, base=self.job.settings.lora_base) if load else None
+        return (
+            locate.open_weights(load.source, base=self.job.settings.launch.lora_base)
+            if load
+            else None
+        )
 
     @functools.cached_property
     def _starting_weights(self) -> Weights:
@@ -143,7 +144,7 @@ class TrainRun:
             assert self._initial_weights is not None
             return self._initial_weights
         checkpoint = self.directory.checkpoint(self.resumed.step)
-        checkpoint = locate.with_base(checkpoint, self.job.settings.lora_base)
+        checkpoint = locate.with_base(checkpoint, self.job.settings.launch.lora_base)
         adapter_sources.check_kind(checkpoint, self.job.settings)
         return checkpoint
 
@@ -153,14 +154,14 @@ class TrainRun:
 
     @property
     def saved_variables(self) -> dict[str, Variable]:
-        variables, is_lora = self.training.variables.items(), self.job.settings.lora_rank
+        variables, is_lora = self.training.variables.items(), self.job.settings.run.lora_rank
         return {name: v for name, v in variables if not is_lora or adapters.is_of_adapter(name)}
 
     def variable_sources(self) -> VariableSources:
         variables, weights = self.training.variables, self.training.weight_names
         if not self.resumed and self._initial_weights:
             selection.say_if_best(self._initial_weights)
-        if self.job.settings.lora_rank:
+        if self.job.settings.run.lora_rank:
             return adapter_sources.sources(self._starting_weights, self.job, bool(self.resumed))
         if self.resumed:
             checkpoint = self._starting_weights
@@ -178,7 +179,7 @@ class TrainRun:
             sources.take(locate.open_weights(selection.last_checkpoint(load.source)), load.names)
         if initial and self.training.warm_start:
             sources.take(initial, self.training.warm_start.names)
-        if self.job.settings.add_tokens or self.job.model.new_token_ids:
+        if self.job.settings.launch.add_tokens or self.job.model.new_token_ids:
             sources.grow_tables(variables, weights, self.job.model.new_token_ids)
         fix = f"Use the model's own gin file, or leave these out with {INIT_FILTER}."
         sources.check(variables, weights, fix)
@@ -194,8 +195,9 @@ class TrainRun:
         record = self._record_of_run | {
             WRITTEN_IN: storage.absolute(self.directory.path),
             finished.CONTENTS: finished.contents(self.job),
+            **saved_values.for_record(settings, self.job.config_text),
         }
-        if settings.lora_rank:
+        if settings.run.lora_rank:
             of_adapters = adapter_sources.record_of(self._starting_weights, self.job)
             record[adapters.RECORD_KEY] = of_adapters
         return record
@@ -210,7 +212,7 @@ class TrainRun:
         return run_record_of(self.job) | {
             "started_from": load and load.source,
             "start_identity": initial and initial.identity,
-            "begun_by": self.training.begun_by,
+            "begun_by": __version__,
         }
 
     @functools.cached_property
@@ -224,7 +226,7 @@ class TrainRun:
         return uses_orbax
 
     def _chooses_orbax(self) -> bool:
-        asked = self.job.settings.checkpoint_format
+        asked = self.job.settings.launch.checkpoint_format
         if asked == "bundle" and not versions.has_tensorflow():
             raise UsageError(
                 "Only TensorFlow writes bundles, and it is not installed. Use "
@@ -249,11 +251,3 @@ class TrainRun:
         if size > _HOST_SHARE * host_memory.total_bytes():
             return f"the state, {console.size(size)}, does not fit one host's memory"
         return None
-
-
-def end_of_epochs(data: FileData, rows: int, first_step: int, resumed: ResumePoint | None) -> int:
-    """Counted from the saved position, since the steps before it may have had another batch."""
-    if resumed and resumed.data_position:
-        positioned_at = resumed.step - resumed.steps_to_replay
-        return positioned_at + data.steps_left(rows, resumed.data_position)
-    return first_step + data.steps_left(rows)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import traceback
 from typing import Any
@@ -16,7 +17,7 @@ from meshrun.runtime.xla import out_of_memory
 from meshrun.runtime.xla.placed_job import PlacedJob
 from meshrun.runtime.xla.programs import TrainStep
 from meshrun.telemetry.watchdog import Watchdog
-from meshrun.training import kernel_check, memory, profiling, resume, run_files
+from meshrun.training import kernel_check, memory, profiling, resume, run_files, schedules
 from meshrun.training.loop import TrainLoop
 from meshrun.training.train_run import TrainRun
 from meshrun.training.validation import Validation
@@ -34,7 +35,9 @@ def open_data(placed: PlacedJob) -> TrainingData:
 
 def train_step(placed: PlacedJob) -> TrainStep:
     portable = placed.program(placed.job.train_request())
-    return TrainStep(portable, placed.mesh(portable.request.mesh))
+    step = TrainStep(portable, placed.mesh(portable.request.mesh))
+    step.hyperparameters = functools.partial(schedules.hyperparameters, placed.job)
+    return step
 
 
 def train(run: TrainRun, placed: PlacedJob, began: float) -> None:
@@ -47,7 +50,7 @@ def train(run: TrainRun, placed: PlacedJob, began: float) -> None:
     run.report_changes()
     memory.check_estimate(run.job)
     data_facts = run.data.describe()
-    with contextlib.closing(Watchdog(run.job.settings.stall_seconds, began)) as watchdog:
+    with contextlib.closing(Watchdog(run.job.settings.launch.stall_seconds, began)) as watchdog:
         while retry := _failure_remedied(run, placed, watchdog, data_facts):
             run, placed = retry, dataclasses.replace(placed, job=retry.job)
 
@@ -78,7 +81,7 @@ def _from_earlier_checkpoint(run: TrainRun, error: DamagedCheckpointError) -> Tr
     if not run.resumed:
         raise error
     damaged = run.resumed.damaged | {run.resumed.step}
-    resumed = resume.newest_whole_checkpoint(run.directory, damaged, str(error))
+    resumed = resume.newest_whole_checkpoint(run.directory, damaged, error.problem)
     return dataclasses.replace(run, resumed=resumed)
 
 
@@ -107,9 +110,9 @@ def _attempt(
     with contextlib.closing(TrainLoop(run, placed, step, watchdog, validation, profiled)) as loop:
         console.say("Compiling the training step...")
         with watchdog.waiting_for("compile"), kernel_check.blamed_for_failure(step):
-            needed = memory.compile_within(run.job.settings.memory_bytes, step)
+            needed = memory.compile_within(run.job.settings.launch.memory_bytes, step)
         host_memory.release_freed()
-        seed = run.job.settings.seed
+        seed = run.job.settings.run.seed
         # No name here may hold the state, since the first step reuses its memory.
         last = loop.train(
             sources.placed(step.mesh, training.variables, training.initializers, seed),
@@ -118,6 +121,6 @@ def _attempt(
         )
     if validation:
         if last < training.last_step:
-            console.say(f"Stopping early: {validation.reason_to_stop}.")
+            console.status(f"Stopping early: {validation.reason_to_stop}.")
         console.say(validation.summary)
     console.say(f"Finished at step {last:,}. The model is in {run.directory.path}.")

@@ -35,7 +35,7 @@ class Validation:
         self._held_out = self._examples(run)
         self._metric = self._checked_metric()
         gap = max(1, math.ceil((training.last_step - training.first_step) / _TIMES_IN_A_RUN))
-        self._every = self._settings.eval_every or min(gap, _LONGEST_GAP)
+        self._every = self._settings.run.eval_every or min(gap, _LONGEST_GAP)
         digest = hashlib.sha256(repr(self._held_out.content).encode())
         self._data_id = hosts.from_first(digest.hexdigest()[:16])  # The others have it as JSON.
         self._scores = self._earlier_scores(run.start)
@@ -54,7 +54,7 @@ class Validation:
 
     @property
     def reason_to_stop(self) -> str | None:
-        best, patience = self.best_step, self._settings.early_stopping
+        best, patience = self.best_step, self._settings.run.early_stopping
         if not patience or best is None or sum(step > best for step in self._scores) < patience:
             return None
         times = console.counted(patience, "validation")
@@ -87,7 +87,7 @@ class Validation:
         line = "  ".join(f"{name} {value:.4g}" for name, value in values.items())
         if unfinished := self._model.counts.pop("unfinished", 0):  # Usual early in training.
             line += f"  ({unfinished:,} did not end in {self._model.search.max_length} tokens)"
-        console.say(f"validation at step {step}  {line}{'  (best)' if is_best else ''}")
+        console.status(f"validation at step {step}  {line}{'  (best)' if is_best else ''}")
         samples = triples[:: max(1, len(triples) // _SAMPLES_KEPT)][:_SAMPLES_KEPT]
         keys = ("input", "target", "prediction")
         if samples:
@@ -101,22 +101,23 @@ class Validation:
             "step": step,
             "metrics": values,
             "best": is_best,
-            "kept": is_best and bool(self._settings.keep_best or self._settings.early_stopping),
+            "kept": is_best
+            and bool(self._settings.run.keep_best or self._settings.run.early_stopping),
             "data": self._data_id,
             "samples": [dict(zip(keys, triple, strict=True)) for triple in samples],
         }
 
     def _examples(self, run: TrainRun) -> held_out.HeldOut:
-        if self._settings.hold_out:
+        if self._settings.run.hold_out:
             assert isinstance(run.data, FileData)
             return held_out.from_training_files(run.job, self._model, run.data)
-        if self._settings.eval_file:
+        if self._settings.run.eval_file:
             return held_out.from_files(run.job, self._model)
         of_tasks: held_out.HeldOut = self._builder.held_out(run.job, self._model)
         return of_tasks
 
     def _checked_metric(self) -> str:
-        name = self._settings.eval_metric
+        name = self._settings.run.eval_metric
         if name != "loss" and name not in (known := self._held_out.metric_names()):
             raise UsageError(
                 f"This validation has no metric {name!r}.{suggest(name, known)} "

@@ -125,7 +125,7 @@ def test_choices(model):
         (lambda m: m.predict(["a", None]), "inputs[1] is None"),
         (lambda m: m.predict({"a", "b"}), "must be a list of strings"),
         (lambda m: m.predict(pd.DataFrame({"text": ["a"]})), "Give one column"),
-        (lambda m: m.predict(["a"], beam_size=0), "at least 1, not '0'"),
+        (lambda m: m.predict(["a"], beam_size=0), "at least 1, not 0"),
         (lambda m: m.predict(["a"], beam_size=[1, 2]), "takes one value as beam_size"),
         (lambda m: m.predict(["a"], temperature=float("nan")), "at least 0"),
         (lambda m: m.predict(["a"], top_p=2), "top_p must be at most 1"),

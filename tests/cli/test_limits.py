@@ -12,11 +12,13 @@ from meshrun.errors import UsageError
 from meshrun.settings import sections
 
 NUMBERS = [
-    name for name, field in sections.FIELDS.items() if field.metadata["type"] in (int, float)
+    name
+    for name, field in sections.FIELDS.items()
+    if field.type in (int, float) and field.group != "internal"
 ]
 OF_PREDICT = ("top_p", "repetition_penalty", "no_repeat_ngram_size", "min_decode_length")
 OF_PREDICT += ("length_penalty", "n_best", "num_samples", "beam_size", "temperature")
-OF_PREDICT += ("max_decode_length", "checkpoint_step")
+OF_PREDICT += ("keep_top_k", "max_decode_length", "checkpoint_step")
 OTHERS = ("learning_rate", "memory_limit", "batch_size", "input_sequence_length", "profile_steps")
 
 
@@ -64,7 +66,7 @@ def test_transformers_keywords_lead_to_ours(tiny_run, tmp_path):
 
 def test_the_hints_name_flags_that_exist():
     from meshrun.cli import transformers_names as names
-    from meshrun.cli.main import parser_for
+    from meshrun.cli.commands import parser_for
 
     ours = {a.dest for name in ("train", "predict") for a in parser_for(name)._actions}
     assert set(names._OURS.values()) <= ours and not ours & {*names._OURS, *names._SENTENCES}

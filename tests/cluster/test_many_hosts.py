@@ -268,9 +268,10 @@ def test_slurms_uneven_and_partial_allocations():
 
 _DOCTOR = """
 import sys
-from meshrun import hosts, versions
+from meshrun.cluster import hosts
+from meshrun.libraries import versions
 from meshrun.cli.main import main
-from meshrun.telemetry import doctor
+from meshrun.commands.doctor import doctor
 versions.can_prepare = lambda: False
 sys.modules["tensorflow"] = None
 doctor.product_speed.MATRIX_SIDE["cpu"] = 64
@@ -314,11 +315,14 @@ def test_the_doctor_gives_up_on_a_host_that_never_comes():
 _JOINED = """
 import contextlib, os, signal, sys
 import jax
-from meshrun import hosts, sigterm
-from meshrun.cli import flags, main
-from meshrun.devices import compile_cache, selection
+from meshrun.cluster import hosts
+from meshrun.cluster import sigterm
+from meshrun.cli import main
+from meshrun.commands import requests
+from meshrun.runtime.devices import compile_cache
+from meshrun.runtime.devices import selection
 def join():
-    selection.find(flags.settings_of(main.parser_for("doctor").parse(sys.argv[-4:])), None, [])
+    selection.find(requests.settings_of(main.parser_for("doctor").parse(sys.argv[-4:])), None, [])
 """
 
 
@@ -353,7 +357,7 @@ def hits():
     return events.count("/jax/compilation_cache/cache_hits")
 counts = [hits(), hits()]
 compile_cache._COMPILE_TOGETHER = ("cpu",)
-from meshrun import console
+from meshrun.io import console
 with console.details_shown(True):
     print([*counts, hits()])"""
     first, second = finish(launch(tmp_path, script=script))

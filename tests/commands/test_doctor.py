@@ -93,8 +93,9 @@ def test_a_broken_collective_or_device_is_named(fault, named, monkeypatch):
 _ON_A_GPU_HOST = """
 import sys
 from meshrun.cli.main import main
-from meshrun import versions
-from meshrun.devices import hardware, product_speed
+from meshrun.libraries import versions
+from meshrun.runtime.devices import hardware
+from meshrun.runtime.devices import product_speed
 hardware.inspect_host = lambda: hardware.Host(gpus=1, driver="580.1", cuda_plugin="12")
 versions.can_prepare = lambda: False
 sys.exit(main(["doctor"]))

@@ -16,12 +16,12 @@ from test_plan import TINY, plan
 from test_step import SGD, one_step
 
 from meshrun.errors import UsageError
+from meshrun.layout import gpu_options, remedies, specs
 from meshrun.layout import plan as layout
-from meshrun.layout import remedies, specs
 from meshrun.layout.memory import HEADROOM
 from meshrun.layout.mesh import parse_rules
 from meshrun.layout.tensors import Footprint, TensorSpec
-from meshrun.runtime.devices import gpu_options, product_speed, selection
+from meshrun.runtime.devices import product_speed, selection
 from meshrun.runtime.xla import hlo, roofline
 from meshrun.runtime.xla.programs import TrainStep
 
@@ -79,7 +79,8 @@ def test_the_step_for_several_gpus_gives_the_cpus_result(tmp_path):
         expected, job = one_step(started)[0], started.job
         for_gpus = dataclasses.replace(job, target=specs.parse_target("2xH100"))
         portable = started.placed.builder.program(for_gpus, job.train_request())
-        started.step = TrainStep(portable, started.step.mesh)
+        before, started.step = started.step, TrainStep(portable, started.step.mesh)
+        started.step.hyperparameters = before.hyperparameters
         assert started.step.lowered.as_text().count("call @gradients") == 2
         found = one_step(started)[0]
     for name, value in expected.items():
@@ -157,7 +158,7 @@ def test_the_figures_explain_the_verdict(monkeypatch):
 def test_training_takes_the_whole_card_unless_told_otherwise(tiny_run, tmp_path, monkeypatch):
     seen, find = [], selection.find
     monkeypatch.setattr(selection, "find", lambda *a: seen.append(os.getenv(SHARE)) or find(*a))
-    monkeypatch.setattr("meshrun.launch.running.train", lambda *_: None)
+    monkeypatch.setattr("meshrun.training.trainer.train", lambda *_: None)
     succeed(*tiny(tmp_path), "--steps=4", "--log_every=1")
     with support.text_model(f"--model_dir={tiny_run}"):
         pass

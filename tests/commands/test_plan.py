@@ -28,7 +28,7 @@ from meshrun.commands.plan import planning
 from meshrun.errors import UsageError
 from meshrun.graph import decoding, inference
 from meshrun.graph.lowering import portable, stablehlo
-from meshrun.job.spec import ProgramKind, ProgramRequest
+from meshrun.job.spec import ProgramKind, ProgramRequest, Search
 from meshrun.layout import specs
 from meshrun.layout.mesh import MeshLayout, parse_rules
 from meshrun.runtime.devices import tpu_compiler
@@ -107,12 +107,13 @@ def inference_programs(mesh_for, count):
         (("batch", count // 2), ("model", 2)),
         parse_rules("batch:batch,d_ff:model,heads:model,vocab:model"),
     )
+    sampling = ProgramKind("decode", ("inputs",), decode_length=8, search=Search(1, 1.0, -1, 8))
     model = Model("bitransformer", 184, 184, Precision("bfloat16"), layout)
     with training_step(
         *tiny("unused"), "--steps=1", *bind("Bitransformer.decode.temperature = 1.0")
     ):
         for computation in (
-            inference.decoding(model, 8, 8, 8),
+            inference.decoding(model, 8, 8, sampling, None),
             inference.scoring(model, 8, {"inputs": 8, "targets": 8}),
             decoding.encoder(model, 8, 8, "bfloat16"),
             decoding.step(model, 8, 2, {"inputs": 8, "targets": 8}, "bfloat16"),

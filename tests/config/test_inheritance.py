@@ -22,14 +22,14 @@ from support import (
     training_step,
 )
 
-from meshrun.config.inheritance import kind_of
-from meshrun.config.origin import CHOSEN
 from meshrun.errors import PlacementError
 from meshrun.io import console
 from meshrun.libraries.compat import mtf, seqio, tf, transformer
 from meshrun.runtime.devices import hardware, runtime
-from meshrun.settings import saved_config, sections
-from meshrun.settings.gin_names import Kind
+from meshrun.settings import saved_config
+from meshrun.settings.fields import PREFIX, Section
+from meshrun.settings.gin_names import section_of
+from meshrun.settings.origin import CHOSEN
 
 HELD_OUT, INPUTS = REFERENCE / "validation.tsv", REFERENCE / "inputs.txt"
 
@@ -57,19 +57,19 @@ def without_lengths(arguments, folder):
 @pytest.mark.parametrize(
     ("name", "kind"),
     [
-        ("d_model", Kind.MODEL),
-        ("encoder/my_module.MyLayer.width", Kind.MODEL),
-        ("utils.run.model_type", Kind.MODEL),
-        ("utils.run.variable_filter", Kind.RUN),
-        ("decoder/Unitransformer.loss_denominator", Kind.RUN),
-        ("meshrun/seed", Kind.RUN),
-        ("meshrun/encoding", Kind.DATA),
-        ("run.mesh_shape", Kind.LAUNCH),
-        ("meshrun/device", Kind.LAUNCH),
+        ("d_model", Section.MODEL),
+        ("encoder/my_module.MyLayer.width", Section.MODEL),
+        ("utils.run.model_type", Section.MODEL),
+        ("utils.run.variable_filter", Section.RUN),
+        ("decoder/Unitransformer.loss_denominator", Section.RUN),
+        ("meshrun/seed", Section.RUN),
+        ("meshrun/encoding", Section.DATA),
+        ("run.mesh_shape", Section.LAUNCH),
+        ("meshrun/device", Section.LAUNCH),
     ],
 )
 def test_kinds(name, kind):
-    assert kind_of(name) is kind
+    assert section_of(name) is kind
 
 
 def test_launch_settings_are_not_saved_and_nothing_binds_after_the_config_is_built(tmp_path):
@@ -77,7 +77,7 @@ def test_launch_settings_are_not_saved_and_nothing_binds_after_the_config_is_bui
         saved = {binding.name for binding in saved_config.bindings(run.job.config_text)}
         with pytest.raises(RuntimeError, match="frozen"):
             run.placed.builder.preparer._config.bindings.bind("d_ff", 8, CHOSEN)
-    assert {name for name in saved if name.startswith(sections.PREFIX)} == {"meshrun/seed"}
+    assert {name for name in saved if name.startswith(PREFIX)} == {"meshrun/seed"}
 
 
 def test_a_files_encoding_and_header_belong_to_that_file(tmp_path):
@@ -288,7 +288,7 @@ def test_a_resume_with_no_fingerprint_compares_the_variables_and_says_so(tmp_pat
 
     def said_on_resuming(*bindings):
         resuming = training_step(*arguments, "--steps=2", *bind(*bindings))
-        with console.muted(), console.overheard() as said, resuming:
+        with console.muted(), support.overheard() as said, resuming:
             return "\n".join(said)
 
     said = said_on_resuming("Opaque.gain = 2.0")

@@ -70,7 +70,7 @@ def test_a_shuffled_task_resumes_exactly(tmp_path):
 
 def read(data, count, position=None, size=8):
     """Some batches, and what was said on the way. A position is saved as JSON."""
-    with console.muted(), console.overheard() as said:
+    with console.muted(), support.overheard() as said:
         batches = data.batches(size, json.loads(json.dumps(position)))
         return list(itertools.islice(batches, count)), "\n".join(said)
 
@@ -128,7 +128,7 @@ def test_progress_keeps_pace_with_what_is_skipped(monkeypatch):
             yield number
 
     dataset = tf.data.Dataset.from_generator(numbers, tf.int32)
-    with console.diverted(lambda message: events.append(message.split(";")[0])):
+    with console.diverted(lambda _, message: events.append(message.split(";")[0])):
         assert list(replay.skipping(dataset, 3, "row").as_numpy_iterator()) == [3, 4, 5]
     assert events == [0, 1, "Skipped 1 of 3 rows", 2, "Skipped 2 of 3 rows", 3, 4, 5]
 
@@ -234,4 +234,4 @@ def test_unbound_lengths_are_fitted_to_the_file(tmp_path):
     arguments = [a for a in tiny(tmp_path) if "tiny.gin" not in a] + [*model, "--steps=1"]
     with training_step(*arguments, "--target_sequence_length=20") as run:
         assert (run.data.lengths, run.job.plan.batch_size) == ({"inputs": 32, "targets": 20}, 8)
-        assert run.job.settings.shaped_lengths == ("inputs",)
+        assert run.job.settings.run.shaped_lengths == ("inputs",)

@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 from support import refuse, succeed, tiny
 
 from meshrun.data.batches import file_data, packing
-from meshrun.data.batches.token_store import Examples, TokenStore
+from meshrun.data.batches.token_store import TokenStore
+from meshrun.data.examples import Examples
 from meshrun.data.readers.pairs import ExampleReader, ReadOptions
 from meshrun.data.tokenizers.vocabulary import Bytes
 from meshrun.errors import MeshrunError, UsageError

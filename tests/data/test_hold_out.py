@@ -24,9 +24,11 @@ ROWS = [(f"q{n % 1000}", f"a{n}") for n in range(2000)]  # Each input twice, far
 def opened(folder, rows=ROWS, **settings):
     path = folder / "rows.tsv"
     path.write_text("".join(f"{text}\t{target}\n" for text, target in rows))
-    files = TrainFiles((str(path),), "", "pairs", 1)
+    files = TrainFiles((str(path),), "", "pairs")
     lengths, words = {"inputs": 16, "targets": 16}, Vocabularies.shared(Bytes())
-    return file_data.open_for_training(files, lengths, words, Settings(header="no", **settings))
+    return file_data.open_for_training(
+        files, lengths, words, Settings.of(header="no", epochs=1, **settings)
+    )
 
 
 def sides(folder, rows=ROWS, **settings):

@@ -20,6 +20,7 @@ import urllib.parse
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import support
 from support import DATA, PAIRS, assert_same_weights, lines, refuse, succeed, tiny, validations
 
 from meshrun.data.readers import text_lines
@@ -149,7 +150,7 @@ def test_each_use_takes_its_own_split(tmp_path):
     folder = shutil.copytree(HUB / "saved", tmp_path / "saved [1]")
     shutil.copy(next(folder.glob("test/*.arrow")), folder / "train/cache-1.arrow")
     assert read(folder, **SENTENCE) == TRAIN
-    with console.muted(), console.overheard() as said:
+    with console.muted(), support.overheard() as said:
         held_out = list(InputFiles(str(folder), ReadOptions(**SENTENCE), needs_target=True))
     assert held_out[0].input == "validation 0" and "the split 'validation'" in said[0]
     with pytest.raises(

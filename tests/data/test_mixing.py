@@ -14,6 +14,7 @@ from test_many_hosts import finish, launch  # noqa: F401
 
 from meshrun.cluster import hosts
 from meshrun.data.batches import file_data
+from meshrun.data.objectives import objectives
 from meshrun.data.tokenizers import round_trip
 from meshrun.data.tokenizers.vocabulary import Bytes, SentencePieces, Vocabularies
 from meshrun.errors import UsageError
@@ -32,9 +33,11 @@ def mixed(tmp_path, monkeypatch):
         paths = [tmp_path / f"{letter}.tsv" for letter in "abc"[: len(sizes)]]
         for path, size in zip(paths, sizes, strict=True):
             path.write_text("".join(f"{path.stem}{n}\t{'x' * (n % 7)}.\n" for n in range(size)))
-        files = TrainFiles(tuple(map(str, paths)), "", "pairs", epochs, (1,) * len(paths))
+        files = TrainFiles(tuple(map(str, paths)), "", "pairs", (1,) * len(paths))
         words = Vocabularies.shared(Bytes())
-        return file_data.open_for_training(files, LENGTHS, words, Settings(**settings))
+        return file_data.open_for_training(
+            files, LENGTHS, words, Settings.of(epochs=epochs, **settings)
+        )
 
     return open_them
 
@@ -184,6 +187,6 @@ def test_training_warns_of_targets_and_not_of_inputs(tmp_path, capsys):
     path = tmp_path / "rows.jsonl"
     for pair, is_warned in ((("one <", "one"), False), (("one", "one\n<"), True)):
         path.write_text(json.dumps(dict(zip(("input", "target"), pair, strict=True))))
-        file_data.open_files([str(path)], "pairs", LENGTHS, words, Settings()).describe()
+        file_data.open_files([str(path)], objectives.PAIRS, LENGTHS, words, Settings()).describe()
         out = capsys.readouterr().out
         assert ("never write: line breaks in 1, '<' in 1." in out) == is_warned

@@ -14,6 +14,7 @@ import pandas as pd
 import pyarrow
 import pyarrow.parquet
 import pytest
+import support
 from support import DATA, refuse, tiny
 
 from meshrun.data.readers import limits
@@ -35,7 +36,7 @@ FRAME = pd.DataFrame(FOUR, columns=["input", "target"])
 
 def read(path, **options):
     """The pairs, and all that was said of them."""
-    with console.muted(), console.overheard() as said:
+    with console.muted(), support.overheard() as said:
         files = InputFiles(str(path), ReadOptions(**options), needs_target=True)
         return [(row.input, row.target) for row in files.to_measure_on()], "\n".join(said)
 

@@ -10,7 +10,7 @@ import support
 from support import DATA, PAIRS, VOCABULARY, bind, losses, metrics, refuse, succeed
 
 from meshrun.data.batches import packing, row_shapes, tight_packing
-from meshrun.data.batches.token_store import Examples
+from meshrun.data.examples import Examples
 from meshrun.layout.row_cost import RowCost
 
 MODEL = [f"--gin_file={DATA / 'tiny_without_shapes.gin'}", f"--vocabulary={VOCABULARY}"]

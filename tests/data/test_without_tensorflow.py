@@ -10,14 +10,15 @@ from support import REFERENCE, VOCABULARY, weights
 from meshrun.checkpoints import initializers
 from meshrun.checkpoints.formats import bundle
 from meshrun.checkpoints.weights import DamagedCheckpointError
-from meshrun.data.batches.token_store import Examples
-from meshrun.data.objectives import objectives
+from meshrun.data.examples import Examples
+from meshrun.data.objectives import span_corruption
 from meshrun.data.tokenizers.vocabulary import Bytes
 from meshrun.errors import UsageError
 from meshrun.graph.initializers import describe
 from meshrun.job.spec import Variable
 from meshrun.libraries.compat import seqio, t5, tf, tf1
 from meshrun.models import vocabulary_files
+from meshrun.settings.sections import Settings
 
 PIECES = vocabulary_files.sentencepiece(str(VOCABULARY), 100)
 SEQIO_PIECES = seqio.SentencePieceVocabulary(str(VOCABULARY), 100)
@@ -53,13 +54,15 @@ def test_initial_values_are_tensorflows(initializer, distribution):
 def test_span_corruption_is_t5s(length, density, span):
     steps = t5.data.preprocessors
     chunk, targets = steps.random_spans_helper(length, density, span, 1, 1, verbose=False)
-    assert objectives.span_corruption_lengths(length, density, span) == (chunk, targets)
-    corrupt = objectives.span_corruption(
-        {"inputs": length, "targets": targets}, PIECES, density, span
+    assert span_corruption.span_corruption_lengths(length, density, span) == (chunk, targets)
+    corrupt = span_corruption.SPAN_CORRUPTION.transform(
+        {"inputs": length, "targets": targets},
+        PIECES,
+        Settings.of(noise_density=density, mean_noise_span_length=span),
     )
     for tail in (1, 2, 7):  # The last chunk of a window is short.
         tokens = np.random.default_rng(tail).integers(3, 80, 3 * chunk + tail, np.int32)
-        ours = corrupt(Examples.of([[tokens]]), np.array([0]), np.random.default_rng(0))
+        ours = corrupt([tokens], np.random.default_rng(0))
         seeds = np.random.default_rng(0).integers(2**31, size=(4, 2, 2), dtype=np.int32)
         theirs = []
         for ids, seed in zip(

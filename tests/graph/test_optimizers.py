@@ -9,9 +9,8 @@ import pytest
 import support
 from support import DATA, PAIRS, REFERENCE, bind, losses, refuse, succeed, thorough, tiny
 
-from meshrun.graph.training import optimizers
-from meshrun.libraries.compat import tf
 from meshrun.settings.sections import Settings
+from meshrun.training import schedules
 
 EXPECTED = json.loads((DATA / "peft" / "expected.json").read_text())
 RECIPE = [*EXPECTED["flags"], "--optimizer=adamw", "--dropout=0", "--steps=10", "--log_every=1"]
@@ -70,8 +69,8 @@ def test_the_recorded_losses_would_show_a_part_left_out(base, tmp_path, without)
     ],
 )
 def test_a_schedule_counts_from_the_start_of_the_run(name, warmup, factors):
-    rate = optimizers.schedule(Settings(schedule=name, warmup_steps=warmup), 0.1, 1200, 1206)
-    found = [float(rate(tf.constant(1200 + n, tf.int64))) for n in range(6)]
+    settings = Settings.of(schedule=name, warmup_steps=warmup).optimizer
+    found = [0.1 * schedules.factor(settings, done, 6) for done in range(6)]
     np.testing.assert_allclose(found, 0.1 * np.array(factors), atol=1e-7)
 
 

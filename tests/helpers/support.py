@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 from meshrun.cli.main import main
+from meshrun.io import console
 
 ROOT = Path(__file__).resolve().parents[2]
 DATA = ROOT / "tests" / "fixtures"
@@ -75,6 +76,14 @@ def run_process(*arguments, stdin="", **variables):
         text=True,
     )
     return Result(done.returncode, done.stdout, done.stderr)
+
+
+@contextlib.contextmanager
+def overheard():
+    """Keeps a copy of each message."""
+    messages = []
+    with console.copied_to(lambda _, text: messages.append(text)):
+        yield messages
 
 
 def fail_with(error):
@@ -191,30 +200,29 @@ class Started:
 @contextlib.contextmanager
 def training_step(*arguments):
     """What `meshrun train` would run, with its config open, as after a miss in the cache."""
-    from meshrun.cli import shorthand
-    from meshrun.cli.main import parser_for
-    from meshrun.launch import running
-    from meshrun.launch.builder import LazyBuilder
-    from meshrun.launch.site import Site
+    from meshrun.launch import route
 
-    flags = parser_for("train").parse([str(a) for a in arguments if a != "train"])
-    request = shorthand.training_request(flags, [])
-    with Site(request.model_dir, [], trains=True) as site:
-        builder = LazyBuilder(site)
-        job = builder.preparer.prepare(request, site.look_to_prepare)
-        yield Started(*running.train_run(site, job, builder))
+    with route.launched(request_of("train", *(a for a in arguments if a != "train"))) as site:
+        yield Started(*route.bind_training(site, route.get_job(site)))
+
+
+def request_of(command, *arguments):
+    """Without a command line, its job is never cached."""
+    from meshrun.cli.commands import parser_for
+    from meshrun.commands import requests
+
+    flags = parser_for(command).parse(list(map(str, arguments)))
+    request = requests.training(flags) if command == "train" else requests.inference(flags, command)
+    return dataclasses.replace(request, command=())
 
 
 @contextlib.contextmanager
 def text_model(*arguments):
     """The model that `meshrun predict` would use."""
-    from meshrun.cli import shorthand
-    from meshrun.cli.main import parser_for
-    from meshrun.launch import ordinary
+    from meshrun.launch import route
 
-    flags = parser_for("predict").parse(["--cpu_devices=1", *map(str, arguments)])
-    request = shorthand.inference_request(flags, [], "predict")
-    with contextlib.redirect_stdout(io.StringIO()), ordinary.trained_model(request) as trained:
+    request = request_of("predict", "--cpu_devices=1", *arguments)
+    with contextlib.redirect_stdout(io.StringIO()), route.trained_model(request) as trained:
         trained.model.runner.use(next(trained.checkpoints).weights)
         yield trained.model
 

@@ -46,7 +46,7 @@ def model():
 
 def with_mesh_tfs_loop(model):
     other = copy.copy(model)
-    other._spec = dataclasses.replace(model._spec, obstacle="this test")
+    other._spec = dataclasses.replace(model._spec, unsupported_reason="this test")
     return other
 
 
@@ -126,7 +126,7 @@ def test_beams_are_those_of_mesh_tf_on_a_batch_of_one(model):
     with opened(*T5, "--beam_size=4", *limit) as own:
         texts = TEXTS[1::3]
         ours, theirs = decoded(own, texts), with_mesh_tfs_loop(own)
-        with console.overheard() as said:
+        with support.overheard() as said:
             own.predict(texts)
             own.report_counts()
         assert decoded(theirs, texts) != ours
@@ -149,12 +149,13 @@ def test_mesh_tfs_loop_still_gives_the_originals_predictions(monkeypatch, tmp_pa
 
 
 @pytest.mark.parametrize(
-    ("case", "obstacle"), [("own_layer", "GatedShift layers"), ("experts", "MoE1D layers")]
+    ("case", "unsupported_reason"),
+    [("own_layer", "GatedShift layers"), ("experts", "MoE1D layers")],
 )
-def test_a_layer_that_is_not_covered_is_named(case, obstacle):
+def test_a_layer_that_is_not_covered_is_named(case, unsupported_reason):
     command = ["predict", *recorded(case), f"--input_file={REFERENCE / 'inputs.txt'}"]
     message = refuse(*command, "--repetition_penalty=1.2")
-    assert f"does not cover {obstacle}, and Mesh-TF has no repetition_penalty" in message
+    assert f"does not cover {unsupported_reason}, and Mesh-TF has no repetition_penalty" in message
 
 
 @pytest.mark.parametrize("case", ["lm", support.thorough("delimited_lm"), "student_teacher"])
@@ -256,7 +257,7 @@ def test_choices_share_one_encoding_and_equal_their_scores():
 def test_what_was_cut_off_or_unknown_is_reported(model):
     def said(texts, **settings):
         model.counts.clear()
-        with console.overheard() as messages:
+        with support.overheard() as messages:
             other = searching(model, **settings)
             other.predict(texts)
             other.report_counts()
@@ -267,7 +268,7 @@ def test_what_was_cut_off_or_unknown_is_reported(model):
         ["spell: 1 2", "spell: 1", "spell: 4 5 6"], max_length=2
     )
     assert "not in the vocabulary" in said(["spell: 你好", "привет"])
-    with console.overheard() as messages:
+    with support.overheard() as messages:
         search_rules.overridden(model.search, {"top_p": 0.5})
     assert "Top-p has no effect" in "\n".join(messages)
 

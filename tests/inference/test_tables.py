@@ -6,6 +6,7 @@ import json
 
 import numpy as np
 import pytest
+import support
 from hypothesis import given
 from hypothesis import strategies as st
 from support import REFERENCE, TOY, bind, copy_of, lines, refuse, succeed
@@ -99,7 +100,7 @@ def test_an_unclear_table_is_refused(name, content, message, tmp_path):
 
 def test_what_may_surprise_is_said(tmp_path):
     def said(name, content):
-        with console.muted(), console.overheard() as messages:
+        with console.muted(), support.overheard() as messages:
             list(files(tmp_path / name, content))
         return "\n".join(messages)
 
@@ -197,7 +198,7 @@ def test_bad_choices(flags, message):
 
 
 def test_choices_lose_the_spaces_around_them():
-    assert choices.checked(["a ", " b c"]) == ["a", "b c"]
+    assert choices.validate(["a ", " b c"]) == ["a", "b c"]
 
 
 @pytest.fixture(scope="module")

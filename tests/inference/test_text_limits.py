@@ -227,10 +227,12 @@ def test_repeated_files_are_all_read(tmp_path):
 
 
 def test_mistakes_in_num_samples_are_refused_before_any_model_is_built(tiny_run, monkeypatch):
-    monkeypatch.setattr("meshrun.launch.job_cache.find", support.fail_with(AssertionError()))
+    monkeypatch.setattr(
+        "meshrun.launch.job_cache.find_or_prepare", support.fail_with(AssertionError())
+    )
     command = ["predict", *own(tiny_run), f"--input_file={REFERENCE / 'inputs.txt'}"]
     assert "Set --temperature" in refuse(*command, "--num_samples=2")
-    assert "at most 1024" in refuse(*command, "--num_samples=65536", "--temperature=1")
+    assert "at most 1,024" in refuse(*command, "--num_samples=65536", "--temperature=1")
 
 
 def test_many_samples_are_decoded_for_few_inputs_at_a_time(tmp_path, monkeypatch):

@@ -7,8 +7,7 @@ import shutil
 import pytest
 from support import PAIRS, TOY, bind, copy_of, lines, metrics, refuse, run, succeed, tiny
 
-from meshrun.cli import help_text
-from meshrun.cli.main import COMMANDS, parser_for
+from meshrun.cli.commands import COMMANDS, ORIGINAL, parser_for
 
 
 def test_a_normal_run_fits_on_one_screen_and_asks_nothing(tmp_path):
@@ -32,13 +31,13 @@ def test_verbose_has_the_rest(tmp_path):
 
 @pytest.mark.parametrize("name", ["", *COMMANDS])
 def test_help_opens_with_an_example_that_parses(name):
-    start = help_text.STARTS[name]
+    start = COMMANDS.get(name, ORIGINAL)
     command, *words = shlex.split(start.example)
     parser_for(command).parse(words)
     text = parser_for(name or None).format_help()
     opening = "\n".join(text.splitlines()[:32])
     assert f"meshrun {start.example}" in opening
-    for flag in start.flags.split():
+    for flag in start.usual_flags.split():
         assert f"\n  --{flag} " in opening and text.count(f"\n  --{flag} ") == 1
 
 
@@ -58,9 +57,9 @@ def test_a_name_is_offered_only_if_it_is_near(tmp_path):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--beam_size=1000000000"], "--beam_size: must be at most 1,024"),
-        (["--batch_size=1000000000"], "--batch_size: must be at most 1,048,576"),
-        (["--max_decode_length=1000000000"], "--max_decode_length: must be at most 1,048,576"),
+        (["--beam_size=1000000000"], "beam_size must be at most 1,024"),
+        (["--batch_size=1000000000"], "batch_size must be at most 1,048,576"),
+        (["--max_decode_length=1000000000"], "max_decode_length must be at most 1,048,576"),
         (
             ["--keep_top_k=100000", "--temperature=1"],
             "--keep_top_k is 100,000, and the vocabulary's",

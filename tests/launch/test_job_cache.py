@@ -9,17 +9,17 @@ import pytest
 import support
 from support import DATA, PAIRS, REFERENCE, VOCABULARY, bind, succeed
 
-from meshrun.launch import running
 from meshrun.libraries import versions
 from meshrun.prepare.preparer import Preparer
 from meshrun.runtime.devices import runtime
+from meshrun.training import trainer
 
 # The command, which notes the slow libraries that it has by its first step and by its end.
 _WATCHED = """
 import atexit, os, sys
-from meshrun import console
+from meshrun.io import console
 from meshrun.cli import huge_pages, main
-from meshrun.devices import hardware
+from meshrun.runtime.devices import hardware
 
 def tell(when):
     print(when, sorted({"tensorflow", "jax"} & set(sys.modules)), file=sys.stderr)
@@ -94,7 +94,7 @@ def launch(tmp_path, monkeypatch):
     (tmp_path / "outer.gin").write_text("include 'tiny.gin'\ninclude 'included.gin'\n")
     prepared, jobs, prepare = [], [], Preparer.prepare
     monkeypatch.setattr(Preparer, "prepare", lambda *call: prepared.append(1) or prepare(*call))
-    monkeypatch.setattr(running, "train", lambda _site, job, _builder: jobs.append(job))
+    monkeypatch.setattr(trainer, "train", lambda run, *_: jobs.append(run.job))
 
     def run(*more):
         prepared.clear()
@@ -141,7 +141,7 @@ def test_a_change_never_gets_a_stale_job(what, launch, tmp_path, monkeypatch):
 
 def test_flags_and_versions_are_in_the_key_and_notes_are_said_again(launch, monkeypatch):
     unread = bind("num_layer = 2")
-    assert launch(*unread)[0] and launch(*unread, "--seed=1")[0]
+    assert launch(*unread)[0] and launch(*unread, "--max_grad_norm=1")[0]
     was_prepared, _, out = launch(*unread, "--model_dir=other")
     assert not was_prepared and "num_layer (--gin_param) has no effect" in out
     monkeypatch.setattr(versions, "code_digest", lambda: "another release")

@@ -62,7 +62,7 @@ def test_a_refusal_names_the_dimension_and_the_meshes_that_work():
 
 def test_two_dimensions_of_a_tensor_cannot_share_an_axis():
     mesh = MeshLayout((("model", 2),), parse_rules("d_model:model,d_ff:model"))
-    assert "d_model and d_ff of one tensor" in mesh.obstacle([WEIGHT.dims])
+    assert "d_model and d_ff of one tensor" in mesh.unsupported_reason([WEIGHT.dims])
 
 
 @pytest.mark.parametrize("text", ["batch", "batch:0", "batch:-1", "batch:2,batch:2", "2x2"])
@@ -90,7 +90,7 @@ def test_microbatches_are_the_fewest_equal_ones_within_the_limit(rows, length, t
 @given(st.integers(1, 64), st.integers(1, 16), st.integers(2**23, 2**26))
 def test_a_plan_keeps_the_batch_and_covers_every_device(devices, per_replica, budget):
     chosen = plan(devices, ("sequences_per_replica", per_replica), memory_budget=budget)
-    assert chosen.mesh.size == devices and chosen.mesh.obstacle(MODEL.shapes) is None
+    assert chosen.mesh.size == devices and chosen.mesh.unsupported_reason(MODEL.shapes) is None
     assert (
         chosen.microbatch_size * chosen.microbatches == chosen.batch_size == devices * per_replica
     )

@@ -91,7 +91,7 @@ def test_an_absurd_size_in_a_folder_is_refused(file, change, words, tmp_path):
 
 def test_an_absurd_size_in_a_flag_is_refused(tmp_path):
     run = [*support.tiny(tmp_path), "--steps=1"]
-    assert "at most 10000" in refuse(*run, "--extra_ids=1000000000000")
+    assert "at most 10,000" in refuse(*run, "--extra_ids=1000000000000")
     assert "the limit is 512" in refuse(*run, *bind("num_layers = 1000000000"))
 
 

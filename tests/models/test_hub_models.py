@@ -101,12 +101,14 @@ def test_the_usual_tokenizer_json_serves_tasks_as_its_spiece_model_would():
 
 @pytest.mark.parametrize("name", ["4_mt5", "5_mt5", "5_added_tokens", "5_byt5"])
 def test_span_corruption_finds_the_sentinels_wherever_they_are(name):
-    from meshrun.data.batches.token_store import Examples
-    from meshrun.data.objectives import objectives
+    from meshrun.data.objectives.span_corruption import SPAN_CORRUPTION
+    from meshrun.settings.sections import Settings
 
     words = vocabulary(HUB / name)
-    corrupt = objectives.span_corruption({"inputs": 32, "targets": 32}, words, 0.2, 3)
-    made = corrupt(Examples.of([[np.full(32, 5)]]), np.array([0]), np.random.default_rng(0))
+    corrupt = SPAN_CORRUPTION.transform(
+        {"inputs": 32, "targets": 32}, words, Settings.of(noise_density=0.2)
+    )
+    made = corrupt([np.full(32, 5)], np.random.default_rng(0))
     used = [int(token) for token in dict.fromkeys(made.tokens) if token != 5]
     assert words.decode(used[:2]).replace(" ", "") == "<extra_id_0><extra_id_1>"
 
@@ -132,8 +134,7 @@ def test_a_typed_pad_never_becomes_padding(name):
 def test_a_model_without_a_tokenizer_is_given_no_other(model_dir, tmp_path, monkeypatch):
     import contextlib
 
-    from meshrun.cli import shorthand
-    from meshrun.cli.main import parser_for
+    from meshrun.config.resolve import resolve
     from meshrun.graph.tasks import seqio_vocabulary
     from meshrun.prepare.configure import configure
     from meshrun.prepare.vocabulary_choice import choose_vocabularies
@@ -150,7 +151,7 @@ def test_a_model_without_a_tokenizer_is_given_no_other(model_dir, tmp_path, monk
     folder = copy("5_t5_1_0", tmp_path)
     (folder / "tokenizer.json").unlink()
     flags = [f"--pretrained={folder}", f"--model_dir={model_dir}", f"--train_file={PAIRS}"]
-    request = shorthand.training_request(parser_for("train").parse(flags), [])
+    request = resolve(support.request_of("train", *flags))
     with contextlib.ExitStack() as scope, pytest.raises(UsageError, match=r"no tokenizer\.json"):
         config = configure(request, scope)
         choose_vocabularies(config, None, config.pretrained)

@@ -110,7 +110,7 @@ def test_an_export_predicts_as_its_source_does(name, tuned):
     assert model.predict(["2", "4 5"]) == ["two three", "four five three"]
     opened = model._model
     assert str(opened.search) == "beam search with 2 beams, length_penalty 1, up to 512 tokens"
-    assert (opened.runner.job.settings.labels, opened.lengths["inputs"]) == (
+    assert (opened.runner.job.settings.model.labels, opened.lengths["inputs"]) == (
         "0=one three,1=two three",
         10,
     )

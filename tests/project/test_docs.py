@@ -12,7 +12,7 @@ import pytest
 import support
 from support import PAIRS, REFERENCE, ROOT, VOCABULARY, succeed
 
-from meshrun.cli.main import COMMANDS, parser_for
+from meshrun.cli.commands import COMMANDS, parser_for
 from meshrun.config.bindings import empty_gin_config
 from meshrun.libraries.compat import seqio
 

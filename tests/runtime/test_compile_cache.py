@@ -10,8 +10,8 @@ from meshrun.io import cache
 _CACHE_OPTIONS = """
 import json, jax
 from jax._src import compiler
-from meshrun import cache
-from meshrun.devices import compile_cache
+from meshrun.io import cache
+from meshrun.runtime.devices import compile_cache
 for bucket in (None, "s3://bucket/compiled"):
     cache.shared_folder = lambda kind: bucket
     jax.config.update("jax_compilation_cache_dir", None)

@@ -56,7 +56,8 @@ def test_blackwell_cards_are_known(name, device_kind, gibibytes, teraflops):
 
 _COMPILE_FOR_EACH = """
 import jax
-from meshrun.devices import gpu_compiler, specs
+from meshrun.runtime.devices import gpu_compiler
+from meshrun.layout import specs
 for name in specs.GPUS:
     (device,) = gpu_compiler.devices_of(specs.parse_target(name))
     there = jax.sharding.SingleDeviceSharding(device)

@@ -30,7 +30,7 @@ BESIDE_THE_POOL = [
 ]
 _REALLY_RUNS_OUT = """
 import resource, jax, psutil
-from meshrun.xla import out_of_memory
+from meshrun.runtime.xla import out_of_memory
 jax.config.update("jax_cpu_enable_async_dispatch", False)
 x = jax.numpy.ones(8000)
 outer = jax.jit(jax.numpy.outer).lower(x, x).compile()

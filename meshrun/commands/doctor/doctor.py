@@ -42,17 +42,27 @@ def examine(settings: Settings, takes_step: bool, import_libraries: Callable[[],
         raise UsageError("The doctor examines the XLA engine. Run it in meshrun's own environment.")
     jax_support.refuse_if_too_old()
     host = hardware.inspect_host()
-    cluster = (settings.coordinator_address, settings.num_processes, settings.process_id)
+    cluster = (
+        settings.launch.coordinator_address,
+        settings.launch.num_processes,
+        settings.launch.process_id,
+    )
     joins = takes_step or cluster != (None, None, None)
     with (
         _in_time("finding the other hosts and starting the devices"),
         contextlib.redirect_stdout(io.StringIO()),  # Its complaints are ours to make.
     ):
         devices = runtime.select(
-            "auto", settings.cpu_devices, None, strict=False, cluster=cluster if joins else None
+            "auto",
+            settings.launch.cpu_devices,
+            None,
+            strict=False,
+            cluster=cluster if joins else None,
         )
         target = devices.as_target()
-    problems = [] if settings.cpu_devices else mismatches(host, devices.found, devices.failure)
+    problems = (
+        [] if settings.launch.cpu_devices else mismatches(host, devices.found, devices.failure)
+    )
     if wrong := jax_support.problem():
         problems.append(f"{wrong}. Run: {jax_support.install_command()}")
     # After jax's runtime, whose libraries must load first.

@@ -36,7 +36,7 @@ class BetweenSteps:
         self._best_step = run.directory.best_step()
         self._saved_step = run.start
         self._retention = Retention(run.directory, run.training.keep_checkpoints)
-        self._clock = SaveClock(run.job.settings.save_every_minutes, run.start)
+        self._clock = SaveClock(run.job.settings.run.save_every_minutes, run.start)
         self.logs = [self._results]  # They are uploaded before each checkpoint.
         self._positions_ahead: collections.deque[dict[str, Any]] = collections.deque()
         self._position: dict[str, Any] | None = None

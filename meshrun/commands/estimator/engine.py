@@ -12,24 +12,26 @@ from meshrun.checkpoints.restore import VariableSources
 from meshrun.commands.estimator import hooks, step_statistics, tpu_name
 from meshrun.commands.estimator.between_steps import BetweenSteps
 from meshrun.commands.estimator.validation import SessionValidation
-from meshrun.config.request import Request
 from meshrun.data.batches.source import Batch
 from meshrun.errors import PlacementError, StoppedError, UsageError, blame_input
 from meshrun.graph.tasks.seqio_vocabulary import for_mesh_tf
 from meshrun.io import buckets, console
-from meshrun.job.spec import Job, ModelSpec, plan_bindings
+from meshrun.job.spec import Job, plan_bindings
+from meshrun.launch import inputs, route
 from meshrun.launch.site import Site
 from meshrun.layout.plan import Plan
 from meshrun.layout.specs import Target
 from meshrun.libraries import compat
 from meshrun.libraries.compat import mtf, mtf_utils, tf, tf1
 from meshrun.prepare import row_lengths, steps, training_data, training_job
-from meshrun.prepare.configure import Config, configure
+from meshrun.prepare.configure import Config
 from meshrun.prepare.machine_settings import MachineSettings, plan_request, settle_machine
 from meshrun.prepare.situation import Look
-from meshrun.prepare.vocabulary_choice import choose_vocabularies
+from meshrun.prepare.vocabulary_choice import choose_vocabularies, model_spec
 from meshrun.runtime.devices import runtime
-from meshrun.settings.sections import FIELDS, PREFIX
+from meshrun.settings.fields import PREFIX
+from meshrun.settings.request import Request
+from meshrun.settings.sections import FIELDS
 from meshrun.telemetry import run_record
 from meshrun.telemetry.placement import proof
 from meshrun.training import memory, run_files
@@ -41,11 +43,11 @@ _RECIPE = ("optimizer", "adapters")  # Groups of settings.
 def run(request: Request, mode: str) -> None:
     trains = mode == "train"
     request = dataclasses.replace(request, mode="train" if trains else "predict")
-    with Site(request.model_dir, request.command, trains) as site:
-        config = configure(request, site)
+    with Site(request) as site:
+        config = route.live_config(site)
         _refuse_what_it_would_drop(config)
         devices = _devices(config)
-        if config.settings.tpu:
+        if config.settings.launch.tpu:
             tpu_name.check(config.settings)
         platform, count = devices[0].partition(":")[0], len(devices)
         target = Target(platform, platform, count, None, platform == "tpu", count)
@@ -55,7 +57,7 @@ def run(request: Request, mode: str) -> None:
 def _refuse_what_it_would_drop(config: Config) -> None:
     def names_in(*groups: str) -> list[str]:
         # --dropout has become gin's own bindings by now.
-        return [n for n, f in FIELDS.items() if f.metadata["group"] in groups and n != "dropout"]
+        return [n for n, f in FIELDS.items() if f.group in groups and n != "dropout"]
 
     def given(*groups: str) -> list[str]:
         return [n for n in names_in(*groups) if config.bindings.origin(PREFIX + n).is_users]
@@ -63,32 +65,34 @@ def _refuse_what_it_would_drop(config: Config) -> None:
     settings, trains = config.settings, config.request.trains
     asked = given("profiling", *_RECIPE)
     if trains:  # A saved recipe cannot be left out, as a profile can.
-        asked += [n for n in names_in(*_RECIPE) if getattr(settings, n) != FIELDS[n].default]
+        asked += [n for n in names_in(*_RECIPE) if settings[n] != FIELDS[n].default]
     if not trains:
         asked += [f"{name} outside training" for name in given("validation")]
-    elif settings.tpu:  # It takes many steps in one call, and its workers read the files whole.
-        held_out = ["hold_out"] if settings.hold_out else []
-        wanted = [n for n in given("validation") if getattr(settings, n) != FIELDS[n].default]
+    elif (
+        settings.launch.tpu
+    ):  # It takes many steps in one call, and its workers read the files whole.
+        held_out = ["hold_out"] if settings.run.hold_out else []
+        wanted = [n for n in given("validation") if settings[n] != FIELDS[n].default]
         asked += [f"{name} on a TPU" for name in wanted + held_out]
         if config.bindings.origin(PREFIX + "save_every_minutes").is_users:
             asked.append("save_every_minutes on a TPU")
     if buckets.kind_of(config.request.model_dir or "") == "s3":  # TensorFlow reads it too.
         asked.append("model_dir on s3://")
-    if settings.lora_rank:
+    if settings.run.lora_rank:
         asked.append("lora_rank")
-    if settings.checkpoint_format == "orbax":
+    if settings.launch.checkpoint_format == "orbax":
         asked.append("checkpoint_format=orbax")
     if asked:
         raise UsageError(
             f"The estimator engine has no --{asked[0]}. Drop it, or use the default engine."
         )
-    if trains and settings.tpu and (settings.keep_best or settings.early_stopping):
+    if trains and settings.launch.tpu and (settings.run.keep_best or settings.run.early_stopping):
         raise UsageError(
             "This engine cannot validate on a TPU, so an earlier step would stay the best. Give "
             "--keep_best=false --gin_param='meshrun/early_stopping = None', or use the default "
             "engine."
         )
-    if trains and settings.tpu and settings.validates:
+    if trains and settings.launch.tpu and settings.run.validates:
         console.notice("The saved config asks for validation, which this engine skips on a TPU.")
 
 
@@ -97,8 +101,7 @@ def _use_model(config: Config, site: Site, look: Look, devices: list[str]) -> No
     lengths = training_data.training_lengths(config)
     mesh = plan_request(config, machine, config.values.batch_size, lengths).meshes()[0]
     vocabularies = choose_vocabularies(config, None, None)
-    sizes = (vocabularies.inputs.size, vocabularies.targets.size)
-    model = ModelSpec(config.values.model_type, *sizes, machine.precision)
+    model = model_spec(config, vocabularies, machine.precision)
     plan, target = Plan(mesh, 0, 1, False, 0), machine.situation.target
     job = Job("predict", config.settings, None, target, model, None, plan, False, "", False)
     settings = {"run.mesh_shape": str(mesh), "run.vocabulary": for_mesh_tf(vocabularies)}
@@ -107,7 +110,7 @@ def _use_model(config: Config, site: Site, look: Look, devices: list[str]) -> No
 
 
 def _devices(config: Config) -> list[str]:
-    options = config.settings
+    options = config.settings.launch
     if options.tpu:  # A remote TPU cannot be asked before connecting, so its topology is bound.
         with blame_input("Cannot size the TPU's mesh", "Bind tpu_mesh_shape.tpu_topology."):
             size = mtf.convert_to_shape(config.bindings.get("run.mesh_shape")).size
@@ -131,11 +134,10 @@ def _devices(config: Config) -> list[str]:
 def _train(config: Config, site: Site, look: Look, devices: list[str]) -> None:
     job, data = training_job.prepare_training(config, look)
     assert data.opened is not None
-    job = dataclasses.replace(
-        job, settings=dataclasses.replace(job.settings, checkpoint_format="bundle")
-    )
-    run = TrainRun(job, site.directory, site.lock, site.resumed, data.opened, site.command)
-    training, options, directory = run.training, job.settings, site.directory
+    job = inputs.complete(job)
+    job = dataclasses.replace(job, settings=job.settings.updated(checkpoint_format="bundle"))
+    run = TrainRun(job, site.directory, site.lock, site.resumed, data.opened, site.request.command)
+    training, options, directory = run.training, job.settings.launch, site.directory
     if run.report_if_finished():
         return
     run.report_changes()
@@ -189,7 +191,7 @@ def _train(config: Config, site: Site, look: Look, devices: list[str]) -> None:
         raise StoppedError(signals.received, last)
     if validation:
         if last < training.last_step:
-            console.say(f"Stopping early: {validation.reason_to_stop}.")
+            console.status(f"Stopping early: {validation.reason_to_stop}.")
         console.say(validation.summary)
     run_record.update(directory.path, ended_at=last)
     console.say(f"Finished at step {last:,}. The model is in {directory.path}.")
@@ -197,7 +199,7 @@ def _train(config: Config, site: Site, look: Look, devices: list[str]) -> None:
 
 def _save_start(run: TrainRun, sources: VariableSources) -> None:
     variables = run.training.variables
-    values = sources.values(variables, run.training.initializers, run.job.settings.seed)
+    values = sources.values(variables, run.training.initializers, run.job.settings.run.seed)
     arrays = {
         name: np.asarray(value, tf.as_dtype(variables[name].stored_dtype).as_numpy_dtype)
         for name, value in values
@@ -217,13 +219,13 @@ def _take_steps(
     job, training = run.job, run.training
     if between.before_first_step():
         return run.start
-    stride = config.values.count("run.iterations_per_loop", 100) if job.settings.tpu else 1
+    stride = config.values.count("run.iterations_per_loop", 100) if job.settings.launch.tpu else 1
     logging = hooks.MetricsHook(
-        run.directory.path, run.start, training.last_step, job.settings.log_every, stride
+        run.directory.path, run.start, training.last_step, job.settings.run.log_every, stride
     )
     between.logs.append(logging.file)
     held = sum(map(job.plan.mesh.shard_bytes, training.weights.values()))
-    if job.settings.tpu:  # Its workers write the checkpoints, which need not fit this host.
+    if job.settings.launch.tpu:  # Its workers write the checkpoints, which need not fit this host.
         # TensorFlow's saver writes one when the loop ends, whatever ended it.
         _call(config, site, job, devices, [logging, signals], held)
         return logging.step if signals.received else training.last_step
@@ -262,7 +264,7 @@ def _bound(
 ) -> Iterator[None]:
     """Sets TensorFlow and gin up for Mesh-TF."""
     settings = settings | {
-        "run.mesh_devices": None if job.settings.tpu else devices[: job.plan.mesh.size],
+        "run.mesh_devices": None if job.settings.launch.tpu else devices[: job.plan.mesh.size],
         "get_variable_dtype.activation_dtype": job.model.precision.activations,
         "get_variable_dtype.slice_dtype": job.model.precision.weights,
     }
@@ -284,12 +286,14 @@ def _call(
     more_hooks: list[Any],
     held: int | None,
 ) -> None:
-    options, plan = job.settings, job.plan
+    options, plan = job.settings.launch, job.plan
     devices = devices[: plan.mesh.size]
 
     def judge(statistics: Sequence[Any], ops: dict[str, str]) -> None:
         proof.conclude(
-            job, site.model_dir, step_statistics.judge(statistics, ops, plan.mesh, devices, held)
+            job,
+            site.request.model_dir,
+            step_statistics.judge(statistics, ops, plan.mesh, devices, held),
         )
 
     session = None if options.tpu else _session(devices)

@@ -14,15 +14,15 @@ _LOG_IN = (
 
 
 def check(settings: Settings) -> None:
-    name = str(settings.tpu)
+    name = str(settings.launch.tpu)
     if name == "local" or name.startswith("grpc://"):
         return
     try:
         resolver = tf.distribute.cluster_resolver.TPUClusterResolver(
-            name, zone=settings.tpu_zone, project=settings.gcp_project
+            name, zone=settings.launch.tpu_zone, project=settings.launch.gcp_project
         )
     except OSError as error:  # It asks the metadata server for whichever of the two is missing.
-        lacking = [f"--{n}" for n in ("tpu_zone", "gcp_project") if not getattr(settings, n)]
+        lacking = [f"--{n}" for n in ("tpu_zone", "gcp_project") if not settings[n]]
         raise UsageError(
             f"Cannot tell where the TPU {name} is, since this machine is no Google Cloud VM "
             f"({summarize(error)}). Give {' and '.join(lacking)}."

@@ -37,7 +37,9 @@ class SessionValidation(Validation):
     ) -> None:
         assert run.training.validation is not None
         # meshrun's decoding loop needs a newer jax than TensorFlow 2.15 allows.
-        spec = dataclasses.replace(run.training.validation, obstacle="the estimator engine")
+        spec = dataclasses.replace(
+            run.training.validation, unsupported_reason="the estimator engine"
+        )
         job = dataclasses.replace(
             run.job, training=dataclasses.replace(run.training, validation=spec)
         )
@@ -73,7 +75,7 @@ class _Program:
         layout = job.plan.mesh
         self.graph = tf1.Graph()
         with self.graph.as_default():
-            tf1.set_random_seed(job.settings.seed)
+            tf1.set_random_seed(job.settings.run.seed)
             mesh = mtf.Mesh(mtf.Graph(), "mesh")
             specs = computation.inputs
             self.inputs = {n: tf1.placeholder(spec.dtype, spec.shape) for n, spec in specs.items()}

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from meshrun.commands.original.launch import Launch, launched
-from meshrun.config.request import Request
 from meshrun.data.writers import line_output
 from meshrun.errors import blame_input
 from meshrun.graph.model import FEATURES
@@ -20,6 +19,7 @@ from meshrun.libraries.compat import mtf_dataset
 from meshrun.prepare import task_examples, training_data
 from meshrun.prepare.inference_job import Draft
 from meshrun.prepare.task_examples import EVAL_DATASET_FN, DatasetFunction
+from meshrun.settings.request import Request
 from meshrun.telemetry.tensorboard import EventFile
 
 

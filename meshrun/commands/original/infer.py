@@ -3,7 +3,6 @@
 import os
 
 from meshrun.commands.original.launch import Launch, launched
-from meshrun.config.request import Request
 from meshrun.data.readers import input_files
 from meshrun.data.writers import line_output
 from meshrun.errors import UsageError
@@ -11,6 +10,7 @@ from meshrun.inference import predict
 from meshrun.io import console
 from meshrun.libraries.compat import mtf_utils
 from meshrun.prepare.task_examples import DatasetFunction
+from meshrun.settings.request import Request
 
 _DECODE_FN = "infer_model.decode_fn"
 
@@ -39,7 +39,7 @@ def _predict_file(launch: Launch) -> None:
     config.bindings.mark_read("meshrun/encoding")
     input_files.lines_of(files[0], None)  # A wrong path fails before anything slow.
     repeats = config.values.count("decode_from_file.repeats", 1)
-    trained = launch.start(launch.draft().for_decoding(all_beams=config.settings.n_best > 1))
+    trained = launch.start(launch.draft().for_decoding(all_beams=config.settings.launch.n_best > 1))
     predict.predict_lines(trained, files[0], files[1], repeats)
 
 

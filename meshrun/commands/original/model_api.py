@@ -3,9 +3,9 @@
 import argparse
 
 import meshrun
-from meshrun.config.request import Request
 from meshrun.errors import UsageError
 from meshrun.io import console
+from meshrun.settings.request import Request
 
 _DEFAULT_TRAIN_STEPS = 1000
 _CHECKPOINT = ("checkpoint_mode", "checkpoint_steps")

@@ -7,7 +7,6 @@ import numpy as np
 
 from meshrun.cluster import hosts
 from meshrun.commands.original.launch import launched
-from meshrun.config.request import Request
 from meshrun.data.readers import input_files
 from meshrun.data.writers import line_output
 from meshrun.errors import UsageError, blame_input
@@ -19,6 +18,7 @@ from meshrun.io import console
 from meshrun.libraries.compat import mtf_utils
 from meshrun.prepare.configure import Config
 from meshrun.prepare.task_examples import DatasetFunction
+from meshrun.settings.request import Request
 
 
 def score_from_strings(request: Request) -> Any:
@@ -32,7 +32,7 @@ def score_from_strings(request: Request) -> Any:
                 path = config.values.path(f"score_from_strings.{name}")
                 for output in _files_to_be_saved(config):
                     line_output.check_destination(output, [path])
-                return list(input_files.lines_of(path, config.settings.encoding))
+                return list(input_files.lines_of(path, config.settings.data.encoding))
             return None if value is None else list(value)
 
         inputs = texts("inputs")

@@ -5,8 +5,8 @@ from typing import Any
 
 from meshrun.io import console
 from meshrun.job.spec import Job
+from meshrun.layout import gpu_options
 from meshrun.layout.memory import HEADROOM
-from meshrun.runtime.devices import gpu_options
 from meshrun.telemetry import plan_table
 
 _LARGE_VARIABLES = 8
@@ -81,7 +81,7 @@ def _capacity(job: Job) -> str:
     if not job.memory:
         return ""
     origin, card = "", job.target.card_memory
-    if job.settings.memory_bytes:
+    if job.settings.launch.memory_bytes:
         origin = ", from --memory_limit"
     elif card:
         share = f"{job.memory / card:.0%} of the card's {console.size(card)}"

@@ -10,12 +10,9 @@ from typing import Any
 
 import jax
 
-from meshrun.commands.prepare import look_ahead
-from meshrun.config.request import Request
 from meshrun.errors import MeshrunError, summarize
 from meshrun.io import console, storage
 from meshrun.job.spec import Job, Program, TrainingSpec
-from meshrun.launch.builder import LazyBuilder
 from meshrun.launch.site import Site
 from meshrun.layout import memory, specs
 from meshrun.layout.plan import Plan
@@ -50,39 +47,33 @@ class Planned:
         return self.job.training
 
 
-def plan(
-    request: Request, target: specs.Target | None, estimate_only: bool, wants_program: bool
-) -> Planned:
-    with Site(request.model_dir, request.command, plans_training=True) as site:
-        builder = LazyBuilder(site)
-        job = builder.preparer.prepare(request, look_ahead(site, target, only_local=True))
-        compiles = not estimate_only and _can_compile(job.target, is_here=target is None)
-        speed = None if target else _timed_speed(site, job)
-        while compiles and job.plan.fits:
-            portable = find_program(job, job.train_request(), builder)
-            if target:
-                step = _for_stand_ins(portable, target)
-            else:
-                step = TrainStep(portable, site.place(job, builder).mesh(job.plan.mesh))
-            console.say(f"Compiling for {job.target}...")
-            try:
-                with kernel_check.blamed_for_failure(step):
-                    needed = compile_within(job.memory, step)
-                return Planned(job, portable.flops, step, needed, speed)
-            except kernel_check.KernelError as error:
-                job = kernel_check.after_failure(job, error)
-            except (jax.errors.JaxRuntimeError, MemoryError) as error:
-                if not out_of_memory.is_anywhere(error):
-                    reason = summarize(error).rstrip(".")
-                    raise MeshrunError(
-                        f"Compiling failed: {reason}. --estimate skips it."
-                    ) from error
-                job = after_running_out(job, error)
-        if not wants_program:
-            return Planned(job, builder.preparer.step_flops(job), product_speed=speed)
+def plan(site: Site, job: Job, estimate_only: bool, wants_program: bool) -> Planned:
+    builder, target = site.builder, job.target if site.request.target else None
+    compiles = not estimate_only and _can_compile(job.target, is_here=target is None)
+    speed = None if target else _timed_speed(site, job)
+    while compiles and job.plan.fits:
         portable = find_program(job, job.train_request(), builder)
-        mesh = DeviceMesh.without_devices(job.plan.mesh, job.target.platform)
-        return Planned(job, portable.flops, TrainStep(portable, mesh), product_speed=speed)
+        if target:
+            step = _for_stand_ins(portable, target)
+        else:
+            step = TrainStep(portable, site.place(job).mesh(job.plan.mesh))
+        console.say(f"Compiling for {job.target}...")
+        try:
+            with kernel_check.blamed_for_failure(step):
+                needed = compile_within(job.memory, step)
+            return Planned(job, portable.flops, step, needed, speed)
+        except kernel_check.KernelError as error:
+            job = kernel_check.after_failure(job, error)
+        except (jax.errors.JaxRuntimeError, MemoryError) as error:
+            if not out_of_memory.is_anywhere(error):
+                reason = summarize(error).rstrip(".")
+                raise MeshrunError(f"Compiling failed: {reason}. --estimate skips it.") from error
+            job = after_running_out(job, error)
+    if not wants_program:
+        return Planned(job, builder.preparer.step_flops(job), product_speed=speed)
+    portable = find_program(job, job.train_request(), builder)
+    mesh = DeviceMesh.without_devices(job.plan.mesh, job.target.platform)
+    return Planned(job, portable.flops, TrainStep(portable, mesh), product_speed=speed)
 
 
 def facts(planned: Planned) -> dict[str, Any]:
@@ -211,11 +202,8 @@ def _speed_facts(planned: Planned) -> dict[str, Any]:
 def _chosen_steps(planned: Planned) -> int | None:
     """Returns None where the number is only Mesh-TF's default, or that of another run."""
     training = planned.training
-    is_bound = any(
-        row["name"].endswith("run.train_steps") and row["source"] not in ("default", "saved")
-        for row in training.origins
-    )
-    is_chosen = is_bound or planned.job.settings.steps or (training.files and training.files.epochs)
+    is_bound = training.origin_of("run.train_steps")["source"] not in ("default", "saved")
+    is_chosen = is_bound or planned.job.settings.run.steps or planned.job.settings.run.epochs
     return max(0, training.last_step - training.first_step) if is_chosen else None
 
 

@@ -1,7 +1,6 @@
 """Training batches from the user's files: seeded, packed, and resumable at any point."""
 
 import contextlib
-import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -12,18 +11,19 @@ from meshrun.cluster import hosts
 from meshrun.data.batches import hold_out, mixture, packing, statistics
 from meshrun.data.batches.hold_out import Split
 from meshrun.data.batches.mixture import Mixture
-from meshrun.data.batches.source import STRICTLY_READ, Batch
-from meshrun.data.batches.token_store import Examples, TokenStore
+from meshrun.data.batches.source import Batch
+from meshrun.data.batches.token_store import TokenStore
+from meshrun.data.examples import Examples
 from meshrun.data.objectives import objectives
-from meshrun.data.objectives.objectives import Objective
-from meshrun.data.readers.pairs import ReadOptions
-from meshrun.data.readers.read_options import SIDES
+from meshrun.data.objectives.objective import Objective, Transform
+from meshrun.data.readers.read_options import SIDES, ReadOptions
 from meshrun.data.tokenizers.vocabulary import Vocabularies
 from meshrun.errors import UsageError
 from meshrun.io import console
 from meshrun.job.spec import TrainFiles
 from meshrun.layout.row_cost import RowCost, RowUse
 from meshrun.settings.sections import Settings
+from meshrun.upgrades import STRICTLY_READ
 
 # Examples are shuffled and packed within windows of blocks drawn from all over the files.
 _WINDOW_TOKENS = 2**19
@@ -32,13 +32,13 @@ _MIN_WINDOW_BLOCKS = 16
 
 def tokenized(
     paths: Sequence[str],
-    objective: str,
+    objective: Objective,
     vocabularies: Vocabularies,
     settings: Settings,
     split: Split | None = None,
     rooms: Sequence[int] = (),
 ) -> TokenStore:
-    used = list(vocabularies) if objective == "pairs" else [vocabularies.targets]
+    used = [vocabularies.targets] if objective.reads_text else list(vocabularies)
     return TokenStore(paths, used, ReadOptions.of(settings), split, rooms)
 
 
@@ -46,12 +46,12 @@ def training_store(
     files: TrainFiles, vocabularies: Vocabularies, settings: Settings
 ) -> TokenStore | Mixture:
     """The training files, split and mixed as the settings say."""
-    if settings.recorded_epoch and settings.header == "auto":
+    if settings.launch.recorded_epoch and settings.data.header == "auto":
         # The run did not record whether it took a row for a header, but its examples' count tells.
         for header in ("auto", "no", "yes"):
             with contextlib.suppress(UsageError):
-                store = _store(files, vocabularies, dataclasses.replace(settings, header=header))
-                if hosts.from_first(store.epoch_id) == settings.recorded_epoch:
+                store = _store(files, vocabularies, settings.updated(header=header))
+                if hosts.from_first(store.epoch_id) == settings.launch.recorded_epoch:
                     return store
                 store.close()
     return _store(files, vocabularies, settings)
@@ -64,9 +64,9 @@ def _store(
     if is_mixed:
         mixture.weights_of(settings, len(files.sources))  # Its mistakes show before the slow part.
     with contextlib.ExitStack() as on_failure:
-        stores = []
+        stores, objective = [], objectives.named(files.objective)
         for source in files.sources:
-            stores.append(tokenized(source, files.objective, vocabularies, settings, split, rooms))
+            stores.append(tokenized(source, objective, vocabularies, settings, split, rooms))
             on_failure.callback(stores[-1].close)
         store = Mixture(stores, settings) if is_mixed else stores[0]
         if split and not store.summary["held_out"]:
@@ -83,14 +83,22 @@ def _store(
 def open_for_training(
     files: TrainFiles, lengths: Mapping[str, int], vocabularies: Vocabularies, settings: Settings
 ) -> "FileData":
-    make_examples = objectives.named(files.objective, lengths, vocabularies.targets, settings)
+    make_examples = _transform(objectives.named(files.objective), lengths, vocabularies, settings)
     store = training_store(files, vocabularies, settings)
-    is_strict = not settings.lenient_reading
-    if files.objective == "pairs" and is_strict and _must_cut_fields(store, lengths, settings):
+    is_strict = not settings.launch.lenient_reading
+    if not make_examples and is_strict and _must_cut_fields(store, lengths, settings):
         store.close()
         store = _store(files, vocabularies, settings, [length - 1 for length in lengths.values()])
-    tight = bool(settings.shaped_lengths)
-    return FileData(store, lengths, settings.seed, make_examples, files.epochs, tight, is_strict)
+    tight = bool(settings.run.shaped_lengths)
+    return FileData(
+        store, lengths, settings.run.seed, make_examples, settings.run.epochs, tight, is_strict
+    )
+
+
+def _transform(
+    objective: Objective, lengths: Mapping[str, int], words: Vocabularies, settings: Settings
+) -> Transform | None:
+    return objective.transform and objective.transform(lengths, words.targets, settings)
 
 
 def _must_cut_fields(
@@ -107,16 +115,16 @@ def _must_cut_fields(
 
 def open_files(
     paths: Sequence[str],
-    objective: str,
+    objective: Objective,
     lengths: Mapping[str, int],
     vocabularies: Vocabularies,
     settings: Settings,
     epochs: int | None = None,
 ) -> "FileData":
     """All of the files, with nothing held out or mixed."""
-    make_examples = objectives.named(objective, lengths, vocabularies.targets, settings)
+    make_examples = _transform(objective, lengths, vocabularies, settings)
     store = tokenized(paths, objective, vocabularies, settings)
-    return FileData(store, lengths, settings.seed, make_examples, epochs)
+    return FileData(store, lengths, settings.run.seed, make_examples, epochs)
 
 
 def sample(store: TokenStore | Mixture) -> Examples:
@@ -135,7 +143,7 @@ class FileData:
         store: TokenStore | Mixture,
         lengths: Mapping[str, int],
         seed: int,
-        objective: Objective | None = None,
+        transform: Transform | None = None,
         epochs: int | None = None,
         tight_rows: bool = False,
         is_strict: bool = True,
@@ -144,7 +152,7 @@ class FileData:
         self._tight_rows, self._is_strict = tight_rows, is_strict
         self._last_window: tuple[tuple[int, int], packing.PackedRows] | None = None
         self.features = packing.feature_names(lengths)
-        self._store, self._seed, self._objective, self._epochs = store, seed, objective, epochs
+        self._store, self._seed, self._transform, self._epochs = store, seed, transform, epochs
         self._windows = _window_count(store)
         # All that decides which row lies at a position.
         self._order_id = (
@@ -160,7 +168,7 @@ class FileData:
 
     @property
     def is_text(self) -> bool:
-        return self._objective is not None
+        return self._transform is not None
 
     def every_row(self) -> Iterator[packing.Features]:
         """One epoch, a window at a time."""
@@ -269,7 +277,7 @@ class FileData:
         examples = self._store.window(self._seed, epoch, window, self._windows)
         random = np.random.default_rng([self._seed, epoch, window + 1])
         order = random.permutation(len(examples.lengths))
-        if self._objective:
-            examples = self._objective(examples, order, random)
+        if self._transform:
+            examples = self._transform(examples.documents(order), random)
             order = random.permutation(len(examples.lengths))
         return packing.PackedRows(examples, order, self.lengths, self._tight_rows)

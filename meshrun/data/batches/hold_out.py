@@ -20,12 +20,12 @@ class Split:
 
     @classmethod
     def of(cls, settings: Settings) -> "Split | None":
-        if settings.hold_out and settings.eval_file:
+        if settings.run.hold_out and settings.run.eval_file:
             raise UsageError(
                 "--hold_out and --eval_file both say what to validate on. Give one of the two. "
                 + how_to_clear("hold_out")
             )
-        return cls(settings.hold_out, settings.seed) if settings.hold_out else None
+        return cls(settings.run.hold_out, settings.run.seed) if settings.run.hold_out else None
 
     def ticket(self, text: str) -> int | None:
         """The input's hash if it is held out, and None if it is trained on."""

@@ -22,13 +22,13 @@ from meshrun.settings.sections import Settings
 
 
 def is_asked_for(settings: Settings) -> bool:
-    return settings.train_weights is not None or settings.mixing_temperature is not None
+    return settings.run.train_weights is not None or settings.run.mixing_temperature is not None
 
 
 def weights_of(settings: Settings, sources: int) -> list[float] | None:
     """Checks the mixing flags against the number of --train_file. None is for a temperature."""
-    text = settings.train_weights
-    if text is not None and settings.mixing_temperature is not None:
+    text = settings.run.train_weights
+    if text is not None and settings.run.mixing_temperature is not None:
         raise UsageError(
             "--train_weights and --mixing_temperature both set the files' shares. Give one of "
             f"the two. {hold_out.how_to_clear('train_weights')}"
@@ -69,7 +69,7 @@ class Mixture:
         # Counted over all hosts, so that each arrives at the same shares.
         self._sizes = [store.summary["on_all_hosts"] for store in stores]
         weights = weights_of(settings, len(stores)) or [
-            (size / max(self._sizes)) ** (1 / (settings.mixing_temperature or 1))
+            (size / max(self._sizes)) ** (1 / (settings.run.mixing_temperature or 1))
             for size in self._sizes
         ]
         relative = [weight / max(weights) for weight in weights]

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from meshrun.data.batches.tight_packing import tight_fit
-from meshrun.data.batches.token_store import Examples
+from meshrun.data.examples import Examples
 from meshrun.data.tokenizers.vocabulary import EOS
 
 # Rows that stay open to a later, shorter example. More packs little tighter, and is slower.

@@ -8,7 +8,7 @@ import numpy as np
 
 from meshrun.cluster import hosts
 from meshrun.data.batches import packing, statistics, tight_packing
-from meshrun.data.batches.token_store import Examples
+from meshrun.data.examples import Examples
 from meshrun.layout.batching import round_up
 from meshrun.layout.row_cost import RowCost
 

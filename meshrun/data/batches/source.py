@@ -9,7 +9,6 @@ from typing import Any, Protocol, TypeVar
 from meshrun.data.batches.packing import Features
 
 Item = TypeVar("Item")
-STRICTLY_READ = "strictly_read"  # Marks a position in files that were read without guessing.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -81,7 +81,7 @@ def describe(
         "features": {},
     }
     for note in summary["notes"]:
-        console.say(note.replace(f" {os.getcwd()}{os.sep}", " "))  # Its paths are absolute.
+        console.status(note.replace(f" {os.getcwd()}{os.sep}", " "))  # Its paths are absolute.
     share = f" (the first host's share of {hosts.share().count})" if hosts.share().count > 1 else ""
     count = console.counted(summary["examples"], "line" if is_text else "example")
     first = " -> ".join(console.quoted(text, 60) for text in summary["first_example"])

@@ -7,7 +7,6 @@ blocks as JSON text, and the summary says where.
 
 import collections
 import contextlib
-import dataclasses
 import hashlib
 import itertools
 import json
@@ -24,6 +23,7 @@ from tqdm import tqdm
 
 from meshrun.cluster import hosts
 from meshrun.data.batches.hold_out import Split
+from meshrun.data.examples import Examples
 from meshrun.data.readers import pairs, plausibility, text_lines
 from meshrun.data.readers.columns import cells
 from meshrun.data.tokenizers import cutting, round_trip
@@ -35,34 +35,6 @@ BLOCK_EXAMPLES = 64
 _CHUNK_CHARACTERS = 2**20
 _NAMES = ("inputs", "targets")
 _FOOTER = struct.Struct("<QQI")
-
-
-@dataclasses.dataclass(frozen=True)
-class Examples:
-    """Token ids without EOS, example after example and feature after feature."""
-
-    lengths: np.ndarray  # [examples, features]
-    tokens: np.ndarray
-
-    @property
-    def starts(self) -> np.ndarray:
-        flat = self.lengths.ravel()
-        return (np.cumsum(flat) - flat).reshape(self.lengths.shape)
-
-    @classmethod
-    def of(cls, examples: Sequence[Sequence[Sequence[int] | np.ndarray]]) -> "Examples":
-        lengths = np.array([[len(ids) for ids in example] for example in examples], np.int32)
-        ids = itertools.chain.from_iterable(itertools.chain.from_iterable(examples))
-        return cls(lengths, np.fromiter(ids, np.int32, int(lengths.sum())))
-
-    @classmethod
-    def joined(cls, parts: Sequence["Examples"]) -> "Examples":
-        lengths = np.concatenate([part.lengths for part in parts])
-        return cls(lengths, np.concatenate([part.tokens for part in parts]))
-
-    def between(self, start: int, stop: int) -> "Examples":
-        first, last = self.lengths[:start].sum(), self.lengths[:stop].sum()
-        return Examples(self.lengths[start:stop], self.tokens[first:last])
 
 
 class TokenStore:

@@ -1,125 +1,30 @@
-"""Turns plain text into training examples."""
+"""The table of objectives."""
 
-import itertools
-from collections.abc import Callable, Mapping
-
-import numpy as np
-
-from meshrun.data import philox
-from meshrun.data.batches.token_store import Examples
-from meshrun.data.tokenizers.vocabulary import Vocabulary
+from meshrun.data.objectives.language_model import LANGUAGE_MODEL
+from meshrun.data.objectives.objective import Objective
+from meshrun.data.objectives.span_corruption import SPAN_CORRUPTION
 from meshrun.errors import UsageError
 from meshrun.settings.sections import Settings
 
-# From documents in a shuffled order to examples.
-Objective = Callable[[Examples, np.ndarray, np.random.Generator], Examples]
+PAIRS = Objective("pairs")
+OBJECTIVES = [
+    PAIRS,
+    SPAN_CORRUPTION,
+    LANGUAGE_MODEL,
+]
 
 
-def named(
-    name: str, lengths: Mapping[str, int], vocabulary: Vocabulary, settings: Settings
-) -> Objective | None:
-    """None for "pairs", which are examples already."""
-    if name == "span_corruption":
-        noise = (settings.noise_density, settings.mean_noise_span_length)
-        return span_corruption(lengths, vocabulary, *noise)
-    return language_model(lengths["targets"]) if name == "lm" else None
+def names() -> list[str]:
+    return [objective.name for objective in OBJECTIVES]
 
 
-def language_model(length: int) -> Objective:
-    """Cuts documents that are too long for a row into several examples."""
-
-    def cut(documents: Examples, order: np.ndarray, _: np.random.Generator) -> Examples:
-        pieces = [p for ids in _documents(documents, order) for p in _chunks(ids, length - 1)]
-        return Examples.of([[piece] for piece in pieces])
-
-    return cut
+def named(name: str) -> Objective:
+    if name not in names():
+        raise UsageError(f"objective must be one of {', '.join(names())}, not {name!r}.")
+    return OBJECTIVES[names().index(name)]
 
 
-def span_corruption_lengths(
-    input_length: int, noise_density: float, mean_span: float
-) -> tuple[int, int]:
-    """The most tokens of text whose corrupted inputs fit, and the length of their targets."""
-
-    def corrupted(tokens: int) -> tuple[int, int]:
-        noise = round(tokens * noise_density)
-        sentinels_and_eos = round(noise / mean_span) + 1
-        return tokens - noise + sentinels_and_eos, noise + sentinels_and_eos
-
-    tokens = next(n for n in itertools.count(input_length) if corrupted(n)[0] > input_length) - 1
-    inputs, targets = corrupted(tokens)
-    if noise_density == 0.5 and targets > inputs:  # t5 makes the two lengths equal here.
-        return tokens - 1, targets - 1
-    return tokens, targets
-
-
-def span_corruption(
-    lengths: Mapping[str, int], vocabulary: Vocabulary, noise_density: float, mean_span: float
-) -> Objective:
-    """T5's pre-training objective. Given the same seeds, t5's functions corrupt the same spans."""
-    chunk_length, target_length = span_corruption_lengths(
-        lengths["inputs"], noise_density, mean_span
-    )
-    if target_length > lengths["targets"]:
-        raise UsageError(
-            f"Span corruption of {lengths['inputs']} input tokens makes targets of "
-            f"{target_length}, but their length is "
-            f"{lengths['targets']}. Raise it to {target_length}."
-        )
-    spans = max(1, round(chunk_length * noise_density / mean_span))
-    sentinels = np.array(vocabulary.sentinels)
-    if len(sentinels) < spans:
-        raise UsageError(
-            f"Span corruption needs {spans} sentinel ids here, and the vocabulary has "
-            f"{len(sentinels)}. Raise --extra_ids."
-        )
-
-    def examples(documents: Examples, order: np.ndarray, random: np.random.Generator) -> Examples:
-        chunks = _chunks(np.concatenate(_documents(documents, order)), chunk_length)
-        seeds = random.integers(2**31, size=(len(chunks), 2, 2), dtype=np.int32)
-        draws = philox.stateless_uniform(seeds.reshape(-1, 2), max(2, chunk_length))
-        pairs = []
-        for ids, (for_noise, for_text) in zip(
-            chunks, draws.reshape(len(chunks), 2, -1), strict=True
-        ):
-            is_noise = _noise_mask(len(ids), noise_density, mean_span, for_noise, for_text)
-            pairs.append([_with_sentinels(ids, m, sentinels) for m in (is_noise, ~is_noise)])
-        return Examples.of(pairs)
-
-    return examples
-
-
-def _noise_mask(
-    length: int, density: float, mean_span: float, for_noise: np.ndarray, for_text: np.ndarray
-) -> np.ndarray:
-    """Stretches of text and of noise in turn, cut where the uniform draws say."""
-    padded = max(length, 2)
-    # In float32, as t5 rounds them.
-    noise = int(np.clip(np.round(np.float32(padded) * np.float32(density)), 1, padded - 1))
-    spans = max(1, int(np.round(np.float32(noise) / np.float32(mean_span))))
-    stretches = [_split(padded - noise, spans, for_text), _split(noise, spans, for_noise)]
-    return np.repeat(np.tile([False, True], spans), np.stack(stretches, axis=1).ravel())[:length]
-
-
-def _split(total: int, parts: int, draws: np.ndarray) -> np.ndarray:
-    """`parts` numbers that add up to `total`, each at least 1 if there is enough."""
-    is_cut = np.argsort(draws[: total - 1], kind="stable") < parts - 1
-    sizes = np.diff([0, *(np.flatnonzero(is_cut) + 1), total])
-    return np.pad(sizes, (0, parts - len(sizes)))
-
-
-def _with_sentinels(ids: np.ndarray, is_hidden: np.ndarray, sentinels: np.ndarray) -> np.ndarray:
-    """Each hidden stretch becomes the next sentinel."""
-    starts_stretch = is_hidden & ~np.pad(is_hidden, (1, 0))[:-1]
-    replaced = np.where(
-        starts_stretch, sentinels.take(np.cumsum(starts_stretch) - 1, mode="clip"), ids
-    )
-    return replaced[starts_stretch | ~is_hidden]
-
-
-def _documents(documents: Examples, order: np.ndarray) -> list[np.ndarray]:
-    each = np.split(documents.tokens, documents.starts[1:, 0])
-    return [each[index] for index in order]
-
-
-def _chunks(ids: np.ndarray, size: int) -> list[np.ndarray]:
-    return np.split(ids, range(size, len(ids), size))
+def chosen(settings: Settings, model_type: object = None) -> Objective:
+    """Returns the objective that the settings name, or else the usual one for the model."""
+    usual = LANGUAGE_MODEL if model_type == "lm" else PAIRS
+    return named(settings.run.objective or usual.name)

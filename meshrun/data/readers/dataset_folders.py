@@ -63,7 +63,7 @@ def narrowed(pattern: str, wanted: str | None) -> str:
         return pattern
     split = split_of(pattern, wanted)
     if split.name:
-        console.say(f"Reading the split {split.name!r} of {pattern}: {split.pattern}")
+        console.status(f"Reading the split {split.name!r} of {pattern}: {split.pattern}")
     return split.pattern
 
 

@@ -1,17 +1,18 @@
 """A quick look at the start of each file, for the mistakes that it can already show."""
 
 import contextlib
-import dataclasses
 import itertools
 from collections.abc import Sequence
 from typing import Any
 
+from meshrun.data.objectives import objectives
 from meshrun.data.readers import text_lines
 from meshrun.data.readers.formats.formats import is_delimited
 from meshrun.data.readers.input_files import InputFiles
 from meshrun.data.readers.pairs import ExampleReader
 from meshrun.data.readers.read_options import ReadOptions
 from meshrun.errors import UsageError
+from meshrun.settings.request import Request
 from meshrun.settings.sections import Settings
 
 _SAMPLE_LINES, _SAMPLE_ROWS, _SAMPLE_FILES = 1000, 200, 8
@@ -19,7 +20,11 @@ _SAMPLE_LINES, _SAMPLE_ROWS, _SAMPLE_FILES = 1000, 200, 8
 
 def known_templates(patterns: Sequence[str], settings: Settings) -> dict[str, Any]:
     """Returns the settings for training files of a well-known shape, where flags name no input."""
-    if settings.input_column or settings.input_template is not None or settings.lenient_reading:
+    if (
+        settings.data.input_column
+        or settings.model.input_template is not None
+        or settings.launch.lenient_reading
+    ):
         return {}
     options = ReadOptions.of(settings)
     for pattern in filter(text_lines.STANDARD_INPUT.__ne__, patterns):
@@ -31,7 +36,7 @@ def known_templates(patterns: Sequence[str], settings: Settings) -> dict[str, An
 
 
 def with_known_templates(patterns: Sequence[str], settings: Settings) -> Settings:
-    return dataclasses.replace(settings, **known_templates(patterns, settings))
+    return settings.updated(**known_templates(patterns, settings))
 
 
 def check_files(patterns: Sequence[str], settings: Settings, are_pairs: bool) -> None:
@@ -43,11 +48,10 @@ def check_files(patterns: Sequence[str], settings: Settings, are_pairs: bool) ->
             text_lines.expand(pattern)
 
 
-def check_files_for_use(
-    mode: str, patterns: Sequence[str], settings: Settings, reads_pairs: bool
-) -> None:
-    """The files of predict, score or eval. Without `reads_pairs`, the first holds inputs."""
-    is_text = mode == "eval" and settings.asks_for_plain_text
+def check_files_for_use(request: Request, settings: Settings) -> None:
+    """Checks the files of predict, score or eval. Unless they hold pairs, the first has inputs."""
+    mode, patterns, reads_pairs = request.mode, request.data_files, request.reads_pairs
+    is_text = mode == "eval" and objectives.chosen(settings).reads_text
     check_files(patterns, settings, reads_pairs and not is_text)
     if patterns and not reads_pairs:
         _check_tables(patterns[0], settings, needs_target=False)
@@ -62,7 +66,7 @@ def _check_tables(pattern: str, settings: Settings, needs_target: bool) -> None:
         except UsageError:
             if not is_delimited(path):
                 raise
-            lines = text_lines.read_lines(path, settings.encoding)
+            lines = text_lines.read_lines(path, settings.data.encoding)
             if not any('"' in line.text for line in itertools.islice(lines, _SAMPLE_LINES)):
                 raise
             # Whether quotation marks are text is settled by the whole file, which takes longer.

@@ -63,7 +63,7 @@ class InputFiles:
         first = next(records, None)
         said = reader.notes if not reader.skipped else reader.remarks.lines
         for note in said:
-            console.say(note)
+            console.status(note)
         if first is not None:
             if not self._needs_target and (self._template or self.is_table(self.paths[0])):
                 console.say(f"  first: {console.quoted(first.input)}")
@@ -71,7 +71,7 @@ class InputFiles:
             yield from records
         for note in reader.notes:
             if note not in said:
-                console.say(note)
+                console.status(note)
         if self._needs_target and first is None:
             raise UsageError(f"No examples in {self.pattern}. Check the file.")
 

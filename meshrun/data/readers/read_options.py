@@ -5,7 +5,8 @@ import dataclasses
 from meshrun.data.readers.columns.templates import Template, parse_labels
 from meshrun.errors import UsageError
 from meshrun.io import console
-from meshrun.settings.sections import TAB_SPELLINGS, Settings
+from meshrun.settings.fields import TAB_SPELLINGS
+from meshrun.settings.sections import Settings
 
 SIDES = ("input", "target")
 SAVED_WITH_MODEL = ("input_template", "target_template", "labels")
@@ -37,7 +38,7 @@ class ReadOptions:
 
     @classmethod
     def of(cls, settings: Settings) -> "ReadOptions":
-        values = {field.name: getattr(settings, field.name) for field in dataclasses.fields(cls)}
+        values = {field.name: settings[field.name] for field in dataclasses.fields(cls)}
         # An empty text switches a saved one off.
         return cls(**{n: value for n, value in values.items() if value != "" or n == "delimiter"})
 

@@ -17,7 +17,7 @@ from meshrun.layout.forms import AttentionShape
 from meshrun.layout.plan import refusal
 from meshrun.layout.tensors import TensorSpec
 from meshrun.runtime.xla.device_mesh import DeviceMesh
-from meshrun.runtime.xla.programs import INFERENCE_COUNTERS, STEP_COUNTERS
+from meshrun.runtime.xla.programs import HYPERPARAMETERS, INFERENCE_COUNTERS, STEP_COUNTERS
 
 # Without kernels for a GPU, a module holds only ops that every backend has.
 _ANYWHERE = {"platforms": ("cpu", "cuda", "tpu")}
@@ -33,10 +33,13 @@ def train_program(training: TrainingGraphs, request: ProgramRequest, platform: s
     step = StepFunction(training, request, mesh)
     layers = step.fused_layers
     options = _WITH_TRITON if layers and platform == "gpu" else _ANYWHERE
-    content, count = _export(step.jit(), options, mesh, step.variables, step.batch, STEP_COUNTERS)
+    specs = (step.variables, step.batch, STEP_COUNTERS, HYPERPARAMETERS)
+    content, count = _export(step.jit(), options, mesh, *specs)
     check = _kernel_check(layers, options, interpret=platform == "cpu") if layers else None
     total_flops = count and count * step.copies
-    return Program(request, content, step.variables, step.batch, step.flops, total_flops, check)
+    return Program(
+        request, content, step.variables, step.batch, step.flops, total_flops, check, True
+    )
 
 
 def _kernel_check(
@@ -54,7 +57,7 @@ def _kernel_check(
 def inference_program(computation: Computation, request: ProgramRequest, platform: str) -> Program:
     mesh = DeviceMesh.without_devices(request.mesh, platform)
     summary = summarize_graph(computation)
-    if request.mesh.obstacle(summary.shapes):
+    if request.mesh.unsupported_reason(summary.shapes):
         raise UsageError(refusal(request.mesh, summary.shapes))
     lowered = module.lower(summary, mesh)
 

@@ -57,7 +57,7 @@ class _Bias:
     """What a layer's bias is made of. It is built only when its attention's form is known."""
 
     as_mesh_tf_builds_it: Callable[[], Any]
-    obstacle: str | None
+    unsupported_reason: str | None
     q_segments: Any
     k_segments: Any
     causal: bool = False
@@ -92,7 +92,7 @@ class AttentionRewriter:
         if type(layer) is not transformer_layers.SelfAttention or layer.attention_func == "hybrid":
             self.why_plain[_scope()] = f"{layer.attention_func or type(layer).__name__} layers"
             return own()
-        obstacle = _first(
+        unsupported_reason = _first(
             {
                 "a prefix that is attended to in full": context.model.input_full_attention,
                 "contextual relative attention": layer.relative_attention_type == "contextual",
@@ -102,7 +102,9 @@ class AttentionRewriter:
             }
         )
         segments = _tensor(context.subsequence_id) or _tensor(context.sequence_id)
-        return _Bias(own, obstacle, segments, segments, context.model.autoregressive, by_offset)
+        return _Bias(
+            own, unsupported_reason, segments, segments, context.model.autoregressive, by_offset
+        )
 
     def cross_attention_bias(self, layer: Any, context: Any, *rest: Any, **named: Any) -> Any:
         def own() -> Any:
@@ -111,9 +113,11 @@ class AttentionRewriter:
         if type(layer) is not transformer_layers.EncDecAttention:
             self.why_plain[_scope()] = f"{type(layer).__name__} layers"
             return own()
-        obstacle = _first({"a relative bias between the stacks": layer.relative_attention_type})
+        unsupported_reason = _first(
+            {"a relative bias between the stacks": layer.relative_attention_type}
+        )
         segments = _tensor(context.sequence_id), _tensor(context.encoder_sequence_id)
-        return _Bias(own, obstacle, *(segments if all(segments) else (None, None)))
+        return _Bias(own, unsupported_reason, *(segments if all(segments) else (None, None)))
 
     def attention(self, *arguments: Any, **named: Any) -> Any:
         bound = inspect.signature(_OWN_ATTENTION).bind(*arguments, **named)
@@ -123,8 +127,8 @@ class AttentionRewriter:
         if not isinstance(bias, _Bias):
             self.why_plain.setdefault(_scope(), "layers of your own")
             return _OWN_ATTENTION(**given)
-        if obstacle := bias.obstacle or _obstacle(given, bias):
-            self.why_plain[_scope()] = obstacle
+        if unsupported_reason := bias.unsupported_reason or _unsupported_reason(given, bias):
+            self.why_plain[_scope()] = unsupported_reason
             return _OWN_ATTENTION(**given | {"bias": bias.as_mesh_tf_builds_it()})
         size = given["key_dim"].size
         self.why_plain[_scope()] = why_plain = _first(
@@ -137,7 +141,7 @@ class AttentionRewriter:
         return operation.results["out"]
 
 
-def _obstacle(given: dict[str, Any], bias: _Bias) -> str | None:
+def _unsupported_reason(given: dict[str, Any], bias: _Bias) -> str | None:
     q, k, v = given["q"], given["k"], given["v"]
     names = [x.shape.dimension_names for x in (q, k, v)]
     segments = [x.shape.dims[:-1] for x in (bias.q_segments, bias.k_segments) if x]

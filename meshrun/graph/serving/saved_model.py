@@ -15,7 +15,7 @@ from meshrun.libraries.compat import mtf_utils, seqio, tf
 
 
 class _Verbatim:
-    """The steps of `data/tokenizers/verbatim.py` in TensorFlow's ops, before and after SentencePiece."""
+    """The steps of `verbatim.py` in TensorFlow's ops, before and after SentencePiece."""
 
     def __init__(self, stand_ins: Mapping[str, str]) -> None:
         self._stand_ins = stand_ins

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from meshrun import upgrades
 from meshrun.cluster import hosts
 from meshrun.data.batches.source import Batch, prefetched
 from meshrun.errors import UsageError, blame_input
@@ -61,6 +62,7 @@ class FunctionData:
         return {"source": self._name}
 
     def batches(self, size: int, position: dict[str, Any] | None) -> Iterator[Batch]:
+        position = position and upgrades.task_position(position, self._settings)
         if position and (changes := self._changes(position)):
             console.notice(
                 f"The data has changed ({'; '.join(changes)}), so {self._name} starts from its "
@@ -83,11 +85,11 @@ class FunctionData:
     def _changes(self, position: Mapping[str, Any]) -> list[str]:
         if position.get("source") != self._source:
             return [f"{position.get('source', 'files')} -> {self._source}"]
-        saved = position.get("settings", {})  # Earlier releases saved none.
+        saved = position["settings"]
         return [
             f"{name}: {saved[name]!r} -> {value!r}"
             for name, value in self._settings.items()
-            if saved.get(name, value) != value
+            if saved[name] != value
         ]
 
     def _checked(self, size: int, position: Mapping[str, Any] | None) -> Iterator[Batch]:
@@ -132,7 +134,7 @@ class FunctionData:
                 return batches, count
             console.notice("Skipping examples led to another row, so every row is made again.")
         last, batches = self._after(self._fresh(), position["rows"], size)
-        if last is not None and last != position.get("last_row", last):
+        if None not in (last, position["last_row"]) and last != position["last_row"]:
             console.warn(
                 f"Row {position['rows']:,} of {self._name} is not the one that was trained on. Its "
                 "files or its code have changed, or it is not deterministic. Training goes on "

@@ -19,6 +19,8 @@ from meshrun.settings.sections import Settings
 
 LOSS = "loss"
 GRADIENT = "gradient of "
+RATE, LAST_STEP = "learning_rate", "last_step"
+_SCALAR = TensorSpec((), "float32")
 _PARTS = {"encoder": r"(^|/)encoder/", "embeddings": r"embedding$"}  # What --freeze has words for.
 
 
@@ -30,7 +32,8 @@ class TrainingGraphs:
     features: frozenset[str]
     lengths: Mapping[str, int]
     optimizer: Callable[..., Any]
-    learning_rate: float | Callable[[Any], Any] | None  # A function takes the step.
+    schedule: Callable[[Any, Any], Any] | None = None  # Gin's. It takes the step and the last one.
+    takes_rate: bool = True  # False where the optimizer has its own, which is then no input.
     variable_filter: str | Callable[[Any], Any] | None = None
     outer_batch: int = 1
     ensemble_inputs: int | None = None
@@ -68,11 +71,21 @@ class TrainingGraphs:
         inputs = feature_specs(self.features, self.batch_dims(microbatch_size), self.lengths)
         return Computation("gradients", inputs, build)
 
+    def scheduled_rate(self) -> Computation:
+        """The rate that gin's schedule gives at this step."""
+
+        def build(mesh: Any, inputs: Tensors) -> Tensors:
+            assert self.schedule is not None
+            rate = self.schedule(tf1.train.get_global_step(), _tf_tensor(inputs[LAST_STEP]))
+            return {RATE: mtf.import_tf_tensor(mesh, tf.cast(rate, tf.float32), [])}
+
+        return Computation("schedule", {LAST_STEP: _SCALAR}, build)
+
     def update(self, gradients: GraphSummary, names: Iterable[str]) -> Computation:
         inputs = {GRADIENT + name: gradients.outputs[GRADIENT + name] for name in names}
 
-        def build(mesh: Any, summed: Tensors) -> Tensors:
-            variables = []
+        def build(mesh: Any, given: Tensors) -> Tensors:
+            variables, summed = [], {key: given[key] for key in inputs}
             for key in summed:
                 name = key.removeprefix(GRADIENT)
                 spec = gradients.variables[name]
@@ -81,20 +94,16 @@ class TrainingGraphs:
                     *map(tf.as_dtype, (spec.stored_dtype, spec.dtype, "float32"))
                 )
                 variables.append(mtf.get_variable(mesh, name, shape_of(spec.dims), dtype).operation)
-            rate = self.learning_rate
-            if callable(rate):
-                rate = rate(tf1.train.get_global_step())
+            rate = _tf_tensor(given[RATE]) if self.takes_rate else None
             optimizer = self.optimizer(learning_rate=rate)
             if self.forms.rewrites and all(adafactor.covers(optimizer, v) for v in variables):
                 for gradient, variable in zip(summed.values(), variables, strict=True):
                     adafactor.apply(optimizer, gradient, variable)
             else:
                 optimizer.apply_grads(list(summed.values()), variables)
-            if rate is None:  # Adafactor then follows a schedule of its own.
-                return {}
-            return {"learning_rate": mtf.import_tf_tensor(mesh, tf.cast(rate, tf.float32), [])}
+            return {}
 
-        return Computation("update", inputs, build)
+        return Computation("update", inputs | {RATE: _SCALAR}, build)
 
     def loss_denominator(self, rows: int) -> float:
         """What Mesh-TF divides the summed loss of a batch by."""
@@ -104,14 +113,14 @@ class TrainingGraphs:
         return float(network._loss_denominator or rows * length)
 
     def _is_frozen(self, name: str) -> bool:
-        return any(_freezes(part, name) for part in self.settings.freeze)
+        return any(_freezes(part, name) for part in self.settings.run.freeze)
 
     def _not_frozen(self, variables: list[Any]) -> list[Any]:
         example = f"Names look like {variables[-1].name}."
-        for part in self.settings.freeze:
+        for part in self.settings.run.freeze:
             if not any(_freezes(part, variable.name) for variable in variables):
                 raise UsageError(f"--freeze {part!r} matches no variable. {example}")
-        if self.settings.lora_rank:
+        if self.settings.run.lora_rank:
             left = [variable for variable in variables if adapters.is_of_adapter(variable.name)]
         else:
             left = [variable for variable in variables if not self._is_frozen(variable.name)]
@@ -131,6 +140,11 @@ class TrainingGraphs:
                 f"Names look like {variables[-1].name}."
             )
         return chosen
+
+
+def _tf_tensor(imported: Any) -> Any:
+    """Returns the TensorFlow tensor behind an input, which schedules and optimizers expect."""
+    return imported.operation._tf_tensor
 
 
 def _freezes(part: str, variable: str) -> bool:

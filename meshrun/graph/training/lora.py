@@ -20,10 +20,10 @@ _LENGTHS = ("length", "memory_length")
 def applied(
     settings: Settings, is_frozen: Callable[[str], bool], new_token_ids: Sequence[int]
 ) -> Iterator[None]:
-    if not settings.lora_rank:
+    if not settings.run.lora_rank:
         yield
         return
-    targets = [target.strip() for target in settings.lora_targets.split(",") if target.strip()]
+    targets = [target.strip() for target in settings.run.lora_targets.split(",") if target.strip()]
     matrices: list[str] = []
     frozen_tables: dict[Any, Any] = {}  # By the tables that take their place.
 
@@ -105,7 +105,7 @@ def _with_trained_rows(table: Any, ids: Sequence[int]) -> Any:
 
 def _adapter(x: Any, matrix: Any, shape: Any, settings: Settings) -> Any:
     rows, columns = matrix.shape.dims
-    rank = mtf.Dimension("lora_rank", settings.lora_rank)
+    rank = mtf.Dimension("lora_rank", settings.run.lora_rank)
     dtype = mtf.VariableDType(tf.float32, tf.float32, x.dtype)
     with _named_under(matrix):
         bound = rows.size**-0.5  # As PEFT begins.
@@ -115,6 +115,6 @@ def _adapter(x: Any, matrix: Any, shape: Any, settings: Settings) -> Any:
         up = mtf.get_variable(x.mesh, UP, [rank, columns], dtype, initializer=zeros)
         # One mask for all positions, like the rest of Mesh-TF's dropout.
         noise = [dim for dim in x.shape.dims if dim.name not in _LENGTHS]
-        x = mtf.dropout(x, True, rate=settings.lora_dropout, noise_shape=noise)
-        narrow = mtf.einsum([x, down], x.shape - rows + rank) * settings.lora_scale
+        x = mtf.dropout(x, True, rate=settings.run.lora_dropout, noise_shape=noise)
+        narrow = mtf.einsum([x, down], x.shape - rows + rank) * settings.run.lora_scale
         return mtf.einsum([narrow, up], shape, name=UP_PRODUCT)

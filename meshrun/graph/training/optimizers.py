@@ -1,19 +1,16 @@
-"""PyTorch's AdamW, and Transformers' schedules."""
+"""PyTorch's AdamW, as a Mesh-TF optimizer."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 from meshrun.libraries.compat import mtf, tf, tf1
-from meshrun.settings.sections import Settings
-
-_RSQRT_TIMESCALE = 10_000  # Where there is no warm-up to give one.
+from meshrun.settings.sections import OptimizerSettings
 
 
 class AdamW(mtf.optimize.Optimizer):
     """With the bias correction that Mesh-TF's Adam lacks. `Update` decays the weights."""
 
-    def __init__(self, settings: Settings, learning_rate: Any) -> None:
+    def __init__(self, settings: OptimizerSettings, learning_rate: Any) -> None:
         self._settings = settings
         self._rate = learning_rate
 
@@ -39,23 +36,3 @@ def _correction(beta: float, count: Any) -> Any:
     """1 - beta ** count, without the cancellation that float32 would suffer."""
     logarithm = math.log(beta) if beta else -math.inf
     return mtf.cwise(lambda steps: -tf.math.expm1(steps * logarithm), [count])
-
-
-def schedule(settings: Settings, peak: float, first: int, last: int) -> Callable[[Any], Any]:
-    """A function of the global step. It counts from the run's `first`, not from 0."""
-    warmup = settings.warmup_steps
-
-    def rate(step: Any) -> Any:
-        done = tf.cast(step - first, tf.float32)
-        progress = tf.minimum((done - warmup) / max(1, last - first - warmup), 1.0)
-        if settings.schedule == "linear":
-            factor = 1 - progress
-        elif settings.schedule == "cosine":
-            factor = (1 + tf.cos(math.pi * progress)) / 2
-        elif settings.schedule == "rsqrt":
-            factor = tf.math.rsqrt(1 + tf.maximum(done - warmup, 0) / (warmup or _RSQRT_TIMESCALE))
-        else:
-            factor = 1.0
-        return peak * tf.where(done < warmup, done / max(1, warmup), factor)
-
-    return rate

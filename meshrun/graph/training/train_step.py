@@ -12,7 +12,7 @@ from meshrun.graph.computation import Tensors
 from meshrun.graph.lowering import module
 from meshrun.graph.model import feature_specs
 from meshrun.graph.summary import GraphSummary, summarize_graph
-from meshrun.graph.training.graphs import LOSS, TrainingGraphs, gradient_specs
+from meshrun.graph.training.graphs import LAST_STEP, LOSS, RATE, TrainingGraphs, gradient_specs
 from meshrun.graph.training.update import Update
 from meshrun.job.spec import ProgramRequest
 from meshrun.layout.forms import AttentionShape
@@ -39,10 +39,10 @@ class StepFunction:
             self._accumulates_per_replica = False
             self._gradients = self._summarize(training)
         # The planner has checked every other shape; expert groups are known only now.
-        if self._loop_mesh.layout.obstacle(self._gradients.shapes):
+        if self._loop_mesh.layout.unsupported_reason(self._gradients.shapes):
             raise UsageError(refusal(layout, self._gradients.shapes))
         self._update = Update(training, self._gradients)
-        self._settings = training.settings
+        self._training, self._settings = training, training.settings
         self._denominator = training.loss_denominator(training.rows(request.rows))
         self.variables = self._update.variables | self._gradients.variables
         self.flops = self._gradients.flops * microbatches * self.copies
@@ -81,19 +81,27 @@ class StepFunction:
         return bool(self._gradients.assigned) or layout.axis_of("batch") in axes
 
     def jit(self) -> Any:
-        """(state, batch, counters) -> (state, metrics)."""
+        """Returns (state, batch, counters, hyperparameters) -> (state, metrics)."""
         gradients = module.lower(self._gradients, self._loop_mesh)
-        update = self._update.lower(self.mesh)
+        update, schedule = self._update.lower(self.mesh), None
+        if self._training.schedule:
+            schedule = module.lower(summarize_graph(self._training.scheduled_rate()), self.mesh)
         accumulate = (
             self._accumulate_per_replica if self._accumulates_per_replica else self._accumulate
         )
 
-        def train_step(state: Tensors, batch: Tensors, counters: Any) -> tuple[Tensors, Tensors]:
+        def train_step(
+            state: Tensors, batch: Tensors, counters: Any, hyperparameters: Any
+        ) -> tuple[Tensors, Tensors]:
             sums, assigned = accumulate(gradients, state, batch, counters)
             state, counts = state | assigned, _counts(batch)
-            sums, measured = self._scaled(sums, counts["target_tokens"])
-            metrics, updated = update(state, sums, jnp.append(counters, -1))
-            return state | updated, metrics | measured | counts
+            sums, metrics = self._scaled(sums, counts["target_tokens"])
+            counters, (rate, last_step, decay) = jnp.append(counters, -1), hyperparameters
+            if schedule:
+                scheduled = schedule(self.mesh, {}, {LAST_STEP: last_step}, counters)[0][RATE]
+                rate = jnp.where(rate < 0, scheduled, rate)
+            metrics |= counts | ({RATE: rate} if self._training.takes_rate else {})
+            return state | update(state, sums, counters, rate, decay), metrics
 
         layouts = {name: self.mesh.sharding(spec.names) for name, spec in self.variables.items()}
         return jax.jit(train_step, out_shardings=(layouts, self.mesh.sharding()))
@@ -102,11 +110,11 @@ class StepFunction:
         """The gradients as the optimizer gets them; the loss, and their norm before clipping."""
         gradients = {name: sums[name] for name in gradient_specs(self._gradients)}
         norm = jnp.sqrt(jnp.sum(jnp.stack([jnp.sum(jnp.square(g)) for g in gradients.values()])))
-        if not self._settings.loss_is_per_token:
+        if not self._settings.optimizer.loss_is_per_token:
             return gradients, {"loss": sums[LOSS], "gradient_norm": norm}
         scale = self._denominator / jnp.maximum(target_tokens, 1)
         measured = {"loss": sums[LOSS] * scale, "gradient_norm": norm * scale}
-        if limit := self._settings.max_grad_norm:
+        if limit := self._settings.optimizer.max_grad_norm:
             scale *= jnp.minimum(limit / (norm * scale + _CLIP_EPSILON), 1)
         return {name: gradient * scale for name, gradient in gradients.items()}, measured
 
@@ -175,9 +183,10 @@ class StepFunction:
 
 
 def _counts(batch: Tensors) -> Tensors:
-    """Counted on the devices, since no host sees the whole batch.
+    """Returns the batch's example and token counts.
 
-    In float32, so that XLA can sum them over the replicas together with the loss.
+    The devices count them, since no host sees the whole batch. They are float32, so that XLA can
+    sum them over the replicas together with the loss.
     """
     tokens = {n: jnp.sum(ids != 0, dtype=jnp.float32) for n, ids in batch.items() if "_" not in n}
     in_rows = batch.get("targets_segmentation", batch["targets"] != 0).max(axis=-1)

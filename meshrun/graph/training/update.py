@@ -10,7 +10,7 @@ from meshrun.errors import blame_input
 from meshrun.graph.computation import Tensors
 from meshrun.graph.rewrites import adafactor
 from meshrun.graph.summary import BUILD_FAILED, GraphSummary, summarize_graph
-from meshrun.graph.training.graphs import GRADIENT, TrainingGraphs, gradient_specs
+from meshrun.graph.training.graphs import GRADIENT, RATE, TrainingGraphs, gradient_specs
 from meshrun.graph.training.optimizers import AdamW
 from meshrun.layout.forms import Forms
 from meshrun.layout.tensors import Footprint, TensorSpec
@@ -45,8 +45,7 @@ class Update:
 
     def __init__(self, training: TrainingGraphs, gradients: GraphSummary) -> None:
         trained = [key.removeprefix(GRADIENT) for key in gradient_specs(gradients)]
-        self._decay = training.settings.weight_decay
-        self._decayed = [name for name in trained if self._decay and not _NOT_DECAYED.search(name)]
+        self._decayed = [name for name in trained if not _NOT_DECAYED.search(name)]
         self._uses: list[_Use] = []
         if _goes_by_shape_alone(training):
             alike = collections.defaultdict(list)
@@ -62,24 +61,24 @@ class Update:
             k: v for use in self._uses for k, v in use.renamed(use.graph.initializers).items()
         }
 
-    def lower(self, mesh: DeviceMesh) -> Callable[[Tensors, Tensors, Any], tuple[Tensors, Tensors]]:
-        """(state, summed gradients, counters) -> (metrics, updated variables)."""
+    def lower(self, mesh: DeviceMesh) -> Callable[..., Tensors]:
+        """Returns (state, summed gradients, counters, rate, weight decay) -> updated variables."""
+        # Only now, since the estimator engine's old jax cannot import it.
         from meshrun.graph.lowering import module
 
         graphs = {use.built_for: use.graph for use in self._uses}
         modules = {name: module.lower(graph, mesh) for name, graph in graphs.items()}
 
-        def update(state: Tensors, sums: Tensors, counters: Any) -> tuple[Tensors, Tensors]:
+        def update(state: Tensors, sums: Tensors, counters: Any, rate: Any, decay: Any) -> Tensors:
             updated: Tensors = {}
             for use in self._uses:
                 variables = {key: state[use.own(key)] for key in use.graph.variables}
-                inputs = {key: sums[use.own(key)] for key in use.graph.computation.inputs}
-                metrics, assigned = modules[use.built_for](mesh, variables, inputs, counters)
-                updated |= use.renamed(assigned)
-            for name in self._decayed:
-                decay = metrics["learning_rate"] * self._decay * state[name]
-                updated[name] -= decay.astype(updated[name].dtype)
-            return metrics, updated
+                keys = use.graph.computation.inputs
+                inputs = {key: rate if key == RATE else sums[use.own(key)] for key in keys}
+                updated |= use.renamed(modules[use.built_for](mesh, variables, inputs, counters)[1])
+            for name in filter(updated.__contains__, self._decayed):
+                updated[name] -= (rate * decay * state[name]).astype(updated[name].dtype)
+            return updated
 
         return update
 

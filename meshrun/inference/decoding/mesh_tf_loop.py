@@ -1,6 +1,5 @@
 """Decodes with Mesh-TF's own loop, on padded batches, where meshrun's does not cover a model."""
 
-import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,22 +8,18 @@ from meshrun.data.tokenizers.vocabulary import EOS, before_eos
 from meshrun.inference import program_kinds
 from meshrun.inference.decoding.batch import Beams
 from meshrun.inference.runner import Runner
-from meshrun.job.spec import InferenceSpec, Search
+from meshrun.job.spec import InferenceSpec
 
 
 def decode(
     runner: Runner,
     spec: InferenceSpec,
-    configured: Search | None,
     inputs: Sequence[Sequence[int]],
     best: int,
 ) -> list[Beams]:
-    """`configured` is the search that the job's gin config describes."""
     assert spec.search is not None
     examples = [{"inputs": ids} for ids in inputs]
     kind = program_kinds.decoding(runner.job.model, spec, all_beams=best > 1)
-    if spec.search != configured:
-        kind = dataclasses.replace(kind, search=spec.search)
     first_try = program_kinds.first_try(kind, spec.search)
     outputs = runner.map(first_try or kind, spec.lengths, examples, "outputs")
     long = [index for index, ids in enumerate(outputs) if EOS not in ids]

@@ -1,31 +1,53 @@
 """Which settings for decoding go together, and with which loop."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from meshrun.errors import UsageError
 from meshrun.io import console
 from meshrun.job.spec import InferenceSpec, ModelSpec, Search
 from meshrun.models import generation_config
-from meshrun.settings import sections
+from meshrun.settings import precedence, sections
+from meshrun.settings.sections import Settings
+
+# The settings of the decoding section that `Search` has other names for.
+_RENAMED = {
+    "keep_top_k": "top_k",
+    "max_decode_length": "max_length",
+    "min_decode_length": "min_length",
+}
 
 
-def overridden(defaults: Search, changes: Mapping[str, Any]) -> Search:
-    """Returns `defaults` with these fields changed. Defaults that conflict with them give way."""
-    implied: dict[str, Any] = {}
-    if changes.get("temperature"):
-        implied["beam_size"] = 1
-    elif "temperature" in changes or changes.get("beam_size", 1) > 1:
-        implied |= {"temperature": 0.0, "top_k": -1, "top_p": 1.0}
-    if "max_length" in changes:
-        implied["cuts_at_limit"] = True
-        implied["min_length"] = min(defaults.min_length, changes["max_length"])
-    search = dataclasses.replace(defaults, **implied | dict(changes))
-    filters = {"Top-k": changes.get("top_k", -1) > 0, "Top-p": changes.get("top_p", 1) < 1}
+def resolve(spec: InferenceSpec, settings: Settings, as_original: bool) -> InferenceSpec:
+    """Returns `spec` with its search: the model's own defaults, under the decoding settings."""
+    if spec.search is None:
+        return spec
+    own = None if as_original else settings.model.generation_config
+    defaults = generation_config.default_search(own, spec.decode_length, "outputs" in spec.cuts)
+    generation_config.announce(own)
+    given = {name: value for name, value in vars(settings.decoding).items() if value is not None}
+    if settings.launch.n_best > 1:
+        given.setdefault("beam_size", max(settings.launch.n_best, defaults.beam_size))
+    from_gin = ("alpha", "length_multiplier", "length_constant", "ends_at_expected_length")
+    defaults = dataclasses.replace(defaults, **{n: getattr(spec.search, n) for n in from_gin})
+    return dataclasses.replace(spec, search=overridden(defaults, given))
+
+
+def overridden(defaults: Search, given: Mapping[str, Any]) -> Search:
+    """Returns `defaults` under these decoding settings. Defaults that conflict give way."""
+    neutral: dict[str, Any] = {"beam_size": 1, "temperature": 0.0, "keep_top_k": -1, "top_p": 1.0}
+    earlier = neutral | {"beam_size": defaults.beam_size}
+    changes = {name: neutral[name] for name in precedence.superseded(earlier, given)}
+    if "max_decode_length" in given:
+        changes["cuts_at_limit"] = True
+        changes["min_length"] = min(defaults.min_length, given["max_decode_length"])
+    changes = {_RENAMED.get(name, name): value for name, value in {**changes, **given}.items()}
+    search = dataclasses.replace(defaults, **changes)
+    filters = {"Top-k": given.get("keep_top_k", -1) > 0, "Top-p": given.get("top_p", 1) < 1}
     for name in (name for name, is_set in filters.items() if is_set and search.is_greedy):
         console.notice(f"{name} has no effect at temperature 0. To sample, set a temperature.")
-    if "length_penalty" in changes and search.beam_size == 1:
+    if "length_penalty" in given and search.beam_size == 1:
         console.notice("length_penalty has no effect on one beam. Set a beam_size.")
     return search
 
@@ -35,19 +57,18 @@ def check_samples(count: int, temperature: Any) -> None:
         raise UsageError("--num_samples would repeat one prediction. Set --temperature above 0.")
 
 
-def check_samples_early(asked: sections.Settings, temperatures: Iterable[Any]) -> None:
-    """The same check from the config's text, whose `temperatures` are None where unbound."""
-    bound = [temperature for temperature in temperatures if temperature is not None]
-    if asked.num_samples > 1:
-        defaults = generation_config.default_search(asked.generation_config, 1, False)
-        check_samples(asked.num_samples, any(bound) if bound else defaults.temperature)
+def check_samples_early(settings: Settings) -> None:
+    """Makes the same check from the settings alone, before a job is prepared."""
+    count, temperature = settings.launch.num_samples, settings.decoding.temperature
+    if count > 1 and temperature is None:
+        own = settings.model.generation_config
+        temperature = generation_config.default_search(own, 1, False).temperature
+    check_samples(count, temperature)
 
 
 def check(spec: InferenceSpec, model: ModelSpec) -> None:
     search = spec.search
     assert search is not None
-    if search.top_k < 1 and search.top_k != -1:
-        raise UsageError(f"keep_top_k must be -1 or a count, not {search.top_k}.")
     limits = {
         "keep_top_k": (search.top_k, model.output_vocab_size, "the vocabulary's size"),
         "beam_size": (search.beam_size, sections.MOST_BEAMS, "the limit"),
@@ -79,7 +100,7 @@ def _check_for_mesh_tf(spec: InferenceSpec, model: ModelSpec) -> None:
         lacking.append(f"beam search for model_type '{model.model_type}'")
     if lacking:
         raise UsageError(
-            f"meshrun's decoding loop does not cover {spec.obstacle}, and Mesh-TF has no "
+            f"meshrun's decoding loop does not cover {spec.unsupported_reason}, and Mesh-TF has no "
             f"{lacking[0]}. Decode without it. If it is the model's own default, give "
             "--generation_config='{}'."
         )

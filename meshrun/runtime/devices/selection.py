@@ -13,22 +13,28 @@ def find(
     settings: Settings, mesh_devices: Sequence[str] | None, command: Sequence[str]
 ) -> runtime.Devices:
     """Joins any other hosts, and starts the runtime."""
-    is_strict = settings.placement == "strict"
-    wanted = settings.device
-    if settings.tpu and wanted == "auto" and not settings.cpu_devices:
+    is_strict = settings.launch.placement == "strict"
+    wanted = settings.launch.device
+    if settings.launch.tpu and wanted == "auto" and not settings.launch.cpu_devices:
         wanted = "tpu"
-        if settings.tpu != "local" and is_strict and not hardware.inspect_host().tpu_chips:
+        if settings.launch.tpu != "local" and is_strict and not hardware.inspect_host().tpu_chips:
             raise PlacementError(_remote_tpu_advice(settings, command))
-    elif settings.tpu and wanted != "tpu":
-        console.notice(f"Not using --tpu={settings.tpu}, because other devices were asked for.")
-    cluster = (settings.coordinator_address, settings.num_processes, settings.process_id)
-    return runtime.select(wanted, settings.cpu_devices, mesh_devices, is_strict, cluster)
+    elif settings.launch.tpu and wanted != "tpu":
+        console.notice(
+            f"Not using --tpu={settings.launch.tpu}, because other devices were asked for."
+        )
+    cluster = (
+        settings.launch.coordinator_address,
+        settings.launch.num_processes,
+        settings.launch.process_id,
+    )
+    return runtime.select(wanted, settings.launch.cpu_devices, mesh_devices, is_strict, cluster)
 
 
 def _remote_tpu_advice(settings: Settings, command: Sequence[str]) -> str:
-    place = {"zone": settings.tpu_zone, "project": settings.gcp_project}
+    place = {"zone": settings.launch.tpu_zone, "project": settings.launch.gcp_project}
     remote = [
-        *("meshrun", "tpu", str(settings.tpu)),
+        *("meshrun", "tpu", str(settings.launch.tpu)),
         *(f"--{flag}={value}" for flag, value in place.items() if value),
         *("--", *(command or ["python", "your_script.py"])),
     ]

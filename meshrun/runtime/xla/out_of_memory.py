@@ -7,7 +7,7 @@ and libraries, and NCCL, allocate beside the pool, so only a smaller pool gives 
 import re
 
 from meshrun.errors import MeshrunError, summarize
-from meshrun.runtime.devices import gpu_options
+from meshrun.layout import gpu_options
 
 # From a compiled function's second call on, jax raises XLA's errors as ValueError.
 ERROR_TYPES = (RuntimeError, ValueError, MemoryError)

@@ -14,6 +14,9 @@ from meshrun.layout.mesh import MeshLayout
 from meshrun.libraries import versions
 from meshrun.runtime.devices.runtime import Devices
 from meshrun.runtime.xla.device_mesh import DeviceMesh
+from meshrun.settings.gin_names import short_name
+from meshrun.settings.saved_config import values_in
+from meshrun.settings.sections import FIELDS
 
 
 class Builder(Protocol):
@@ -66,8 +69,20 @@ def find_program(job: Job, request: ProgramRequest, builder: Builder) -> Program
             return program
     if not job.is_cacheable:
         return builder.program(job, request)
-    key = repr([versions.code_digest(), job.config_text, job.model, job.target.platform, request])
+    key = repr(
+        [versions.code_digest(), _without_inputs(job), job.model, job.target.platform, request]
+    )
     content = cache.remembered(
         "programs", key, lambda: job_files.pack(builder.program(job, request))
     )
     return job_files.unpack(content, Program)
+
+
+def _without_inputs(job: Job) -> list[tuple[str, str]]:
+    """Returns the bindings of the job's config, but for the values that programs take as inputs."""
+    built_in = job.training.built_in if job.training else ()
+    inputs = [f for f in FIELDS.values() if f.job == "input" and f.name not in built_in]
+    # A rate that is no number is gin's own schedule, which is part of the program.
+    names = {short_name(f.gin_name) for f in inputs if job.settings[f.name] is not None}
+    names |= set() if "steps" in built_in else {"run.train_steps"}
+    return sorted(item for item in values_in(job.config_text).items() if item[0] not in names)

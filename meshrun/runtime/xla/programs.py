@@ -1,7 +1,7 @@
 """A portable program, compiled for a mesh of real devices."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,15 +11,17 @@ from meshrun.cluster import hosts
 from meshrun.errors import summarize
 from meshrun.io import console
 from meshrun.job.spec import Blob, Program
+from meshrun.layout import gpu_options
 from meshrun.layout.tensors import TensorSpec
 from meshrun.libraries import jax_support
-from meshrun.runtime.devices import gpu_options
 from meshrun.runtime.xla.device_mesh import DeviceMesh
 
 Tensors = dict[str, Any]
 # The step and the seed. Inference counts calls in place of steps, and adds a microbatch of 0.
 STEP_COUNTERS = TensorSpec((("counter", 2),), "int32")
 INFERENCE_COUNTERS = TensorSpec((("counter", 3),), "int32")
+# The learning rate, the run's last step and the weight decay. A negative rate asks for gin's.
+HYPERPARAMETERS = TensorSpec((("hyperparameter", 3),), "float32")
 ENCODED = ("token", "heads", "d_kv")
 
 
@@ -66,7 +68,8 @@ class PlacedProgram:
             return self.lowered.compile(self._options)
 
     def _lowering(self, function: Any) -> "jax.stages.Lowered":
-        specs = (self.portable.held_variables, self.portable.inputs, self.counters)
+        specs = [self.portable.held_variables, self.portable.inputs, self.counters]
+        specs += [HYPERPARAMETERS] if self.portable.takes_hyperparameters else []
         lowered: jax.stages.Lowered = self._jit(function).lower(
             *jax.tree.map(self.mesh.abstract, specs)
         )
@@ -77,9 +80,10 @@ class PlacedProgram:
 
 
 class TrainStep(PlacedProgram):
-    """(state, batch, counters) -> (state, metrics). The old state's memory is reused."""
+    """(state, batch, counters, hyperparameters) -> (state, metrics), in the old state's memory."""
 
     counters = STEP_COUNTERS
+    hyperparameters: Callable[[int], Sequence[float]]  # By step. A plan leaves it unset.
 
     def _jit(self, function: Any) -> Any:
         layouts = {name: self.mesh.sharding(v.names) for name, v in self.portable.variables.items()}
@@ -98,10 +102,12 @@ class TrainStep(PlacedProgram):
     def __call__(
         self, state: Tensors, batch: Tensors, step: int, seed: int
     ) -> tuple[Tensors, Tensors]:
-        counters = self.mesh.put(np.array([step, seed]), self.counters)
+        numbers = [self.mesh.put(np.array([step, seed]), self.counters)]
+        if self.portable.takes_hyperparameters:
+            numbers.append(self.mesh.put(np.array(self.hyperparameters(step)), HYPERPARAMETERS))
         # XProf finds a profile's steps by this mark.
         with jax.profiler.StepTraceAnnotation("train", step_num=step + 1):
-            state, metrics = self.compiled(state, batch, counters)
+            state, metrics = self.compiled(state, batch, *numbers)
         return state, metrics
 
 

@@ -44,7 +44,7 @@ def prove(
             total_flops=program.portable.total_flops,
         )
     )
-    if job.settings.log_device_placement:
+    if job.settings.launch.log_device_placement:
         report |= _details(executables[0], weights, job.plan)
     return result, conclude(job, placed.model_dir, report)
 
@@ -58,7 +58,7 @@ def conclude(job: Job, model_dir: str | None, report: dict[str, Any]) -> dict[st
             storage.write_json(os.path.join(model_dir, placement.FILE), report)
         except MeshrunError:  # People predict from other people's directories.
             console.notice(f"The model directory is read-only, so {placement.FILE} is not saved.")
-    if not report["ok"] and job.settings.placement == "strict":
+    if not report["ok"] and job.settings.launch.placement == "strict":
         raise PlacementError(report["verdict"])
     return report
 

@@ -132,7 +132,7 @@ def test_users_get_the_gcsfs_class_that_is_tested(before, expected, gateways):
     """The second class is fsspec's, which Orbax and jax use."""
     script = f"""import fsspec, os
 {before}
-from meshrun import storage
+from meshrun.io import storage
 print(type(storage._file_system("gs://bucket")).__name__, type(fsspec.filesystem("gcs")).__name__)
 """
     variables = {k: v for k, v in support.environment().items() if k != EXTENDED}

@@ -1,64 +1,13 @@
-"""Gin text as plain data, so that it can be inspected and translated before gin sees it."""
+"""Parses gin text into statements, without binding anything."""
 
-import dataclasses
 import tokenize
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
 
 from gin import config_parser
 
-from meshrun.config.origin import Origin
 from meshrun.errors import UsageError
-
-
-@dataclasses.dataclass(frozen=True)
-class Reference:
-    name: str
-    evaluate: bool = False
-
-    def __repr__(self) -> str:
-        return f"@{self.name}{'()' if self.evaluate else ''}"
-
-
-@dataclasses.dataclass(frozen=True)
-class Macro:
-    name: str
-
-    def __repr__(self) -> str:
-        return f"%{self.name}"
-
-
-@dataclasses.dataclass(frozen=True)
-class Assignment:
-    """`scope/configurable.parameter = value`, or `macro = value`."""
-
-    name: str
-    value: Any
-    origin: Origin
-
-    @property
-    def configurable(self) -> str:
-        """Without scope and parameter; empty for a macro."""
-        return self.name.rpartition("/")[2].rpartition(".")[0]
-
-    @property
-    def parameter(self) -> str:
-        return self.name.rpartition(".")[2]
-
-
-@dataclasses.dataclass(frozen=True)
-class Import:
-    module: str
-    origin: Origin
-
-
-@dataclasses.dataclass(frozen=True)
-class Include:
-    filename: str
-    origin: Origin
-
-
-Statement = Assignment | Import | Include
+from meshrun.settings.origin import Origin
+from meshrun.settings.statements import Assignment, Import, Include, Macro, Reference, Statement
 
 
 class _Delegate(config_parser.ParserDelegate):
@@ -100,18 +49,3 @@ def parse(text: str, origin_of_line: Callable[[int], Origin]) -> list[Statement]
             "Look for an unclosed bracket or quote."
         ) from error
     return statements
-
-
-def map_leaves(value: Any, function: Callable[[Any], Any]) -> Any:
-    """Applies `function` to everything inside gin's lists, tuples and dicts."""
-    if type(value) in (list, tuple):
-        return type(value)(map_leaves(item, function) for item in value)
-    if type(value) is dict:
-        return {map_leaves(k, function): map_leaves(v, function) for k, v in value.items()}
-    return function(value)
-
-
-def leaves(value: Any) -> Iterator[Any]:
-    found: list[Any] = []
-    map_leaves(value, found.append)
-    return iter(found)

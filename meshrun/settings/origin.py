@@ -22,6 +22,10 @@ class Origin:
     must_be_read: bool = True  # False for arguments that several kinds of run share.
     is_stored: bool = False  # In a saved config or a job, or in a file that one includes.
 
+    @classmethod
+    def of_flag(cls, name: str) -> "Origin":
+        return cls(Source.COMMAND, f"--{name}")
+
     @property
     def is_inherited(self) -> bool:
         """True for a value that was chosen for another run or another machine."""
@@ -30,6 +34,10 @@ class Origin:
     @property
     def is_users(self) -> bool:
         return self.source >= Source.FILE
+
+    def as_row(self) -> dict[str, str]:
+        """Returns the origin as a run's record keeps it."""
+        return {"origin": self.where, "source": self.source.name.lower()}
 
     def __str__(self) -> str:
         return self.where

@@ -1,0 +1,66 @@
+"""Runs a command's module, after the checks that all commands share.
+
+Commands import the libraries as late as they can. Those take seconds to load, and where only jobs
+are run, gin and TensorFlow are not installed.
+"""
+
+import importlib
+from typing import Any
+
+from meshrun.commands import requests
+from meshrun.commands.requests import Flags
+from meshrun.data.writers import line_output, overwriting
+from meshrun.errors import UsageError
+from meshrun.io import storage
+from meshrun.libraries import jax_support, quiet, versions
+
+_WITHOUT_A_MODEL = ("data", "report", "doctor")
+_WITHOUT_TENSORFLOW = (*_WITHOUT_A_MODEL, "predict", "score", "evaluate", "export")
+_OUTPUT_FLAGS = ("output_file", "save_predictions", "save_program")
+_FLAGS_OF_MODELS = ("model_dir", "pretrained", "lora_base", "vocabulary", "job")
+
+
+def run(module: str, flags: Flags) -> None:
+    """Calls `run(flags)` in this module of `meshrun.commands`."""
+    name, given = module.partition(".")[0], requests.given(flags)
+    if not ("job" in given or name in _WITHOUT_TENSORFLOW or versions.can_prepare()):
+        raise UsageError(
+            "This needs TensorFlow, Mesh-TF, t5 and gin. Install all of meshrun (in its folder: "
+            f"{jax_support.full_install_command()}), or run `meshrun prepare` elsewhere and "
+            "`meshrun train --job` here."
+        )
+    if name not in ("original", "report"):  # These two choose their files' endings.
+        _check_outputs(given)
+    wants_estimator = versions.has_estimator() or given.get("engine") == "estimator"
+    if wants_estimator and name not in _WITHOUT_A_MODEL:  # Its environment's jax is too old.
+        _run_with_estimator(name, flags)
+    else:
+        importlib.import_module(f"meshrun.commands.{module}").run(flags)
+
+
+def _check_outputs(given: dict[str, Any]) -> None:
+    """No output may replace a file of a model, or one that describes it or trains it."""
+
+    def paths(*names: str) -> list[str]:
+        values = (given.get(name, []) for name in names)
+        return [path for one in values for path in ([one] if isinstance(one, str) else one)]
+
+    described = filter(storage.is_file, paths("gin_file", "vocabulary"))
+    read = [*described, *paths("train_file", "eval_file")]
+    for output in set(paths(*_OUTPUT_FLAGS)) - {line_output.STANDARD_OUTPUT, ""}:
+        overwriting.protect_models(output, filter(storage.is_local, paths(*_FLAGS_OF_MODELS)))
+        line_output.check_destination(output, read)
+
+
+def _run_with_estimator(name: str, flags: Flags) -> None:
+    from meshrun.commands.original import model_api, modes
+
+    is_plain = not (getattr(flags, "use_model_api", False) or getattr(flags, "job", None))
+    if name not in ("train", "original") or not is_plain:
+        raise UsageError("The estimator engine runs `meshrun train` and run.mode only. Use those.")
+    request, mode = requests.training(flags), "train"
+    if name == "original":
+        model_api.report_unread(flags)
+        request = requests.original(flags)
+        mode = modes.configured_mode(request)
+    quiet.imported("meshrun.commands.estimator.engine").run(request, mode)

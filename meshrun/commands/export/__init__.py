@@ -1,0 +1,1 @@
+"""`meshrun export`. The formats are listed in `models/export_formats.py`."""

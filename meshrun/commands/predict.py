@@ -1,0 +1,26 @@
+"""`meshrun predict`."""
+
+import sys
+
+from meshrun.commands import requests
+from meshrun.commands.with_model import trained_model
+from meshrun.data.readers.text_lines import STANDARD_INPUT
+from meshrun.errors import UsageError
+from meshrun.inference import choices
+from meshrun.settings.fields import Section
+from meshrun.settings.sections import names_in
+
+_DECODING_FLAGS = (*names_in(Section.DECODING), "n_best", "num_samples")
+
+
+def run(flags: requests.Flags) -> None:
+    files = flags.input_file or [STANDARD_INPUT]
+    if STANDARD_INPUT in files and sys.stdin.isatty():
+        raise UsageError("There is nothing to predict from. Give --input_file, or pipe lines in.")
+    if flags.choices is not None:
+        decoding = [name for name in requests.given(flags) if name in _DECODING_FLAGS]
+        flags.choices = choices.validate(flags.choices, decoding)
+    with trained_model(flags, "predict", files, reads_pairs=False) as trained:
+        from meshrun.inference.predict import predict_file
+
+        predict_file(trained, files, flags.output_file, flags.choices)

@@ -1,0 +1,103 @@
+"""Turns parsed flags into a request."""
+
+import argparse
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from meshrun.checkpoints.selection import AUTO
+from meshrun.io import storage
+from meshrun.settings.origin import CHOSEN, Origin
+from meshrun.settings.request import GIN_FLAGS, Request
+from meshrun.settings.sections import FIELDS, FINE_TUNING_RATE, RATE, Settings
+from meshrun.settings.statements import Assignment, Reference
+
+Flags = argparse.Namespace  # With `words`, the command line as it was typed.
+_OF_T5 = "t5.models.mesh_transformer"
+
+
+def given(flags: Flags) -> dict[str, Any]:
+    """Returns the flags that were given, by name."""
+    pairs = vars(flags).items()
+    return {name: value for name, value in pairs if value not in (None, []) and name != "words"}
+
+
+def settings_of(flags: Flags) -> Settings:
+    """Returns the settings of the flags alone, for a command that reads no config."""
+    return Settings.of(**given_settings(flags))
+
+
+def given_settings(flags: Flags) -> dict[str, Any]:
+    return {name: value for name, value in given(flags).items() if name in FIELDS}
+
+
+def plain(flags: Flags) -> Request:
+    """Returns a request that has the flags and nothing implied by them."""
+    named, settings = given(flags), given_settings(flags)
+    if flags.t5_tfds_data_dir:
+        settings["tfds_data_dir"] = storage.absolute(flags.t5_tfds_data_dir)
+    if folders := flags.additional_task_cache_dirs:
+        settings["task_cache_dirs"] = tuple(map(storage.absolute, folders))
+    as_they_are = (
+        *GIN_FLAGS,
+        "module_import",
+        "pretrained",
+        "checkpoint_step",
+        "tpu_job_name",
+        "target",
+    )
+    return Request(
+        flags.model_dir,
+        job_folder=named.get("job"),
+        settings=settings,
+        command=flags.words,
+        **{name: named[name] for name in as_they_are if name in named},
+    )
+
+
+def training(flags: Flags) -> Request:
+    defaults, bindings = [], []
+    if flags.pretrained:
+        defaults.append(Assignment(RATE, FINE_TUNING_RATE, CHOSEN))
+        bindings.append(_of_flag("pretrained", "run.init_checkpoint", flags.pretrained))
+    if flags.train_file:
+        reader = Reference(f"{_OF_T5}.tsv_dataset_fn")
+        bindings.append(_of_flag("train_file", "run.train_dataset_fn", reader))
+    return dataclasses.replace(
+        plain(flags), defaults=defaults, bindings=bindings, use_saved_config=not flags.gin_file
+    )
+
+
+def original(flags: Flags) -> Request:
+    """The original reads every line of a file as an example, and cuts it to the bound lengths."""
+    request = training(flags)
+    defaults = [*request.defaults, Assignment("meshrun/lenient_reading", True, CHOSEN)]
+    return dataclasses.replace(request, defaults=defaults, use_saved_config=False, is_original=True)
+
+
+def inference(
+    flags: Flags, mode: str, files: Sequence[str] = (), reads_pairs: bool = False
+) -> Request:
+    """Returns the request of a command that uses a trained model."""
+    request, bindings = dataclasses.replace(plain(flags), mode=mode), []
+    if task := getattr(flags, "mixture_or_task", None):
+        function = Reference(f"{_OF_T5}.mesh_eval_dataset_fn")
+        bindings += [
+            _of_flag("mixture_or_task", "run.eval_dataset_fn", function),
+            _of_flag("mixture_or_task", "mesh_eval_dataset_fn.mixture_or_task_name", task),
+        ]
+    if split := getattr(flags, "eval_split", None):
+        bindings.append(_of_flag("eval_split", "run.dataset_split", split))
+    defaults = {request.step_binding: AUTO, "run.dataset_split": "validation"}
+    return dataclasses.replace(
+        request,
+        data_files=files,
+        reads_pairs=reads_pairs,
+        defaults=[Assignment(name, value, CHOSEN) for name, value in defaults.items()],
+        bindings=bindings,
+        use_saved_config=True,
+    )
+
+
+def _of_flag(flag: str, name: str, value: Any) -> Assignment:
+    return Assignment(name, value, Origin.of_flag(flag))

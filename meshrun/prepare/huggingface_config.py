@@ -1,0 +1,41 @@
+"""Finds the Transformers config that is the same model as gin's."""
+
+import dataclasses
+from typing import Any
+
+from meshrun.config import gin_files
+from meshrun.data.tokenizers.vocabulary import Vocabularies
+from meshrun.graph import inference
+from meshrun.graph.model import Model
+from meshrun.graph.summary import GraphSummary, summarize_graph
+from meshrun.job.spec import ExportSpec, ModelSpec
+from meshrun.layout.precision import Precision
+from meshrun.models import huggingface, huggingface_export
+from meshrun.prepare.configure import Config
+from meshrun.settings.origin import CHOSEN
+from meshrun.settings.statements import Assignment, Macro
+
+
+def describe(config: Config, model: ModelSpec, vocabularies: Vocabularies) -> ExportSpec:
+    model = dataclasses.replace(model, precision=Precision(), new_token_ids=())
+    graph = _logits(model)
+    is_t5 = vocabularies.is_shared and all(map(huggingface_export.key_of, graph.variables))
+    return ExportSpec(graph.variables, _equal_config(config, model, graph) if is_t5 else None)
+
+
+def _equal_config(config: Config, model: ModelSpec, graph: GraphSummary) -> dict[str, Any] | None:
+    """Many gin settings change a model and not its variables, so the graphs must be equal."""
+    peek = config.bindings.peek
+    epsilon = peek("encoder/sublayer_rms_norm.epsilon") or peek("sublayer_rms_norm.epsilon") or 1e-6
+    dropout = peek("dropout_rate") or 0.0
+    for candidate in huggingface_export.configs_for(graph.variables, dropout, epsilon):
+        plain = huggingface.bindings_for(candidate, Macro).items()
+        with gin_files.scratch_config(Assignment(name, value, CHOSEN) for name, value in plain):
+            if _logits(model).fingerprint() == graph.fingerprint():
+                return candidate
+    return None
+
+
+def _logits(model: ModelSpec) -> GraphSummary:
+    lengths = {"targets": 2} if model.model_type == "lm" else {"inputs": 2, "targets": 2}
+    return summarize_graph(inference.logits(Model.of(model), 1, lengths))
