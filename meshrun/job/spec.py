@@ -353,6 +353,12 @@ class Job:
     is_original: bool = False  # From the original's entry points, whose rules hold.
 
     @property
+    def training_spec(self) -> TrainingSpec:
+        """`training`, for code that only a training job reaches."""
+        assert self.training is not None
+        return self.training
+
+    @property
     def memory(self) -> int | None:
         """Bytes that each device has for the run."""
         return self.settings.launch.memory_bytes or self.target.memory
