@@ -287,7 +287,7 @@ def _training(name: str, split: str) -> dict[str, Any]:
 
 
 def _search(beam_size: int, temperature: float, keep_top_k: int) -> dict[str, tuple[Any, Any]]:
-    """Each value with its default."""
+    """Returns each binding's value with its default."""
     return {
         "Bitransformer.decode.beam_size": (beam_size, 1),
         "Bitransformer.decode.temperature": (temperature, 1.0),

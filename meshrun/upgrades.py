@@ -49,7 +49,7 @@ def job(body: dict[str, Any], version: int) -> dict[str, Any]:
 
 
 def _with_searches(program: dict[str, Any], specs: list[Any]) -> list[dict[str, Any]]:
-    """A program of Mesh-TF's loop did not name its search, which was the job's."""
+    """Gives a program of Mesh-TF's loop the job's search, which format 3 left unnamed."""
     request = program["request"]
     if request["kind"]["name"] != "decode":
         return [program]

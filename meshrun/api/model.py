@@ -61,7 +61,7 @@ class Model:
         choices: Iterable[str] | None = None,
         **settings: float | None,
     ) -> list[str]:
-        """A prediction for each input, in order. With `choices`, the likeliest of those.
+        """Returns a prediction for each input, in order. With `choices`, the likeliest of those.
 
         `settings` are `seed` and the flags for decoding, such as `beam_size` or `top_p`. They hold
         for this call alone. Calls that sample go on drawing new samples, unless they have a `seed`.
@@ -88,7 +88,7 @@ class Model:
     def choice_probabilities(
         self, inputs: Inputs, choices: Iterable[str]
     ) -> list[dict[str, float]]:
-        """For each input, the probability of each choice as its target. They sum to 1."""
+        """Returns, for each input, the probability of each choice as its target. They sum to 1."""
         texts = self._texts(inputs)
         options = choosing.validate(arguments.texts("choices", choices))
         model = self._model
@@ -98,7 +98,7 @@ class Model:
             return [row for w in windows for row in choosing.probabilities(model, w, options)]
 
     def score(self, inputs: Inputs, targets: Iterable[str]) -> list[float]:
-        """The natural log of each target's probability given its input, EOS included."""
+        """Returns the natural log of each target's probability given its input, EOS included."""
         texts, answers = self._texts(inputs), arguments.texts("targets", targets)
         if len(texts) != len(answers):
             raise UsageError(

@@ -95,7 +95,7 @@ def train(
 
 
 def _reading_options(parsed: argparse.Namespace, folder: str) -> ReadOptions:
-    """The templates may come from a job, the pretrained model or the run that is resumed."""
+    """Returns the reader's options, with any templates that the run inherits."""
     if parsed.job:
         return ReadOptions.of(job_files.load(parsed.job).settings)
     if not versions.can_prepare():

@@ -16,7 +16,7 @@ from meshrun.libraries import quiet
 
 
 def launch() -> int:
-    """The program's entry. Unlike `main`, it takes the process for its own."""
+    """Runs the program. Unlike `main`, it treats the process as its own."""
     huge_pages.restart_with_them()
     from meshrun.launch import builder  # Only now, or the restart would import it twice.
 

@@ -40,7 +40,7 @@ class Parser(argparse.ArgumentParser):
                 add(f"--{name}", help=help_of(field), **options)
 
     def open_help_with(self, example: str, usual_flags: Sequence[str]) -> None:
-        """argparse has no public way to move a flag to another group."""
+        """Puts an example and the usual flags first. argparse has no public way to move a flag."""
         example = textwrap.indent(f"meshrun {example}", "  ")
         self.description = f"{self.description}\n\nexample:\n{example}"
         usual = self.add_argument_group("most people need")
@@ -87,7 +87,7 @@ class Parser(argparse.ArgumentParser):
         return arguments
 
     def _refuse_repeats(self, arguments: Sequence[str]) -> None:
-        """argparse would keep the last in silence, and the other file would never be used."""
+        """Refuses a repeated file flag, of which argparse would silently keep the last."""
         names = [self._from_absl(argument).partition("=")[0] for argument in arguments]
         for name, action in self._option_string_actions.items():
             takes_one_file = name.endswith(("_file", "save_predictions")) and not isinstance(
@@ -97,7 +97,7 @@ class Parser(argparse.ArgumentParser):
                 raise UsageError(f"{name} is repeated, and takes only one file. Give it once.")
 
     def _from_absl(self, argument: str) -> str:
-        """The original's flags may also be written -flag and, for switches, --noflag."""
+        """Translates the original's spellings: -flag and, for switches, --noflag."""
         name = re.match(r"--?(no)?(\w+)", argument)
         known = self._option_string_actions
         if name and name[1] and f"--no{name[2]}" not in known and f"--{name[2]}" in known:

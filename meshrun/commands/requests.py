@@ -69,7 +69,7 @@ def training(flags: Flags) -> Request:
 
 
 def original(flags: Flags) -> Request:
-    """The original reads every line of a file as an example, and cuts it to the bound lengths."""
+    """Returns the original's request, which reads every line of a file as an example."""
     request = training(flags)
     defaults = [*request.defaults, Assignment("meshrun/lenient_reading", True, CHOSEN)]
     return dataclasses.replace(request, defaults=defaults, use_saved_config=False, is_original=True)

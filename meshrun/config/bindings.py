@@ -106,7 +106,7 @@ class Bindings:
             gin_state._CONFIG.update(before)
 
     def uses_only_libraries(self) -> bool:
-        """False if the user's own Python is imported, configured or referred to."""
+        """Whether none of the user's own Python is imported, configured or referred to."""
         modules = list(self._imports)
         for key, binding in self._table.items():
             modules.append(gin_state._REGISTRY[key.selector].wrapped.__module__)
@@ -116,7 +116,10 @@ class Bindings:
         return all(module.partition(".")[0] in LIBRARIES for module in modules)
 
     def check_stored_references(self) -> None:
-        """Call it once all is bound, and before anything is evaluated."""
+        """Refuses a saved config's unsafe references.
+
+        Call it after binding and before evaluating.
+        """
         for key, binding in self._table.items():
             for leaf in leaves(binding.value) if binding.origin.is_stored else ():
                 if isinstance(leaf, gin_state.ConfigurableReference):
@@ -138,7 +141,10 @@ class Bindings:
             return copy.deepcopy(self._table[key].value)
 
     def peek(self, name: str) -> Any:
-        """The value with macros filled in but no reference evaluated. It does not count as read."""
+        """Returns the value with macros filled in but no reference evaluated.
+
+        It does not count as read.
+        """
         return self._resolved(Key.of(name))
 
     def refers_to(self, name: str, function: Any) -> bool:
@@ -148,7 +154,7 @@ class Bindings:
         return value is function
 
     def origin(self, name: str) -> Origin:
-        """The most deliberate origin among the binding and the macros in its value."""
+        """Returns the most deliberate origin among the binding and the macros in its value."""
         origins = [self._table[key].origin for key in self._with_macros(Key.of(name))]
         return max(origins, key=lambda origin: origin.source, default=UNBOUND)
 
@@ -156,7 +162,7 @@ class Bindings:
         return next((str(key) for key in self._with_macros(Key.of(name))[1:]), None)
 
     def mark_read(self, *names: str) -> None:
-        """For bindings that were considered without being evaluated."""
+        """Counts these bindings as read, though they were not evaluated."""
         for name in names:
             self._read.update(self._with_macros(Key.of(name)))
 
@@ -164,7 +170,7 @@ class Bindings:
         return list(self._table.items())
 
     def as_gin(self, replaced: Mapping[str, Any], omitted: Iterable[str]) -> str:
-        """The whole config as a gin file, with some bindings replaced and some left out."""
+        """Returns the whole config as a gin file, with some bindings replaced and some left out."""
         config = {owner: dict(values) for owner, values in gin_state._CONFIG.items()}
         for key, binding in self._table.items():
             config[key[:2]][key.parameter] = map_leaves(binding.value, _as_reference)
@@ -176,7 +182,10 @@ class Bindings:
         return str(gin_state._config_str({owner: v for owner, v in config.items() if v}))
 
     def unwritable(self) -> list[str]:
-        """The bindings that `as_gin` must leave out. A vocabulary is saved in its own way."""
+        """Returns the bindings that `as_gin` must leave out.
+
+        A vocabulary is saved in its own way.
+        """
         return [
             str(key)
             for key, binding in self._table.items()
@@ -289,7 +298,7 @@ def empty_gin_config() -> Iterator[None]:
 
 
 def callers_bindings() -> list[Assignment]:
-    """What the calling program has bound in gin itself."""
+    """Returns what the calling program has bound in gin itself."""
     origin = Origin(Source.COMMAND, "the caller's gin config", must_be_read=False)
     return [
         Assignment(str(Key(scope, selector, parameter)), value, origin)

@@ -184,7 +184,7 @@ def open_pretrained(request: Request, lora_base: Any) -> Weights | None:
 
 
 def _of_model_dir(request: Request, files: gin_files.GinFiles, given: Statements) -> Statements:
-    """A resume takes the latest launch's config, and any other use takes its checkpoint's."""
+    """Returns the latest launch's config for a resume, and the checkpoint's for any other use."""
     if not request.model_dir:
         return []
     directory = ModelDirectory(request.model_dir)

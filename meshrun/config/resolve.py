@@ -91,7 +91,7 @@ def gin_names_of(field: Field) -> list[str]:
 
 
 def _deciding_name(field: Field, statements: Statements) -> str:
-    """Of twins, the more deliberate binding counts, and then the one that the model reads."""
+    """Returns the gin name that counts: the more deliberate twin, or the one the model reads."""
     names = gin_names_of(field)
     if len(names) == 1:
         return names[0]

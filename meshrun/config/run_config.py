@@ -64,7 +64,7 @@ class RunConfig:
         return self.value(name, None, lambda v: isinstance(v, str), "text in quotes") or None
 
     def path(self, name: str) -> str:
-        """A path that must be given. t5's gin files fill such names with a placeholder."""
+        """Returns a path that must be given. t5's gin files fill such names with a placeholder."""
         path = self.text(name)
         if not path or path.startswith("/path/to/"):
             macro = self.bindings.macro_behind(name)
@@ -163,7 +163,7 @@ class RunConfig:
         return FIELDS["learning_rate"].validate(rate, self.bindings.origin(RATE))
 
     def _pairs(self, name: str, expected: str) -> str | None:
-        """Any of Mesh-TF's forms of a shape or of layout rules, as 'a:b,c:d'."""
+        """Returns any of Mesh-TF's forms of a shape or of layout rules, as 'a:b,c:d'."""
         forms = str | list | tuple | mtf.Shape | mtf.LayoutRules
         value = self.value(name, None, lambda v: isinstance(v, forms), expected)
         if value is None or isinstance(value, str):

@@ -386,7 +386,7 @@ class Job:
         return self.trusted_modules is not None
 
     def command_with(self, **flags: object) -> str:
-        """The command that prepared the job, with these flags changed. None drops one."""
+        """Returns the command that prepared the job, with these flags changed. None drops one."""
         kept, words = [], iter(self.command)
         for word in words:
             name, equals, _ = word.lstrip("-").partition("=")
@@ -398,12 +398,11 @@ class Job:
         return shlex.join([*kept, *added])
 
     def train_request(self) -> ProgramRequest:
-        assert self.training is not None
         return ProgramRequest(
-            ProgramKind("train", self.training.features),
+            ProgramKind("train", self.training_spec.features),
             self.plan.mesh,
             self.plan.batch_size,
-            tuple(self.training.lengths.items()),
+            tuple(self.training_spec.lengths.items()),
             self.plan.microbatches,
             self.plan.recompute,
             self.plan.forms,
@@ -420,18 +419,17 @@ class PreparedJob:
 
 
 def run_record_of(job: Job) -> dict[str, Any]:
-    """The part of a checkpoint's record that the job decides."""
-    assert job.training is not None
+    """Returns the part of a checkpoint's record that the job decides."""
     return {
-        "first_step": job.training.first_step,
-        "last_step": job.training.last_step,
-        "batch": list(job.training.batch),
+        "first_step": job.training_spec.first_step,
+        "last_step": job.training_spec.last_step,
+        "batch": list(job.training_spec.batch),
         "batch_size": job.plan.batch_size,
     }
 
 
 def plan_bindings(plan: Plan, lengths: dict[str, int]) -> dict[str, object]:
-    """The gin bindings that fix this plan."""
+    """Returns the gin bindings that fix this plan."""
     rows = plan.microbatch_size // plan.mesh.replicas
     return {
         "run.batch_size": ("sequences_per_batch", plan.batch_size),

@@ -68,14 +68,14 @@ def complete(job: Job) -> Job:
 
     if job.mode != "train":
         return dataclasses.replace(job, inference=resolved(job.inference))
-    assert job.training is not None
-    training = dataclasses.replace(job.training, validation=resolved(job.training.validation))
+    training = dataclasses.replace(
+        job.training_spec, validation=resolved(job.training_spec.validation)
+    )
     return _with_rate(dataclasses.replace(job, training=training))
 
 
 def _with_rate(job: Job) -> Job:
-    assert job.training is not None
-    asked, bound = job.settings.optimizer, job.training.origin_of(RATE)
+    asked, bound = job.settings.optimizer, job.training_spec.origin_of(RATE)
     is_adamw, where = asked.optimizer == "adamw", bound["origin"]
     if asked.learning_rate is not None:
         return job
@@ -94,8 +94,7 @@ def _with_rate(job: Job) -> Job:
 
 def with_last_step(job: Job, data: "TrainingData", resumed: "ResumePoint | None") -> Job:
     """Returns the job with its steps counted for its present inputs, data and checkpoint."""
-    training = job.training
-    assert training is not None
+    training = job.training_spec
     last, rows = training.last_step, job.plan.batch_size * training.rows_per_sequence
     if not training.is_counted:
         last = (
@@ -116,8 +115,7 @@ def with_last_step(job: Job, data: "TrainingData", resumed: "ResumePoint | None"
 
 
 def _built_in_last_step(job: Job, counted: int) -> int:
-    assert job.training is not None
-    last = job.training.last_step
+    last = job.training_spec.last_step
     # Several hosts pack their shares a little differently, and fill up with empty rows.
     if hosts.share().count > 1 and abs(counted - last) <= 1 + counted // 100:
         return last

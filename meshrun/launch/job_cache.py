@@ -38,7 +38,7 @@ def find_or_prepare(resolved: Resolved, site: Site) -> Job:
             cache.write("jobs", _key(resolved, before), job_files.pack(entry))
 
     def keep_for_resume(bound: Job) -> None:
-        """A training job also serves the directory that it is about to write."""
+        """Also stores the job for the directory that its run is about to write."""
         if bound.config_text != before or job is entry.job:
             cache.write("jobs", _key(resolved, bound.config_text), job_files.pack(entry))
 
@@ -95,12 +95,11 @@ def _without_input(statement: Assignment | Import) -> Assignment | Import:
 
 def _continues(job: Job, site: Site) -> bool:
     """Whether the directory is in the state that the job was made for, or that it brought about."""
-    assert job.training is not None
     saved = vocabulary_files.load(site.directory.path)
     if saved and saved.specs != job.vocabularies:
         return False
     if site.resumed is None:
-        return job.training.resumes_config is None
+        return job.training_spec.resumes_config is None
     expected = {key: value for key, value in run_record_of(job).items() if key != "last_step"}
     is_same_run = all(site.resumed.record.get(key) == value for key, value in expected.items())
     return is_same_run and saved is not None and site.directory.config_text() is not None

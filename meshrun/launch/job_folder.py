@@ -54,7 +54,6 @@ def _copy_in_model_dir(request: Request) -> str:
 
 
 def _refuse_settled(job: Job, request: Request) -> None:
-    assert job.training is not None
     given = request.settings
     taken = ("any", "input") if request.trains else ("any", "input", "use")
     settled = [name for name in GIN_FLAGS if getattr(request, name)]
@@ -63,7 +62,7 @@ def _refuse_settled(job: Job, request: Request) -> None:
         settled += inputs.refused(
             job, inputs.changes(job, precedence.overlaid(job.settings, given))
         )
-        if not job.training.validation:
+        if not job.training_spec.validation:
             settled += [n for n in given if FIELDS[n].group == "validation" and n in inputs.NAMES]
     if settled:
         name = min(settled, key=lambda name: (name not in given, name))
@@ -96,8 +95,7 @@ def _for_training(job: Job, request: Request, given: dict[str, Any]) -> Job:
     job = inputs.with_inputs(
         job, inputs.changes(job, settings), {n: Origin.of_flag(n) for n in given}
     )
-    training, bindings = job.training, dict[str, object]()
-    assert training is not None
+    training, bindings = job.training_spec, dict[str, object]()
     for flag, is_given, is_in_job in (
         ("train_file", "train_file" in given, training.files),
         ("eval_file", "eval_file" in given, training.validation),
@@ -162,7 +160,7 @@ def _find(flag: str, patterns: Sequence[str], split: str) -> tuple[str, ...]:
 
 
 def _for_using(job: Job, request: Request, given: dict[str, Any]) -> Job:
-    """A job runs any model of its shape, so that model's own templates and limits count."""
+    """Returns the job with the model's own templates and limits, since any of its shape will do."""
     training, spec = job.training, job.inference
     assert training is not None and spec is not None
     if not (request.model_dir or request.pretrained):

@@ -24,7 +24,7 @@ def describe(config: Config, model: ModelSpec, vocabularies: Vocabularies) -> Ex
 
 
 def _equal_config(config: Config, model: ModelSpec, graph: GraphSummary) -> dict[str, Any] | None:
-    """Many gin settings change a model and not its variables, so the graphs must be equal."""
+    """Returns the config whose graph is this one. Equal variables alone would not prove that."""
     peek = config.bindings.peek
     epsilon = peek("encoder/sublayer_rms_norm.epsilon") or peek("sublayer_rms_norm.epsilon") or 1e-6
     dropout = peek("dropout_rate") or 0.0

@@ -100,7 +100,7 @@ class Draft:
         return self._job(self.spec(decodes=False), program_kinds.perplexity(features))
 
     def _job(self, spec: InferenceSpec, kind: ProgramKind) -> Job:
-        """With a plan for the kind of program that it will run first."""
+        """Returns the job, planned for the kind of program that it will run first."""
         config, predict_fn = self.config, self.config.values.function("run.predict_fn")
         lengths = spec.lengths
         if self.takes_any_length and kind.name != "perplexity":  # Longer rows get smaller batches.
@@ -175,9 +175,8 @@ def prepare_for_files(drafted: Draft) -> Job:
 
 def after_training(config: Config, job: Job) -> InferenceSpec:
     """Returns how predict and score will use the model that a training job makes."""
-    assert job.training is not None
     longest = _longest_readable(config, job.model)
-    limits = text_limits.after_training(job.model, job.training.lengths, job.settings, longest)
+    limits = text_limits.after_training(job.model, job.training_spec.lengths, job.settings, longest)
     return _inference_spec(config, job.model, limits, decodes=True)
 
 
@@ -199,7 +198,7 @@ def for_validation(
 def _inference_spec(
     config: Config, model: ModelSpec, limits: Limits, decodes: bool
 ) -> InferenceSpec:
-    """With `decodes=False` it has no search, and the settings for decoding count as unread."""
+    """Returns how the model is used. With `decodes=False`, the decoding settings stay unread."""
     has_predict_fn = config.values.function("run.predict_fn") is not None
     reason, is_export = _unsupported_reason(config, model), config.request.mode == "export"
     if is_export and not has_predict_fn:
@@ -281,7 +280,7 @@ def _checkpoint_choice(config: Config) -> CheckpointChoice:
 
 
 def _weights(config: Config, choice: CheckpointChoice) -> Weights | None:
-    """One of the checkpoints, for the vocabulary that lies beside it."""
+    """Returns one of the checkpoints, for the vocabulary that lies beside it."""
     if config.request.pretrained:
         return locate.owner_of_config(config.pretrained)
     if choice.paths:

@@ -187,7 +187,7 @@ class MachineSettings:
         return not origin.is_inherited
 
     def _tpu_mesh_shape(self, target: Target) -> Dims | None:
-        """`tpu_mesh_shape`, with the hardware in place of its topology."""
+        """Returns `tpu_mesh_shape`'s mesh, with the hardware in place of its topology."""
         bindings, count = self._bindings, target.count
         names = ["run.mesh_shape", TOPOLOGY, MODEL_PARALLELISM, ENSEMBLE_PARALLELISM]
         bindings.mark_read(*names)

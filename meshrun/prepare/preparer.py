@@ -96,13 +96,12 @@ class Preparer:
             return portable.train_program(self._graphs(job), request, platform)
 
     def step_flops(self, job: Job) -> int:
-        """Without lowering the step, which for a large model takes minutes."""
+        """Counts a step's FLOPs without lowering it, which for a large model takes minutes."""
         mesh = DeviceMesh.without_devices(job.plan.mesh, job.target.platform)
         return StepFunction(self._graphs(job), job.train_request(), mesh).flops
 
     def _graphs(self, job: Job) -> TrainingGraphs:
-        training = job.training
-        assert training is not None
+        training = job.training_spec
         length = training.last_step if "steps" in training.built_in else None
         shapes = (job.model, training.features, training.lengths)
         return training_job.training_graphs(self.config_of(job), *shapes, length)
@@ -120,9 +119,8 @@ class Preparer:
         return self._vocabularies
 
     def training_data(self, job: Job) -> TrainingData:
-        assert job.training is not None
         return self._task_data or training_data.function_data(
-            self.config_of(job), self.vocabularies(job), job.training.lengths
+            self.config_of(job), self.vocabularies(job), job.training_spec.lengths
         )
 
     def held_out(self, job: Job, model: TextModel) -> HeldOut:
@@ -133,7 +131,7 @@ class Preparer:
         return held_out
 
     def release(self) -> None:
-        """A process cannot give back a library that it has imported."""
+        """Does nothing, since a process cannot give back a library that it has imported."""
 
     def config_of(self, job: Job) -> Config:
         """Returns the config that is open, or else opens the job's own."""

@@ -26,7 +26,7 @@ class _Graph(NamedTuple):
 def check_same_model(
     directory: ModelDirectory, model: Model, lengths: Mapping[str, int], now: str
 ) -> None:
-    """`now` is the config to be saved."""
+    """Raises if the config `now` builds another model than the directory's saved config does."""
     before = directory.config_text()
     if before is None or before == now:
         return
@@ -61,7 +61,7 @@ def check_same_model(
 
 
 def _logits_graph(model: Model, lengths: Mapping[str, int]) -> _Graph:
-    """Equal for models that compute the same logits, whatever their dropout or their loss."""
+    """Returns a graph that is equal for models with the same logits, whatever their dropout."""
     # Language models of both kinds share their checkpoints by design.
     kind = "lm" if model.is_language_model else model.model_type
     plain = dataclasses.replace(model, model_type=kind, precision=Precision())

@@ -43,7 +43,7 @@ def asked_batch(config: Config) -> tuple[str, int]:
 
 
 def kept_batch(asked: tuple[str, int], resumed: ResumePoint | None) -> tuple[str, int]:
-    """A batch for each replica is resolved once, and then kept whatever the mesh becomes."""
+    """Returns the batch. A resumed run keeps the size that a batch per replica first came to."""
     if resumed and asked[0].endswith("replica") and resumed.record.get("batch") == list(asked):
         return "sequences_per_batch", resumed.record["batch_size"]
     return asked
@@ -57,7 +57,10 @@ def beginning(
     resumed: ResumePoint | None,
     saved_text: str | None,
 ) -> Beginning:
-    """`graphs` are the gradients and the update. `saved_text` is a resumed run's config."""
+    """Returns the step and the weights that the run begins with.
+
+    `graphs` are the gradients and the update. `saved_text` is a resumed run's config.
+    """
     offset = saved_config.literals_in(saved_text or "").get(DECAY_OFFSET)
     offset = offset if isinstance(offset, int) else 0
     if resumed and ("first_step" in resumed.record or not initial):

@@ -64,7 +64,9 @@ class TaskExamples:
     def metrics(
         self, predictions: Sequence[Any], are_scores: bool
     ) -> tuple[dict[str, float], list[bytes]]:
-        """The task's numbers, and any ready-made TensorBoard summaries that its metrics return."""
+        """Returns the task's numbers, and any ready-made TensorBoard summaries that its metrics
+        return.
+        """
         values: dict[str, float] = {}
         summaries, targets = [], self.targets()
         for function in self.metric_functions:
@@ -131,7 +133,7 @@ class DatasetFunction:
         lengths: Mapping[str, int] | None,
         needs_metrics: bool = False,
     ) -> list[TaskExamples]:
-        """Without `lengths`, nothing is truncated."""
+        """Reads the examples of each data set. Without `lengths`, nothing is truncated."""
         tasks = []
         for dataset in self.datasets(vocabularies, split, lengths):
             if needs_metrics and not dataset.metric_fns:

@@ -78,7 +78,7 @@ def for_validation(
 
 
 def longest_for(config: Config) -> int:
-    """A SavedModel and the estimator engine may pad each text to the limit, so theirs is lower."""
+    """Returns the default limit. It is lower where each text may be padded to it."""
     pads = config.request.mode == "export" or config.settings.launch.engine == "estimator"
     return USUAL_LENGTH if pads else DEFAULT_INPUT_LIMIT
 

@@ -42,14 +42,14 @@ class Data:
 
 
 def training_task(config: Config) -> Any:
-    """The seqio task or mixture to train on, if the data is one."""
+    """Returns the seqio task or mixture to train on, if the data is one."""
     if not config.bindings.refers_to(DATASET_FN, mesh_transformer.mesh_train_dataset_fn):
         return None
     return named_task(config, _TASK_NAME)
 
 
 def named_task(config: Config, binding: str) -> Any:
-    """The task that a binding names, unless the name is left over from another run."""
+    """Returns the task that a binding names, unless the name is left over from another run."""
     bindings = config.bindings
     name, origin = bindings.get(binding), bindings.origin(binding)
     if origin.is_users:
@@ -67,7 +67,7 @@ def named_task(config: Config, binding: str) -> Any:
 
 
 def sequence_lengths(config: Config) -> dict[str, int] | None:
-    """The configured lengths, with those of the length flags over them."""
+    """Returns the configured lengths, with those of the length flags over them."""
     lengths = config.values.sequence_length
     given, usual = config.settings.run.given_lengths, ("inputs", "targets")
     return (lengths or dict.fromkeys(usual, DEFAULT_LENGTH)) | given if given else lengths
@@ -186,7 +186,7 @@ def _reads_files(config: Config) -> bool:
 
 
 def _needs_t5s_reader(config: Config) -> bool:
-    """These bindings fix the order, or drop examples, in ways that only t5's function follows."""
+    """Whether a binding fixes the order, or drops examples, as only t5's own function does."""
     bindings = config.bindings
     keeps_order = bindings.peek("tsv_dataset_fn.shuffle_buffer_size") == 1
     return keeps_order or bool(bindings.peek("packed_parallel_tsv_dataset.max_encoded_len"))
@@ -250,7 +250,7 @@ def _files(
 
 
 def _patterns(config: Config) -> list[Any]:
-    """One item for each --train_file. A saved mixture has a list where a pattern was typed."""
+    """Returns one item for each --train_file. In a saved mixture, a pattern has become a list."""
 
     def is_paths(value: Any, depth: int = 2) -> bool:
         if depth and isinstance(value, list | tuple):

@@ -174,7 +174,10 @@ def training_graphs(
     lengths: Mapping[str, int],
     built_in_length: int | None = None,
 ) -> TrainingGraphs:
-    """`built_in_length` is the run's last step, for a schedule that cannot take it as an input."""
+    """Returns the graphs of the config's training step.
+
+    `built_in_length` is the run's last step, for a schedule that cannot take it as an input.
+    """
     values, settings = config.values, config.settings
     built = dataclasses.replace(
         Model.of(model),
@@ -221,7 +224,7 @@ def _row_use(data: Data, model: ModelSpec, gradients: GraphSummary) -> RowUse | 
 def _for_adapters(
     config: Config, first: steps.Beginning, gradients: GraphSummary, resumed: ResumePoint | None
 ) -> steps.Beginning:
-    """A checkpoint will name one base, so every frozen weight must be that model's own."""
+    """Returns the start of a LoRA run, whose frozen weights must all be those of one base."""
     frozen = {name: name for name in gradients.variables if not adapters.is_of_adapter(name)}
     load = first.warm_start
     if gradients.assigned or config.values.model_type == "bi_student_teacher":
@@ -234,7 +237,7 @@ def _for_adapters(
 
 
 def _lora_base(config: Config, resumed: ResumePoint | None) -> str | None:
-    """Where a resumed run's base is gone, --pretrained says where it went."""
+    """Returns the LoRA base. If a resumed run's is gone, --pretrained says where it went."""
     named, start = config.settings.launch.lora_base, config.pretrained
     if named or not (start and resumed and adapters.RECORD_KEY in resumed.record):
         return named
@@ -297,7 +300,7 @@ def _initializers(
     first: steps.Beginning,
     resumed: ResumePoint | None,
 ) -> dict[str, Initializer]:
-    """For the weights that nothing loads, and for every slot, since a checkpoint may lack one."""
+    """Returns those of the weights that nothing loads, and of all slots, as one may be absent."""
     loads = filter(None, [*first.teacher_loads, first.warm_start])
     loaded = {name for load in loads for name in load.names}
     fresh = (

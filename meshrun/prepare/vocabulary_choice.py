@@ -23,7 +23,7 @@ _USUAL_DIVISOR = 128
 
 
 def choose_vocabularies(config: Config, task: Any, weights: Weights | None) -> Vocabularies:
-    """`task` supplies the run's data, if a task does. `weights` are what the run starts from."""
+    """Returns the run's vocabularies, given the task that supplies its data and its first weights."""
     named = _named(config, weights)
     try:
         stored = _stored(config, weights)
@@ -73,7 +73,7 @@ def fit_table(config: Config, vocabularies: Vocabularies) -> None:
 
 @contextlib.contextmanager
 def _blaming_task(name: str) -> Iterator[None]:
-    """A misfit shows only when weights are loaded, where nothing knows of tasks."""
+    """Names the task in a vocabulary error, which shows only later, when weights are loaded."""
     try:
         yield
     except VocabularyError as error:
@@ -84,7 +84,10 @@ def _blaming_task(name: str) -> Iterator[None]:
 
 
 def table_bindings(config: Config, vocabularies: Vocabularies) -> dict[str, int]:
-    """A table that Transformers resized is its own divisor, and one more token would double it."""
+    """Returns the bindings that keep one added token from doubling a table.
+
+    A table that Transformers resized is its own divisor.
+    """
     divisor = config.bindings.peek(_DIVISOR)
     is_outgrown = (
         any(map(added_tokens.has_added_tokens, vocabularies))
@@ -130,7 +133,10 @@ def _listed(tokens: list[str]) -> str:
 def of_task(
     config: Config, task: Any, local: Vocabularies | None, weights: Weights | None = None
 ) -> Vocabularies:
-    """Without a task, t5's default. That lies on gs://, so `local` takes its place."""
+    """Returns a task's vocabularies, or t5's default one.
+
+    The default lies on gs://, so `local` takes its place.
+    """
     if task is None:
         wanted = (t5.data.get_default_vocabulary(),) * 2
     else:

@@ -33,13 +33,13 @@ def initial_weights(config: Config) -> Weights | None:
 
 
 def keeps_optimizer_state(config: Config) -> bool:
-    """`run.init_checkpoint` loads the optimizer's slots too, as in the original."""
+    """Whether slots are loaded too, as `run.init_checkpoint` does in the original."""
     return config.settings.run.keep_optimizer_state or not config.request.pretrained
 
 
 @contextlib.contextmanager
 def as_if_in_a_graph(variables: Collection[str]) -> Iterator[None]:
-    """Mesh-TF's loading code finds the variables' names in this collection."""
+    """Puts the variables' names where Mesh-TF's loading code looks for them."""
     with tf.Graph().as_default(), blame_input("Cannot work out which variables to load"):
         for name in [*variables, STEP]:
             stand_in = types.SimpleNamespace(name=f"{name}:0", op=types.SimpleNamespace(name=name))
@@ -48,7 +48,7 @@ def as_if_in_a_graph(variables: Collection[str]) -> Iterator[None]:
 
 
 def teacher_loads(model: Model) -> tuple[Load, ...]:
-    """What the model's own `initialize` loads."""
+    """Returns what the model's own `initialize` loads."""
     with compat.recorded_checkpoint_loads() as loads:
         getattr(model.build(), "initialize", lambda: None)()
     return tuple(
@@ -58,7 +58,7 @@ def teacher_loads(model: Model) -> tuple[Load, ...]:
 
 
 def warm_start(config: Config, weights: Weights, variables: Collection[str]) -> tuple[Load, int]:
-    """The variables that the filters let through, and the step that the run starts at."""
+    """Returns the variables that the filters let through, and the step that the run starts at."""
     values = config.values
     pattern = values.pattern(INIT_FILTER) or ""
     should_load = values.function("should_load_variable.filter_fn") or (lambda _: True)

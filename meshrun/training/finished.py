@@ -23,8 +23,7 @@ _ASKED_FOR = ("packaged", "file", "command")
 
 def contents(job: Job) -> dict[str, str]:
     """Returns digests of the job's files, by their flag."""
-    assert job.training is not None
-    found = {"train_file": job.training.files.content_id} if job.training.files else {}
+    found = {"train_file": job.training_spec.files.content_id} if job.training_spec.files else {}
     if job.settings.run.eval_file:
         with console.muted():
             paths = text_lines.expand(job.settings.run.eval_file, dataset_folders.VALIDATION)
@@ -33,7 +32,7 @@ def contents(job: Job) -> dict[str, str]:
 
 
 def changed_files(job: Job, record: Mapping[str, Any], trained_with: str | None) -> list[str]:
-    """`record` and `trained_with` are the last checkpoint's record and config."""
+    """Returns, in words, the files that differ from those of the last checkpoint's `record`."""
     now, before = contents(job), record.get(CONTENTS)
     if before is None:
         before = upgrades.file_digests(record, now, (trained_with, job.config_text))
@@ -46,9 +45,10 @@ def changed_files(job: Job, record: Mapping[str, Any], trained_with: str | None)
 
 def changed_settings(job: Job, trained_with: str, by_meshrun: bool) -> list[str]:
     """Returns, in words, each change to a setting that shapes the weights or the metrics."""
-    assert job.training is not None
-    sources = {gin_names.short_name(row["name"]): row["source"] for row in job.training.origins}
-    batch = repr(job.training.batch)
+    sources = {
+        gin_names.short_name(row["name"]): row["source"] for row in job.training_spec.origins
+    }
+    batch = repr(job.training_spec.batch)
     before, now = map(saved_config.values_in, (trained_with, job.config_text))
     defaults = {PREFIX + name: repr(field.default) for name, field in sections.FIELDS.items()}
 

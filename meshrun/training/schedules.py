@@ -24,8 +24,11 @@ def factor(settings: OptimizerSettings, done: int, total: int) -> float:
 
 def hyperparameters(job: Job, step: int) -> tuple[float, float, float]:
     """Returns the input `programs.HYPERPARAMETERS` of the step that follows `step` others."""
-    assert job.training is not None
-    settings, first, last = job.settings.optimizer, job.training.first_step, job.training.last_step
+    settings, first, last = (
+        job.settings.optimizer,
+        job.training_spec.first_step,
+        job.training_spec.last_step,
+    )
     peak = settings.learning_rate
     rate = _FROM_GIN if peak is None else peak * factor(settings, step - first, last - first)
     return rate, last, settings.weight_decay

@@ -43,8 +43,7 @@ class TrainRun:
 
     @property
     def training(self) -> TrainingSpec:
-        assert self.job.training is not None
-        return self.job.training
+        return self.job.training_spec
 
     @property
     def start(self) -> int:
@@ -88,7 +87,7 @@ class TrainRun:
         return has_ended and not self.data.has_order_of(position)
 
     def _refuse_changes(self, flag_to_go_on: str) -> None:
-        """Silence would pass the finished model off as the result of what is asked for now."""
+        """Raises if the finished run differs from the one that is asked for now."""
         if self.job.is_original or not self.resumed:
             return
         directory, record = self.directory, self.resumed.record
@@ -107,7 +106,7 @@ class TrainRun:
             self.lora_base  # noqa: B018  It is checked against its digest as it is opened.
 
     def _check_last_checkpoint(self) -> None:
-        """Nothing will load it, and a damaged one would leave work to do."""
+        """Reads the last checkpoint, since a damaged one would leave work to do."""
         if self.resumed and not self.directory.is_orbax(self.start):
             checkpoint = self.directory.checkpoint(self.start)
             for name in sorted(checkpoint.shapes):

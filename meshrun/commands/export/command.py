@@ -48,7 +48,7 @@ def run(flags: requests.Flags) -> None:
 
 
 def export_with_timestamp(request: Request, export_format: str) -> str:
-    """The original's export modes, which write to a new folder that is named by the time."""
+    """Exports as the original's modes do, to a new folder that is named by the time."""
     with Site(dataclasses.replace(request, mode="export", export_format=export_format)) as site:
         config = route.live_config(site)
         parent = config.values.text("run.export_path") or request.model_dir

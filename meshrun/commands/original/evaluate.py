@@ -24,7 +24,7 @@ from meshrun.telemetry.tensorboard import EventFile
 
 
 def evaluate_tasks(request: Request, with_scores: bool = False) -> list[dict[str, Any]]:
-    """The original's `eval` and `score_eval` modes."""
+    """Runs the original's `eval` and `score_eval` modes."""
     with launched(request, "eval") as launch:
         config = launch.config
         function = DatasetFunction.bound_to(config, EVAL_DATASET_FN)

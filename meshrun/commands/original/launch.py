@@ -23,7 +23,7 @@ class Launch:
         return self.site.builder.preparer.draft(self.site.start_devices, task)
 
     def start(self, job: Job, only_one: bool = False) -> TrainedModel:
-        """Call it once the mode has read all of its settings."""
+        """Opens the job's model. Call it once the mode has read all of its settings."""
         trained = route.bind_model(self.site, inputs.complete(job), only_one)
         self.config.bindings.report_unread()
         return trained

@@ -35,7 +35,7 @@ _NEAREST_BINDING = {
 
 
 def report_unread(flags: argparse.Namespace) -> None:
-    """The original drops these flags without a word."""
+    """Warns of the flags that this mode does not read, which the original drops silently."""
     if flags.mode and not flags.use_model_api:
         raise UsageError("--mode needs --use_model_api. Without it, bind utils.run.mode.")
     read = ["model_parallelism", *_FLAGS_OF_MODE[flags.mode]] if flags.mode else []

@@ -25,7 +25,7 @@ _MODES: dict[str, tuple[Any, ...]] = {
 
 
 def run(flags: requests.Flags) -> None:
-    """`meshrun` without a command."""
+    """Runs `meshrun` without a command."""
     model_api.report_unread(flags)
     if flags.use_model_api:
         quiet.imported("meshrun.mtf_model")

@@ -69,7 +69,7 @@ def _files_to_be_saved(config: Config) -> list[str]:
 
 
 def _score_saver(config: Config, mode: str) -> Callable[..., Any]:
-    """Mesh-TF's `save_scores`, or the user's function in its place."""
+    """Returns Mesh-TF's `save_scores`, or the user's function in its place."""
     bindings = config.bindings
     bindings.mark_read("save_scores.save_example_text", "save_scores_to_tfrecords.scores_filename")
     if bindings.get("save_scores.scores_filename") is not None:
@@ -99,7 +99,7 @@ def _padded(model: TextModel, ids: Sequence[int]) -> np.ndarray:
 
 
 def _matched(inputs: list[str] | None, targets: list[str]) -> list[tuple[str, str]]:
-    """The original's rule: each input may have several targets, or all may share one."""
+    """Pairs texts as the original does: an input may have several targets, or all share one."""
     if not targets or inputs == []:
         raise UsageError("There is nothing to score. Check the inputs and the targets.")
     inputs = inputs or [""]

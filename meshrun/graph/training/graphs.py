@@ -41,7 +41,7 @@ class TrainingGraphs:
     settings: Settings = dataclasses.field(default_factory=Settings)
 
     def rows(self, batch_size: int) -> int:
-        """Each member of an ensemble may read a batch of its own."""
+        """Returns the rows of a batch. Each member of an ensemble may read a batch of its own."""
         return batch_size * (self.ensemble_inputs or 1)
 
     def batch_dims(self, sequences: int) -> Dims:
@@ -50,7 +50,9 @@ class TrainingGraphs:
         return (*ensemble, ("outer_batch", self.outer_batch), ("batch", inner))
 
     def gradients(self, microbatch_size: int, microbatches: int) -> Computation:
-        """The loss and gradients of a microbatch, scaled so that their sums are the batch's."""
+        """Returns the loss and gradients of a microbatch, scaled so that their sums are the
+        batch's.
+        """
 
         def build(mesh: Any, features: Tensors) -> Tensors:
             features = self.model.as_one_sequence(features)
@@ -72,7 +74,7 @@ class TrainingGraphs:
         return Computation("gradients", inputs, build)
 
     def scheduled_rate(self) -> Computation:
-        """The rate that gin's schedule gives at this step."""
+        """Returns the rate that gin's schedule gives at this step."""
 
         def build(mesh: Any, inputs: Tensors) -> Tensors:
             assert self.schedule is not None
@@ -106,7 +108,7 @@ class TrainingGraphs:
         return Computation("update", inputs | {RATE: _SCALAR}, build)
 
     def loss_denominator(self, rows: int) -> float:
-        """What Mesh-TF divides the summed loss of a batch by."""
+        """Returns what Mesh-TF divides the summed loss of a batch by."""
         network = loss_maker(self.model.build())
         is_joined = self.model.is_language_model and "inputs" in self.features
         length = self.lengths["targets"] + (self.lengths["inputs"] if is_joined else 0)

@@ -59,7 +59,7 @@ def applied(
 
 
 def _is_plain_product(result: Any, x: Any, matrix: Any) -> bool:
-    """Only then can the adapter be merged into the matrix as `down @ up`."""
+    """Whether an adapter can be merged into this matrix as `down @ up`."""
     if not isinstance(matrix.operation, mtf.Variable) or matrix.shape.ndims != 2:
         return False
     rows, columns = matrix.shape.dims
@@ -75,7 +75,7 @@ def _module(variable: str) -> str:
 
 
 def _names(target: str, variable: str) -> bool:
-    """A target is the end of a name, as in PEFT, or a pattern for that."""
+    """Whether a target names a matrix: as the end of its name, as in PEFT, or as a pattern."""
     module = _module(variable)
     if target in ("all", "all-linear"):
         return not module.endswith("/logits")

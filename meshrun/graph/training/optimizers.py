@@ -33,6 +33,6 @@ class AdamW(mtf.optimize.Optimizer):
 
 
 def _correction(beta: float, count: Any) -> Any:
-    """1 - beta ** count, without the cancellation that float32 would suffer."""
+    """Returns 1 - beta ** count, without the cancellation that float32 would suffer."""
     logarithm = math.log(beta) if beta else -math.inf
     return mtf.cwise(lambda steps: -tf.math.expm1(steps * logarithm), [count])

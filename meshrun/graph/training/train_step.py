@@ -73,7 +73,7 @@ class StepFunction:
         return summarize_graph(training.gradients(request.rows // parts, parts))
 
     def _replicas_interact(self) -> bool:
-        """Through experts or other weights split over the batch axis, or assigned variables."""
+        """Whether layers assign variables, or weights such as experts' are split over replicas."""
         layout = self._request.mesh
         axes = {
             axis for v in self._gradients.variables.values() for axis in layout.partition(v.names)
@@ -107,7 +107,7 @@ class StepFunction:
         return jax.jit(train_step, out_shardings=(layouts, self.mesh.sharding()))
 
     def _scaled(self, sums: Tensors, target_tokens: Any) -> tuple[Tensors, Tensors]:
-        """The gradients as the optimizer gets them; the loss, and their norm before clipping."""
+        """Returns the gradients for the optimizer, with the loss and their norm before clipping."""
         gradients = {name: sums[name] for name in gradient_specs(self._gradients)}
         norm = jnp.sqrt(jnp.sum(jnp.stack([jnp.sum(jnp.square(g)) for g in gradients.values()])))
         if not self._settings.optimizer.loss_is_per_token:
@@ -151,7 +151,7 @@ class StepFunction:
         counters: Any,
         first: Any = 0,
     ) -> tuple[Tensors, Tensors]:
-        """The float32 sums of loss and gradients, and the variables that layers assigned.
+        """Returns the float32 sums of loss and gradients, and the variables that layers assigned.
 
         Microbatches are numbered from `first`, which keeps their random draws apart.
         """

@@ -29,7 +29,7 @@ class _Use:
     name: str = ""
 
     def own(self, key: str) -> str:
-        """The name here of a weight, a slot or a gradient of the graph."""
+        """Returns the name here of a weight, a slot or a gradient of the graph."""
         start = GRADIENT if key.startswith(GRADIENT) else ""
         return start + self.name + key.removeprefix(start + self.built_for)
 
@@ -84,7 +84,7 @@ class Update:
 
 
 def _goes_by_shape_alone(training: TrainingGraphs) -> bool:
-    """True for AdamW, and for Mesh-TF's Adafactor unless it is to treat variables by name."""
+    """Whether the optimizer treats variables of one shape alike, whatever their names."""
     with tf.Graph().as_default(), blame_input(BUILD_FAILED):
         optimizer = training.optimizer(learning_rate=1.0)
     return isinstance(optimizer, AdamW) or adafactor.is_mesh_tfs_own(optimizer)
@@ -98,7 +98,9 @@ def one_row_gradients(training: TrainingGraphs, rewrites: bool) -> GraphSummary:
 def smallest_graphs(
     training: TrainingGraphs, rewrites: bool
 ) -> tuple[Footprint, GraphSummary, Update]:
-    """What the planner needs, with the gradients and the update of one sequence on one device."""
+    """Returns what the planner needs, with the gradients and the update of one sequence on one
+    device.
+    """
     gradients = one_row_gradients(training, rewrites)
     update = Update(training, gradients)
     state = [TensorSpec(v.dims, v.dtype) for v in (update.variables | gradients.variables).values()]

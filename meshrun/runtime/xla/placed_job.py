@@ -25,13 +25,13 @@ class Builder(Protocol):
     def program(self, job: Job, request: ProgramRequest) -> Program: ...
 
     def vocabularies(self, job: Job) -> Vocabularies:
-        """For a job that holds none."""
+        """Returns the vocabularies of a job that holds none."""
 
     def training_data(self, job: Job) -> TrainingData:
-        """For a job whose data is no file."""
+        """Opens the data of a job that trains on a task or a function."""
 
     def held_out(self, job: Job, model: Any) -> Any:
-        """The `HeldOut` examples for a `TextModel`, for a job that has no --eval_file."""
+        """Returns the `HeldOut` examples for a `TextModel`, if the job has no --eval_file."""
 
     def release(self) -> None:
         """Frees what it can. It may still be used afterwards."""
@@ -63,7 +63,7 @@ class PlacedJob:
 
 
 def find_program(job: Job, request: ProgramRequest, builder: Builder) -> Program:
-    """From the job itself, from the cache, or newly built."""
+    """Returns a program from the job itself or the cache, or else builds it."""
     for program in job.programs:
         if program.request == request:
             return program

@@ -119,7 +119,7 @@ class InferenceProgram(PlacedProgram):
     def __call__(
         self, weights: Tensors, features: Mapping[str, np.ndarray], number: int, seed: int
     ) -> Tensors:
-        """`number` counts calls, so that each batch draws other samples."""
+        """Runs one batch. `number` counts calls, so that each batch draws other samples."""
         placed = {
             name: self.mesh.put(features[name].reshape(spec.shape), spec)
             for name, spec in self.portable.inputs.items()
