@@ -1,4 +1,4 @@
-"""The demo's data: dates to rewrite as ISO 8601. tools/make_demo_data.py generates it."""
+"""The demo's data: dates to rewrite as ISO 8601. tools/records/make_demo_data.py generates it."""
 
 from pathlib import Path
 

@@ -92,7 +92,7 @@ def _with_rate(job: Job) -> Job:
     return job
 
 
-def with_last_step(job: Job, data: "TrainingData", resumed: "ResumePoint | None") -> Job:
+def with_last_step(job: Job, data: "TrainingData | None", resumed: "ResumePoint | None") -> Job:
     """Returns the job with its steps counted for its present inputs, data and checkpoint."""
     training = job.training_spec
     last, rows = training.last_step, job.plan.batch_size * training.rows_per_sequence

@@ -16,11 +16,10 @@ from meshrun.launch import inputs
 from meshrun.launch.site import Site
 from meshrun.libraries import versions
 from meshrun.models import vocabulary_files
+from meshrun.settings.fields import Section
 from meshrun.settings.gin_names import short_name
 from meshrun.settings.sections import FIELDS
-from meshrun.settings.statements import Assignment, Import
-
-_INPUTS = {short_name(FIELDS[name].gin_name) for name in inputs.NAMES}
+from meshrun.settings.statements import Assignment, Statements
 
 
 def find_or_prepare(resolved: Resolved, site: Site) -> Job:
@@ -74,23 +73,26 @@ def _key(resolved: Resolved, saved_config: str | None) -> str:
     model_dir = None if request.trains else request.model_dir
     is_in_bucket = str(request.model_dir).startswith("gs://")  # That changes some defaults.
     asked = (request.mode, request.pretrained, request.is_original, request.use_saved_config)
-    gin = (list(map(_without_input, resolved.statements)), request.skip_all_gin_unknowns)
+    gin = (_without_inputs(resolved), request.skip_all_gin_unknowns)
     place = (os.getcwd(), model_dir, is_in_bucket, saved_config, resolved.saved_folders)
     return ascii([versions.code_digest(), asked, gin, place])
 
 
-def _without_input(statement: Assignment | Import) -> Assignment | Import:
-    """Keeps of an input only whether it is switched on, which may decide what is prepared."""
-    is_input = isinstance(statement, Assignment) and short_name(statement.name) in _INPUTS
-    if (
-        is_input
-        and isinstance(statement, Assignment)
-        and isinstance(statement.value, int | float | str)
-    ):
-        return dataclasses.replace(
-            statement, value=bool(statement.value) or "seed" in statement.name
-        )
-    return statement
+def _without_inputs(resolved: Resolved) -> Statements:
+    """Returns the statements, with None for each number or text that is an input's value.
+
+    A switch stays, since it may ask for validation. So does a rate that is no valid number.
+    """
+    names = [name for name in inputs.NAMES if type(resolved.settings[name]) in (int, float, str)]
+    if resolved.request.trains:  # Its saved config may hold a second name for these.
+        names = [name for name in names if FIELDS[name].section is not Section.DECODING]
+    gin_names = {short_name(FIELDS[name].gin_name) for name in names}
+    return [
+        dataclasses.replace(one, value=None)
+        if isinstance(one, Assignment) and short_name(one.name) in gin_names
+        else one
+        for one in resolved.statements
+    ]
 
 
 def _continues(job: Job, site: Site) -> bool:

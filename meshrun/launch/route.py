@@ -60,7 +60,8 @@ def get_job(site: Site) -> Job:
         resolved = resolve(site.request)
         early_checks.check(resolved)
         job = job_cache.find_or_prepare(resolved, site)
-    return inputs.complete(job)
+    job = inputs.complete(job)
+    return inputs.with_last_step(job, None, None) if site.request.runs_later else job
 
 
 def live_config(site: Site) -> "Config":

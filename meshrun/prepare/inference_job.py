@@ -105,8 +105,6 @@ class Draft:
         lengths = spec.lengths
         if self.takes_any_length and kind.name != "perplexity":  # Longer rows get smaller batches.
             lengths = {name: min(length, USUAL_LENGTH) for name, length in lengths.items()}
-        if kind.name == "logits":  # An export runs nothing, so the smallest graph will do.
-            lengths = dict.fromkeys(lengths, 2)
         probe = summarize_graph(
             inference.of_kind(kind, Model.of(self.model), 1, lengths, predict_fn)
         )

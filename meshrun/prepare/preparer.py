@@ -7,6 +7,7 @@ from typing import Any
 from meshrun.config.resolve import Resolved, resolve
 from meshrun.data.batches.source import TrainingData
 from meshrun.data.tokenizers.vocabulary import Vocabularies, from_spec
+from meshrun.errors import UsageError
 from meshrun.graph import inference
 from meshrun.graph.lowering import portable
 from meshrun.graph.model import Model
@@ -75,9 +76,11 @@ class Preparer:
         if not (config.request.runs_later and config.request.needs_weights):
             return job
         # A job's folder also serves the commands that use the trained model.
-        export = huggingface_config.describe(config, job.model, data.vocabularies)
-        inference = inference_job.after_training(config, job)
-        return dataclasses.replace(job, inference=inference, export=export)
+        job = dataclasses.replace(job, inference=inference_job.after_training(config, job))
+        with contextlib.suppress(UsageError):  # A model that needs longer rows is no plain T5.
+            export = huggingface_config.describe(config, job.model, data.vocabularies)
+            job = dataclasses.replace(job, export=export)
+        return job
 
     def _validates_on_tasks(self, job: Job) -> bool:
         has_own_examples = job.settings.run.eval_file or job.settings.run.hold_out

@@ -48,7 +48,7 @@ def bind_dropout(bindings: Bindings, request: Request, settings: Settings) -> No
 
 
 def _turn_dropout_on(bindings: Bindings, names: list[str], request: Request) -> None:
-    """Binds dropout for fine-tuning a model that was pre-trained without, as T5 1.1's authors ask."""
+    """Turns dropout on for a model that was pre-trained without, as T5 1.1's authors ask."""
     folder = request.model_dir
     with observations.recording(None):  # A job's cache key has the directory's own config.
         has_begun = folder and ModelDirectory(folder).steps()

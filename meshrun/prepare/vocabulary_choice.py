@@ -23,7 +23,7 @@ _USUAL_DIVISOR = 128
 
 
 def choose_vocabularies(config: Config, task: Any, weights: Weights | None) -> Vocabularies:
-    """Returns the run's vocabularies, given the task that supplies its data and its first weights."""
+    """Returns the run's vocabularies, given its task, if any, and the weights it starts from."""
     named = _named(config, weights)
     try:
         stored = _stored(config, weights)

@@ -4,6 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
+import support
 from support import DATA, PAIRS, REFERENCE, VOCABULARY, bind, losses, succeed, tiny
 
 SIX_STEPS = ["--steps=6", "--log_every=1", *bind("run.save_checkpoints_steps = 3")]
@@ -15,17 +16,10 @@ def left_by_a_release(name, folder):
     return np.loadtxt(folder / "next_losses.txt")
 
 
-def enter_checkout_of_release(folder, monkeypatch):
-    """The saved configs name their data as tests/data/..., where it lay then."""
-    (folder / "tests").mkdir()
-    (folder / "tests" / "data").symlink_to(DATA)
-    monkeypatch.chdir(folder)
-
-
 @pytest.mark.parametrize("is_bare", [False, True])
 def test_a_run_on_pairs(is_bare, tmp_path, monkeypatch):
     expected = left_by_a_release("pairs", tmp_path / "m")
-    enter_checkout_of_release(tmp_path, monkeypatch)
+    support.enter_checkout_of_release(tmp_path, monkeypatch)
     bare = ["train", f"--model_dir={tmp_path}/m", "--cpu_devices=1"]
     out = succeed(*bare) if is_bare else succeed(*tiny(tmp_path / "m"), *SIX_STEPS)
     assert "3 to 6, resuming" in out and "starts over" not in out
@@ -60,7 +54,7 @@ def test_span_corruption_keeps_its_long_targets_and_its_noise(tmp_path):
 @pytest.mark.parametrize("is_bare", [False, True])
 def test_a_run_with_round_fitted_lengths_keeps_them_and_its_packing(is_bare, tmp_path, monkeypatch):
     expected = left_by_a_release("fitted", tmp_path / "m")
-    enter_checkout_of_release(tmp_path, monkeypatch)
+    support.enter_checkout_of_release(tmp_path, monkeypatch)
     model = [f"--gin_file={DATA}/tiny_without_shapes.gin", f"--train_file={PAIRS}", *SIX_STEPS]
     out = succeed(
         "train", f"--model_dir={tmp_path}/m", "--cpu_devices=1", *([] if is_bare else model)

@@ -74,7 +74,7 @@ def test_kinds(name, kind):
 
 def test_launch_settings_are_not_saved_and_nothing_binds_after_the_config_is_built(tmp_path):
     with training_step(*tiny(tmp_path), "--steps=1", "--placement=warn", "--seed=3") as run:
-        saved = {binding.name for binding in saved_config.bindings(run.job.config_text)}
+        saved = set(saved_config.values_in(run.job.config_text))
         with pytest.raises(RuntimeError, match="frozen"):
             run.placed.builder.preparer._config.bindings.bind("d_ff", 8, CHOSEN)
     assert {name for name in saved if name.startswith(PREFIX)} == {"meshrun/seed"}

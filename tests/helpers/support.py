@@ -286,6 +286,13 @@ def lines(path):
     return Path(path).read_text(encoding="utf-8").split("\n")[:-1]
 
 
+def enter_checkout_of_release(folder, monkeypatch):
+    """The saved configs name their data as tests/data/..., where it lay then."""
+    (folder / "tests").mkdir()
+    (folder / "tests" / "data").symlink_to(DATA)
+    monkeypatch.chdir(folder)
+
+
 def copy_of(case, folder):
     """A reference directory that a run may write into."""
     return Path(shutil.copytree(REFERENCE / case, folder / case))

@@ -14,7 +14,7 @@ from meshrun.prepare.preparer import Preparer
 SWEEP = [
     ["--learning_rate=0.01", "--steps=3"],
     ["--learning_rate=0.003", "--steps=5", "--schedule=cosine", "--warmup_steps=1", "--seed=2"],
-    ["--learning_rate=0.03", "--steps=4", "--weight_decay=0.5"],
+    ["--learning_rate=0.03", "--epochs=1", "--weight_decay=0.5"],
 ]
 
 
@@ -33,17 +33,18 @@ def test_one_job_serves_a_sweep_and_exports_on_jax_alone(tmp_path):
     base = support.tiny_huggingface_model(tmp_path / "base")
     run = [f"--pretrained={base}", f"--train_file={PAIRS}", "--lora_rank=2", "--log_every=1"]
     run += ["--input_sequence_length=32", "--target_sequence_length=24", "--cpu_devices=1"]
-    succeed("prepare", tmp_path / "job", *run, "--epochs=1")
+    succeed("prepare", tmp_path / "job", *run, "--steps=2")
     compiled = []
     for number, flags in enumerate(SWEEP):
         compiled.append(on_jax_alone("train", "--job=job", f"--model_dir=job{number}", *flags))
         ordinary = tmp_path / f"ordinary{number}"
         succeed("train", *run, *flags, f"--model_dir={ordinary}")
         assert list(losses(tmp_path / f"job{number}")) == list(losses(ordinary))
-        last = f"model.ckpt-{flags[1].partition('=')[2]}"
+        last = f"model.ckpt-{len(losses(ordinary))}"
         support.assert_same_weights(tmp_path / f"job{number}" / last, ordinary / last)
     assert compiled[0] == compiled[2] and any("jit_call" in name for name in compiled[0])
-    assert len({losses(tmp_path / f"job{number}")[2] for number in range(3)}) == 3
+    runs = [losses(tmp_path / f"job{number}") for number in range(3)]
+    assert len({run[2] for run in runs}) == len(set(map(len, runs))) == 3
 
     for kind in ("huggingface", "peft"):
         there, here = tmp_path / "there" / kind, tmp_path / "here" / kind
@@ -85,6 +86,12 @@ def test_a_relaunch_with_other_inputs_prepares_nothing_and_saves_them(rates, tmp
     assert record["settings"]["optimizer"]["learning_rate"] == 0.125 and record["last_step"] == 4
     config = (tmp_path / "b" / "operative_config.gin").read_text()
     assert "run.learning_rate_schedule = 0.125\n" in config and "run.train_steps = 4\n" in config
+
+
+def test_a_bad_rate_does_not_get_a_good_ones_cached_job(rates, tmp_path):
+    rates("a", "--steps=1", *bind("run.learning_rate_schedule = 0.5"))
+    again = [*tiny(tmp_path / "b", tmp_path / "new.tsv"), "--log_every=1", "--steps=1"]
+    assert "must be at least 0" in refuse(*again, *bind("run.learning_rate_schedule = -0.5"))
 
 
 def test_gins_own_schedule_follows_the_steps(rates):

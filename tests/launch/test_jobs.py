@@ -247,7 +247,10 @@ def test_moved_weights_are_found_by_their_flag(tiny_run, tmp_path):
 
 
 def test_epochs_that_were_counted_for_other_data_are_refused(tmp_path):
-    prepare(tmp_path / "job", "--epochs=1", file=HELD_OUT)
+    """Only where the schedule has the run's length built in. Any other job counts them again."""
+    slanted = bind("run.learning_rate_schedule = @slanted_triangular")
+    slanted += bind("slanted_triangular.cut_fraction = 0.5")
+    prepare(tmp_path / "job", "--epochs=1", *slanted, file=HELD_OUT)
     message = refuse(*from_job(tmp_path / "job", tmp_path / "m", f"--train_file={PAIRS}"))
     assert "epochs end at step 2" in message and "meshrun prepare" in message
 
