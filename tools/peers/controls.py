@@ -1,4 +1,4 @@
-"""What Transformers decodes under each control, for tools/check_parity.py. Runs in .venv-peers.
+"""What Transformers decodes under each control, for tools/checks/parity.py. Runs in .venv-peers.
 
 python controls.py MODEL REQUEST.json RESULT.json
 """

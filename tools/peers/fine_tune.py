@@ -1,4 +1,4 @@
-"""A plain PyTorch loop, and PEFT, for tools/check_fine_tuning.py. Runs in .venv-peers.
+"""A plain PyTorch loop, and PEFT, for tools/checks/fine_tuning.py. Runs in .venv-peers.
 
 python fine_tune.py new_adapters MODEL FOLDER
 python fine_tune.py losses MODEL REQUEST.json RESULT.json [ADAPTERS]

@@ -1,4 +1,4 @@
-"""Transformers' texts for tools/check_generate.py. Runs in .venv-peers.
+"""Transformers' texts for tools/checks/generate.py. Runs in .venv-peers.
 
 python generate.py FOLDER REQUEST.json RESULT.json
 

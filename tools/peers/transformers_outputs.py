@@ -1,4 +1,4 @@
-"""What Transformers computes, for tools/check_parity.py. Runs in .venv-peers.
+"""What Transformers computes, for tools/checks/parity.py. Runs in .venv-peers.
 
 python transformers_outputs.py MODEL REQUEST.json RESULT.npz
 """

@@ -12,7 +12,7 @@ from measure import measure
 from workload import prompts
 
 from prove_gpu.context import Context, Figures
-from prove_gpu.folder import TOOLS, ProofError, read_json
+from prove_gpu.folder import COMMON, TOOLS, ProofError, read_json
 
 _LESSONS = 20_000
 
@@ -30,7 +30,7 @@ def time_passes(context: Context) -> Iterator[Figures]:
     found = {}
     for search, beams in workload.searches.items():
         arguments = [model, texts, workload.passes, beams, output]
-        ours = [sys.executable, TOOLS / "decode_passes.py", *arguments, context.job(search)]
+        ours = [sys.executable, COMMON / "decode_passes.py", *arguments, context.job(search)]
         figures = found[search] = {"meshrun": _time(ours, None), "sentences": workload.sentences}
         predictions = read_json(output)
         figures["tokens_each"] = statistics.mean(map(len, pieces.encode(predictions)))

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 TOOLS = Path(__file__).resolve().parent.parent
+COMMON = TOOLS / "common"
 ROOT = TOOLS.parent
 
 

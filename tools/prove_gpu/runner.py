@@ -13,7 +13,7 @@ from pathlib import Path
 
 from prove_gpu import context
 from prove_gpu.context import Figures
-from prove_gpu.folder import TOOLS, Folder, read_json, write_json
+from prove_gpu.folder import COMMON, TOOLS, Folder, read_json, write_json
 from prove_gpu.parts import Part
 from prove_gpu.results import DONE, FAILED, INTERRUPTED, OUT_OF_TIME, Outcome, Results
 
@@ -83,7 +83,7 @@ class Runner:
         with self.folder.log(part.name).open("w") as log:
             return subprocess.Popen(
                 [python, "-m", context.__name__, part.function, scratch],
-                env=context.with_path(self.environment, TOOLS) | {"PYTHONUNBUFFERED": "1"},
+                env=context.with_path(self.environment, TOOLS, COMMON) | {"PYTHONUNBUFFERED": "1"},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -1,6 +1,6 @@
 """Checks that with default flags meshrun writes the text of Transformers' `generate()`.
 
-    python tools/check_generate.py PUBLISHED RESULTS [--inputs 100] [--models ...] [--cases ...]
+    python tools/checks/generate.py PUBLISHED RESULTS [--inputs 100] [--models ...] [--cases ...]
 
 PUBLISHED is the folder of data sets that docs/benchmarks.md lists. Transformers' texts are kept in
 RESULTS under a digest of the model's files, the inputs and its version, so a later run takes only
@@ -25,6 +25,8 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "common"))
 
 import huggingface_hub
 import peer_environment

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import sentencepiece
 
-FOLDER = Path(__file__).resolve().parent.parent / "meshrun" / "demo"
+FOLDER = Path(__file__).resolve().parents[2] / "meshrun" / "demo"
 FORMS = ("{d.day} {d:%B} {d.year}", "{d:%B} {d.day} {d.year}", "{d:%A} {d.day} {d:%B} {d.year}")
 
 

@@ -1,6 +1,6 @@
 """The GPU table of docs/benchmarks.md: what XLA's GPU compiler makes of T5, with no GPU present.
 
-    python tools/gpu_table.py [ROW ...]
+    python tools/benchmarks/gpu_table.py [ROW ...]
 
 Needs `tools/setup dev`, or the `gpu-compiler` extra. A row takes two to six minutes of one core.
 """
@@ -8,6 +8,9 @@ Needs `tools/setup dev`, or the `gpu-compiler` extra. A row takes two to six min
 import json
 import subprocess
 import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "common"))
 
 import gpu_compiler_path
 

@@ -1,10 +1,10 @@
 """Compiles the decoding step for devices that need not be here, and lists what writes its caches.
 
-    python tools/cache_writes.py TARGET [flags of meshrun predict]
+    python tools/checks/cache_writes.py TARGET [flags of meshrun predict]
 
 Each line of JSON is a search: greedy, sampling with every control, and four beams. `writes` counts
 the compiled ops whose result is as large as a KV cache, by the op that makes that result. For a
-GPU, run it with the compiler of tools/gpu_compiler_path.py on PYTHONPATH.
+GPU, run it with the compiler of tools/common/gpu_compiler_path.py on PYTHONPATH.
 """
 
 import collections

@@ -1,7 +1,7 @@
 """Opens a killed and resumed run in TensorBoard, and its profile in XProf, and takes screenshots.
 
     python -m venv /tmp/viewers && /tmp/viewers/bin/pip install tensorboard xprof playwright
-    /tmp/viewers/bin/python tools/check_viewers.py FOLDER
+    /tmp/viewers/bin/python tools/checks/viewers.py FOLDER
 
 It trains with .venv's meshrun, and needs chromium on PATH. Look at the pictures in FOLDER.
 """
@@ -23,7 +23,7 @@ from typing import Any
 
 from playwright.sync_api import sync_playwright
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 DATA = ROOT / "tests" / "fixtures"
 STEPS = 400
 TRAINING = [

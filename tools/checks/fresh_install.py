@@ -1,6 +1,6 @@
 """Checks that the manual's own commands install a jax which compiles the fused kernels.
 
-    python tools/check_fresh_install.py PYTHON [run_only | full]
+    python tools/checks/fresh_install.py PYTHON [run_only | full]
 
 It makes a fresh environment with that Python, types the commands into it, and has XLA's GPU
 compiler compile a job's fused step and its kernel check for an H100. It needs no GPU.
@@ -19,7 +19,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 PAGES = {"run_only": "jobs.md", "full": "multi-gpu.md"}
 TARGET = "H100"
 # T5 1.1 base's layers at their real sizes, one in each stack.
@@ -70,9 +70,8 @@ from meshrun.libraries import quiet
 quiet.silence(verbose=False)
 import jax
 from meshrun.job import job_files
-from meshrun.runtime.devices import gpu_compiler
-from meshrun.runtime.devices import runtime
 from meshrun.layout import specs
+from meshrun.runtime.devices import gpu_compiler, runtime
 from meshrun.runtime.xla import programs
 from meshrun.runtime.xla.device_mesh import DeviceMesh
 

@@ -1,12 +1,14 @@
 """Records the original's initial weights and first losses for the cases in tests/fixtures/cases.
 
-python tools/record_references.py [CASE ...]
+python tools/records/record_references.py [CASE ...]
 """
 
 import shutil
 import sys
 import tempfile
 from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "common"))
 
 import the_original
 from the_original import DATA

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-FOLDER = Path(__file__).resolve().parent.parent / ".venv" / "gpu-compiler"
+FOLDER = Path(__file__).resolve().parents[2] / ".venv" / "gpu-compiler"
 
 
 def environment(inherited: Mapping[str, str] = os.environ) -> dict[str, str]:

@@ -1,6 +1,6 @@
 """Compares AdamW with a plain PyTorch loop, and LoRA with PEFT, on the same batches.
 
-    python tools/check_fine_tuning.py [flan] [tiny]
+    python tools/checks/fine_tuning.py [flan] [tiny]
 
 Needs tools/peers/install. `tiny` rewrites the tests' records in tests/fixtures/peft.
 """
@@ -12,6 +12,8 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "common"))
 
 import in_process
 import numpy as np

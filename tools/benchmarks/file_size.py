@@ -1,6 +1,6 @@
 """Memory and time for a file and for one ten times as large, and for files beyond each limit.
 
-python tools/benchmark_file_size.py [formats] [commands] [limits]
+python tools/benchmarks/file_size.py [formats] [commands] [limits]
 
 A row gives the larger file's rows, its memory and its time, each with its ratio to the smaller's.
 """
@@ -17,11 +17,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "common"))
+
 import workload
 from measure import measure
 from tabulate import tabulate
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 MESHRUN = [sys.executable, "-m", "meshrun"]
 TINY_MODEL = [
     f"--gin_file={ROOT}/tests/fixtures/tiny.gin",
@@ -30,7 +32,8 @@ TINY_MODEL = [
 ]
 READ_ALL = """
 import sys
-from meshrun.data.readers.pairs import ExampleReader, ReadOptions
+from meshrun.data.readers.pairs import ExampleReader
+from meshrun.data.readers.read_options import ReadOptions
 print(sum(1 for _ in ExampleReader(ReadOptions()).pairs(sys.argv[1])), "examples")"""
 ROWS, PREDICTED_ROWS = 50_000, 3_000
 CAP = ["timeout", "10", "prlimit", f"--data={2**30}"]

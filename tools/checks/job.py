@@ -1,6 +1,6 @@
 """Fine-tunes flan-t5-small on real data from a job on jax alone, and by the ordinary command.
 
-    python tools/check_job.py [WORDNET_FOLDER]
+    python tools/checks/job.py [WORDNET_FOLDER]
 
 The job's run is killed, resumes and predicts in .venv-run, which tools/run_only/install makes.
 The task is to give a noun's category from its definition. The data and its categories are WordNet
@@ -16,7 +16,7 @@ import tempfile
 import time
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 FULL = [sys.executable, "-m", "meshrun"]
 RUN_ONLY = [ROOT / ".venv-run" / "bin" / "meshrun"]
 # By the number of the lexicographer file, from WordNet's lexnames(5WN).

@@ -1,16 +1,19 @@
 """The input pipeline alone, and how a step scales with its microbatches.
 
-python tools/benchmark_scaling.py
+python tools/benchmarks/scaling.py
 """
 
 import contextlib
 import io
 import os
 import statistics
+import sys
 import tempfile
 import time
 from pathlib import Path
 from types import ModuleType
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "common"))
 
 import in_process
 import workload
@@ -25,7 +28,7 @@ def input_pipeline(pairs: Path) -> None:
 
     from meshrun.data.batches.file_data import FileData
     from meshrun.data.batches.token_store import TokenStore
-    from meshrun.data.readers.pairs import ReadOptions
+    from meshrun.data.readers.read_options import ReadOptions
     from meshrun.models import vocabulary_files
 
     words = vocabulary_files.named(MODEL, None, None)

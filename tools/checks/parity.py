@@ -1,6 +1,6 @@
 """Compares meshrun with the original and with Transformers, where CI would take too long.
 
-    python tools/check_parity.py [losses] [original] [transformers] [controls] [export]
+    python tools/checks/parity.py [losses] [original] [transformers] [controls] [export]
 
 `original` needs tools/original/install; the last three need tools/peers/install.
 `transformers` and `controls` also rewrite the tests' extracts in tests/fixtures/transformers.
@@ -13,6 +13,8 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "common"))
 
 import numpy as np
 import peer_environment

@@ -1,7 +1,7 @@
 """Checks meshrun against bucket servers on loopback, in a network namespace of its own.
 
-    python tools/check_buckets.py commands [gs|s3]   Every command, on one process and on two
-    python tools/check_buckets.py costs [gs|s3]      Requests and bytes, early and late in a run
+    python tools/checks/buckets.py commands [gs|s3]   Every command, on one process and on two
+    python tools/checks/buckets.py costs [gs|s3]      Requests and bytes, early and late in a run
 
 `commands` runs with one request in twenty failing, and compares each result with a local run's.
 """
@@ -19,7 +19,8 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests" / "helpers"))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "common"))
+sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "tests" / "helpers"))
 
 import bucket_servers
 import support

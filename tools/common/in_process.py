@@ -9,10 +9,10 @@ from meshrun.libraries import quiet
 
 
 def start() -> ModuleType:
-    """Returns tests/support.py, which opens models and steps from command lines."""
+    """Returns tests/helpers/support.py, which opens models and steps from command lines."""
     huge_pages.restart_with_them()
     quiet.silence(verbose=False)
-    sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests" / "helpers"))
+    sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "tests" / "helpers"))
     import support
 
     return support

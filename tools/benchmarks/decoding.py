@@ -1,6 +1,6 @@
 """Times decoding in meshrun, the original, Transformers and CTranslate2, on t5-small in float32.
 
-    python tools/benchmark_decoding.py
+    python tools/benchmarks/decoding.py
 
 Needs tools/original/install, tools/peers/install, Debian's wordnet-base, and a machine with nothing
 else to do. Each program runs in a process of its own, and is timed by when it prints its lines.
@@ -14,6 +14,8 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "common"))
 
 import huggingface_hub
 import numpy as np
@@ -35,7 +37,7 @@ class Bench:
         self.folder = folder
         self.pairs = workload.write_pairs(folder / "pairs.tsv", 100)
         self.environment = {
-            **the_original.environment(the_original.ROOT / "tests"),
+            **the_original.environment(),
             "MESHRUN_CACHE_DIR": str(folder / "cache"),
             "BENCHMARK_VOCABULARY": huggingface_hub.hf_hub_download(MODEL, "spiece.model"),
             "BENCHMARK_PAIRS": str(self.pairs),
@@ -67,7 +69,8 @@ class Bench:
             "CTranslate2, one worker": [self.folder / "ct2", 1],
             "Transformers": [],
         }
-        ours = [sys.executable, Path(__file__).with_name("decode_passes.py"), *arguments("meshrun")]
+        script = the_original.ROOT / "tools" / "common" / "decode_passes.py"
+        ours = [sys.executable, script, *arguments("meshrun")]
         return {"meshrun": ours} | {
             name: peer_environment.command("decode.py", *arguments(name), *more)
             for name, more in peers.items()

@@ -1,6 +1,6 @@
 """Fine-tunes flan-t5-small on AFINN with one command, and with Transformers' Trainer beside it.
 
-python tools/worked_example.py [--steps N]
+python tools/benchmarks/worked_example.py [--steps N]
 
 AFINN-en-165 is Finn Årup Nielsen's list of English words and phrases, each rated for sentiment from
 -5 to 5. It comes from his `afinn` package, under the Open Database License. He asks to cite "A new
@@ -18,6 +18,8 @@ import tarfile
 import tempfile
 import time
 from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "common"))
 
 import peer_environment
 from measure import Measured, measure

@@ -1,6 +1,6 @@
 """meshrun's side of the decoding benchmark, as tools/peers/decode.py is the peers'.
 
-python tools/decode_passes.py MODEL TEXTS PASSES BEAMS TEXTS.json [JOB]
+python tools/common/decode_passes.py MODEL TEXTS PASSES BEAMS TEXTS.json [JOB]
 """
 
 import json

@@ -1,6 +1,6 @@
 """The table of docs/planning.md: what the TPU compiler needs for T5, against the estimate.
 
-    python tools/tpu_table.py [MODEL ...]
+    python tools/benchmarks/tpu_table.py [MODEL ...]
 
 Needs the `tpu` extra and no TPU. On two cores, a row takes minutes; 11B needs 22 GiB.
 """

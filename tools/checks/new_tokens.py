@@ -1,6 +1,6 @@
 """Shows that a LoRA fine-tune writes `<`, `{` and line breaks, here and from every export.
 
-    python tools/check_new_tokens.py [--steps N] [--folder DIR]
+    python tools/checks/new_tokens.py [--steps N] [--folder DIR]
 
 T5's vocabulary has none of them, and no flag here asks for them. The outputs must equal the targets
 of inputs that were not trained on, space for space. Needs tools/peers/install.
@@ -13,6 +13,8 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "common"))
 
 import in_process
 import peer_environment

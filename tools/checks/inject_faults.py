@@ -1,6 +1,6 @@
 """Harms a training run again and again, and checks that it ends where an unharmed one does.
 
-    python tools/inject_faults.py [--kills 200] [--seed 0] [--runs bundle:1 orbax:2 ...]
+    python tools/checks/inject_faults.py [--kills 200] [--seed 0] [--runs bundle:1 orbax:2 ...]
 
 A run is a checkpoint format and a number of hosts, and the runs share the kills. Dropout is on.
 The model directory lies on a small disk in memory, which needs a mount namespace.
@@ -20,7 +20,8 @@ from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests" / "helpers"))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "common"))
+sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "tests" / "helpers"))
 
 import support
 from launches import Launch

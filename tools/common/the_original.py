@@ -6,7 +6,7 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 DATA = ROOT / "tests" / "fixtures"
 ENVIRONMENT = ROOT / ".venv-original"
 STEP_LINE = re.compile(r"step, tf_loss\[([^\]]+)\]")
@@ -35,8 +35,8 @@ def benchmark_command(model_dir: Path, files: Sequence[str], bindings: Sequence[
     return command(arguments)
 
 
-def environment(*module_folders: Path) -> dict[str, str]:
-    folders = [*module_folders, DATA / "reference", DATA / "cases", ROOT / "tools" / "original"]
+def environment() -> dict[str, str]:
+    folders = [DATA / "reference", DATA / "cases", ROOT / "tools" / "original"]
     return {**os.environ, "NO_GCE_CHECK": "true", "PYTHONPATH": os.pathsep.join(map(str, folders))}
 
 

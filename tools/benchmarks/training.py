@@ -1,6 +1,6 @@
 """Times `meshrun train` with default flags on real data, beside Transformers and the original.
 
-    python tools/benchmark_training.py FOLDER [rows] [train] [others] [compiled] [launch] [accuracy]
+    python tools/benchmarks/training.py FOLDER [rows] [train] [others] [compiled] [launch] [accuracy]
 
 FOLDER has the published files that docs/benchmarks.md lists. It needs tools/peers/install, for
 `others` also tools/original/install, and a machine with nothing else to do. Each program runs in a
@@ -16,6 +16,8 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "common"))
 
 import huggingface_hub
 import numpy as np

@@ -1,6 +1,6 @@
 """Runs files and flags that could exhaust a machine, and checks that each is refused or finished.
 
-    python tools/check_limits.py [CASE ...]
+    python tools/checks/limits.py [CASE ...]
 
 A case may take 1 GiB and 10 s more than its baseline, which is the same command on ordinary input,
 with a tiny model. Every run starts with an empty cache, and memory is that of all its processes.
@@ -28,7 +28,7 @@ import psutil
 import pyarrow as pa
 from tabulate import tabulate
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 DATA = ROOT / "tests" / "fixtures"
 REFERENCE = DATA / "reference"
 SPARE_SECONDS, SPARE_BYTES = 10, 2**30
