@@ -1,12 +1,25 @@
 """Times `meshrun train` with default flags on real data, beside Transformers and the original.
 
-    python tools/benchmarks/training.py FOLDER [rows] [train] [others] [compiled] [launch] [accuracy]
+    python tools/benchmarks/training.py FOLDER [PART ...] [--launches 3]
+
+    rows      the default lengths, and the share of a step's FLOPs that is on real tokens
+    train     examples a second and memory, beside eager Transformers
+    others    the same for LoRA beside PEFT, and for all weights beside the original
+    compiled  the same beside Transformers under torch.compile
+    launch    the time to the first step of the same command again, and to report a mistake
+    relaunch  the time to the first step: cold, with another learning rate, and in Transformers
+    caches    that second launch without each folder of the cache
+    accuracy  one epoch of SST-2 in shaped rows and in round ones
 
 FOLDER has the published files that docs/benchmarks.md lists. It needs tools/peers/install, for
 `others` also tools/original/install, and a machine with nothing else to do. Each program runs in a
-process of its own. They take turns of a few steps, while the others are stopped.
+process of its own. They take turns of a few steps, while the others are stopped. A timed launch is
+killed once it has finished its first step.
 """
 
+import argparse
+import functools
+import itertools
 import json
 import math
 import os
@@ -25,14 +38,14 @@ import peer_environment
 import real_data
 import the_original
 from figures import HEADER, Figure, peak, row, spread
-from measure import Measured, Program, in_turns, measure
+from measure import Measured, Program, in_turns, measure, seconds_until
 
 MODEL = "google-t5/t5-small"
 MESHRUN = [sys.executable, "-m", "meshrun"]
 TIMED_ON = ("SST-2", "MRPC", "newstest2013")
 # A turn's first step is not timed: a virtual machine takes back the memory that a stopped program
 # has freed, and getting it again adds up to a quarter. Only a run of up to ten steps prints each.
-ROUNDS, TURN, LAUNCHES = 2, 5, 3
+ROUNDS, TURN = 2, 5
 STEPS = ROUNDS * TURN
 TIMED = [step for step in range(STEPS) if step % TURN]
 OUR_LINE, PEERS_LINE = "  loss ", "step done"
@@ -43,16 +56,25 @@ MISTAKES = {
     "file name": "--eval_file=absent.tsv",
     "column": "--input_column=none",
 }
+# The cache's folders that a launch goes without. A run with the user's own Python has no use of
+# jobs and programs, so the last two show what modules saves it.
+REMOVED = (
+    *(("tokens",), ("jobs",), ("programs",), ("modules",), ("compiled",)),
+    *(("jobs", "programs"), ("jobs", "programs", "modules")),
+)
+PARTS = ("rows", "train", "others", "compiled", "launch", "relaunch", "caches", "accuracy")
 Turns = tuple[Program, str]
 
 
 class Bench:
-    def __init__(self, published: Path, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, published: Path, folder: Path, launches: int) -> None:
+        self.folder, self._launches = folder, launches
+        self._cache = folder / "cache"
+        self._rates = (f"--learning_rate={number}e-5" for number in itertools.count(100))
         self.files = {name: real_data.write(name, published, folder) for name in real_data.READERS}
         self.environment = {
             **the_original.environment(),
-            "MESHRUN_CACHE_DIR": str(folder / "cache"),
+            "MESHRUN_CACHE_DIR": str(self._cache),
             "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"),
             "BENCHMARK_VOCABULARY": huggingface_hub.hf_hub_download(MODEL, "spiece.model"),
             "BENCHMARK_PAIRS": str(self.files["MRPC"]),
@@ -108,24 +130,26 @@ class Bench:
         self._compare("MRPC", "MRPC", {"meshrun": []}, {"Transformers, compiled": ["--compile"]})
 
     def launch(self) -> None:
-        """The same command again, into a new directory, in turns with Transformers' script."""
-
-        def first_step(command: list[object], line: str) -> float:
-            return measure(command, self.environment | HUGE_PAGES).times_of(line)[0]
-
-        peer = self._peer("MRPC", 1, 1)
-        shutil.rmtree(self.folder / "cache", ignore_errors=True)
-        cold = first_step(self._ours("MRPC", "--steps=1")[0], OUR_LINE)
-        row("Cold launch to first step", {"meshrun": (cold, f"{cold:.1f} s")})
-        times: dict[str, list[float]] = {"meshrun": [], "Transformers": []}
-        for _ in range(LAUNCHES):
-            times["meshrun"].append(first_step(self._ours("MRPC", "--steps=1")[0], OUR_LINE))
-            times["Transformers"].append(first_step(peer, PEERS_LINE))
-        row("Second launch to first step", {name: spread(each) for name, each in times.items()})
+        """Times the same command again, into a new directory, and how soon mistakes are told."""
+        self._beside_transformers("Second launch to first step", is_new_rate=False)
         for what, mistake in MISTAKES.items():
             command = self._ours("MRPC", "--steps=1", mistake)[0]
-            runs = [measure(command, self.environment, exit_code=2) for _ in range(LAUNCHES)]
+            runs = [measure(command, self.environment, exit_code=2) for _ in range(self._launches)]
             row(f"Reporting a wrong {what}", {"meshrun": spread([r.lines[-1][0] for r in runs])})
+
+    def relaunch(self) -> None:
+        """Times a launch into a new directory that changes only the learning rate."""
+        self._beside_transformers("Launch with another rate to first step", is_new_rate=True)
+
+    def caches(self) -> None:
+        """Times that launch with the whole cache, and without some of its folders."""
+        cases = {"meshrun": ()} | {f"meshrun, without {', '.join(each)}": each for each in REMOVED}
+        times: dict[str, list[float]] = {name: [] for name in cases}
+        for _, name in itertools.product(range(self._launches), cases):
+            self._restore_cache(without=cases[name])
+            times[name].append(self._first_step(next(self._rates)))
+        figures = {name: spread(each) for name, each in times.items()}
+        row("Launch with another rate to first step", figures)
 
     def accuracy(self) -> None:
         """One epoch of SST-2 in shaped rows and in round ones, half a minute of each in turn."""
@@ -145,6 +169,42 @@ class Bench:
             )
             scores = json.loads(file.read_text())
             print(f"| Dev accuracy | {name} | {scores['exact_match']:.1f}% | |")
+
+    def _beside_transformers(self, work: str, is_new_rate: bool) -> None:
+        """Prints the seconds to the first step of meshrun's second launch and of Transformers."""
+        peer, (cold_rate, _) = self._peer("MRPC", 1, 1), self._cold_launch
+        times: dict[str, list[float]] = {"meshrun": [], "Transformers": []}
+        for _ in range(self._launches):
+            self._restore_cache()
+            ours = self._first_step(next(self._rates) if is_new_rate else cold_rate)
+            theirs = seconds_until(peer, PEERS_LINE, self.environment | HUGE_PAGES)
+            times["meshrun"].append(ours)
+            times["Transformers"].append(theirs)
+        row(work, {name: spread(each) for name, each in times.items()})
+
+    @functools.cached_property
+    def _cold_launch(self) -> tuple[str, Path]:
+        """Times a launch with an empty cache. Returns its rate's flag, and a copy of its cache."""
+        shutil.rmtree(self._cache, ignore_errors=True)
+        rate = next(self._rates)
+        seconds = self._first_step(rate)
+        row("Cold launch to first step", {"meshrun": (seconds, f"{seconds:.1f} s")})
+        return rate, shutil.copytree(self._cache, self.folder / "cache after the cold launch")
+
+    def _restore_cache(self, without: tuple[str, ...] = ()) -> None:
+        """Puts back what the cold launch left, since a launch does not refill all that it lacks."""
+        _, copy = self._cold_launch
+        shutil.rmtree(self._cache)
+        shutil.copytree(copy, self._cache)
+        for name in without:
+            shutil.rmtree(self._cache / name, ignore_errors=True)
+
+    def _first_step(self, rate: str) -> float:
+        """Returns the seconds from the start of a command to its first finished step."""
+        command, model_dir = self._ours("MRPC", "--steps=1", rate)
+        seconds = seconds_until(command, OUR_LINE, self.environment)
+        shutil.rmtree(model_dir)
+        return seconds
 
     def _compare(
         self,
@@ -212,19 +272,20 @@ class Bench:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) < 2 or not Path(sys.argv[1]).is_dir():
-        sys.exit(__doc__)
+    formatter = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=formatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("parts", nargs="*", default=PARTS, help="default: all")
+    parser.add_argument("--launches", type=int, default=3, help="how often each launch is timed")
+    asked = parser.parse_args()
+    if not asked.folder.is_dir():
+        parser.error(f"{asked.folder} is no folder")
+    if unknown := set(asked.parts) - set(PARTS):
+        parser.error(f"there is no part {min(unknown)}; see --help")
+    if asked.launches < 1:
+        parser.error("--launches must be at least 1")
     print(f"{os.cpu_count()} cores\n\n{HEADER}")
     with tempfile.TemporaryDirectory() as scratch:
-        bench = Bench(Path(sys.argv[1]), Path(scratch))
-        parts = (
-            bench.rows,
-            bench.train,
-            bench.others,
-            bench.compiled,
-            bench.launch,
-            bench.accuracy,
-        )
-        by_name = {part.__name__: part for part in parts}
-        for name in sys.argv[2:] or by_name:
-            by_name[name]()
+        bench = Bench(asked.folder, Path(scratch), asked.launches)
+        for part in asked.parts:
+            getattr(bench, part)()

@@ -1,5 +1,6 @@
 """Runs commands, and notes when each line of their output came and how much memory they took."""
 
+import contextlib
 import dataclasses
 import os
 import signal
@@ -66,6 +67,30 @@ def measure(
     command: Sequence[object], environment: Mapping[str, str] | None = None, exit_code: int = 0
 ) -> Measured:
     return Program(command, environment).finish(exit_code)
+
+
+def seconds_until(command: Sequence[object], text: str, environment: Mapping[str, str]) -> float:
+    """Returns how long the command takes to print a line with this text, and then kills it."""
+    words, lines, began = list(map(str, command)), [], time.perf_counter()
+    with subprocess.Popen(
+        words,
+        env={**environment, "PYTHONUNBUFFERED": "1"},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+        process_group=0,
+    ) as process:
+        try:
+            for line in process.stdout:
+                if text in line:
+                    return time.perf_counter() - began
+                lines.append(line)
+        finally:  # With its children, which would otherwise slow the next command.
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+    raise SystemExit(f"{words[:4]} ended before it printed {text!r}:\n{''.join(lines[-30:])}")
 
 
 def in_turns(
