@@ -11,6 +11,7 @@ from meshrun.job import job_files
 from meshrun.job.spec import InferenceSpec, Job, Program, ProgramKind, ProgramRequest
 from meshrun.launch import route
 from meshrun.launch.builder import LazyBuilder
+from meshrun.layout.batching import round_up
 from meshrun.layout.long_rows import USUAL_LENGTH, rows_at
 from meshrun.layout.tensors import feature_lengths
 from meshrun.settings.request import Request
@@ -49,7 +50,7 @@ def _with_programs(job: Job, builder: LazyBuilder, request: Request) -> Job:
         for needed in [each.train_request(), *_for_validation(each)]:
             programs[needed] = programs.get(needed) or find_program(job, needed, builder)
     try:
-        for wanted in [] if job.needs_tensorflow else _for_texts(job, job.inference, True):
+        for wanted in [] if job.needs_tensorflow else _for_texts(job, job.inference):
             programs[wanted] = programs.get(wanted) or find_program(job, wanted, builder)
     except UsageError as error:
         console.warn(f"The job will train, but cannot predict or score. {error}")
@@ -73,18 +74,18 @@ def _for_validation(job: Job) -> Iterator[ProgramRequest]:
     if objectives.named(training.objective).reads_text:  # `meshrun eval` uses this too.
         yield _request(job, program_kinds.perplexity(training.features), training.lengths)
     elif training.validation and not job.needs_tensorflow:
-        yield from _for_texts(job, training.validation, with_predict_fn=False)
+        yield from _for_texts(job, training.validation, validates=True)
 
 
-def _for_texts(job: Job, spec: InferenceSpec, with_predict_fn: bool) -> Iterator[ProgramRequest]:
-    """At training's lengths, which are quickest, at the usual length, and at the limit."""
+def _for_texts(job: Job, spec: InferenceSpec, validates: bool = False) -> Iterator[ProgramRequest]:
+    """Yields programs for training's lengths, which are quickest, usual ones, and the limits."""
     from meshrun.inference.decoding import shapes
 
     assert job.training is not None and spec.search is not None
     limits, plan = spec.lengths, job.plan
     trained = {name: min(n, job.training.lengths.get(name, n)) for name, n in limits.items()}
     usual = {name: min(n, max(trained[name], USUAL_LENGTH)) for name, n in limits.items()}
-    for kind in _kinds(job, spec, with_predict_fn):
+    for kind in _kinds(job, spec, with_predict_fn=not validates):
         if not kind.rows_are_independent or job.has_experts:
             yield _request(job, kind, limits)
             continue
@@ -92,13 +93,21 @@ def _for_texts(job: Job, spec: InferenceSpec, with_predict_fn: bool) -> Iterator
             length = max(lengths[name] for name in kind.features)
             rows = rows_at(length, plan.microbatch_size, plan.mesh.replicas, 2)
             yield dataclasses.replace(_request(job, kind, lengths), rows=rows)
-    most = spec.search.max_length
+    if not spec.own_loop:
+        return
+    most, beams = spec.search.max_length, spec.search.beam_size
     smallest = shapes.input_room(trained["inputs"], limits["inputs"]), shapes.output_room(most)
-    rooms = [smallest, (usual["inputs"], most), (limits["inputs"], most)]
-    for inputs, outputs in rooms if spec.own_loop else []:
-        shape = shapes.Shape(inputs, outputs, shapes.most_slots(job, inputs), spec.search.beam_size)
-        yield shape.encoder(job)
-        yield shape.step(job)
+    larger = [(usual["inputs"], most), (limits["inputs"], most)]
+    widths = {beams: [smallest, *larger]}
+    if beams < shapes.WIDE_BEAMS and not validates:  # For a host that cannot build another step.
+        widths[shapes.WIDE_BEAMS] = larger
+    for width, rooms in widths.items():
+        for inputs, outputs in rooms:
+            # A wider step has fewer slots, so that its caches take about the same memory.
+            slots = max(1, shapes.most_slots(job, inputs) * beams // width)
+            shape = shapes.Shape(inputs, outputs, round_up(slots, plan.mesh.replicas), width)
+            yield shape.encoder(job)
+            yield shape.step(job)
 
 
 def _kinds(job: Job, spec: InferenceSpec, with_predict_fn: bool) -> list[ProgramKind]:

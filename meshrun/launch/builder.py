@@ -6,6 +6,7 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from meshrun.errors import UsageError
+from meshrun.io import console
 from meshrun.job.spec import Job, PreparedJob, Program, ProgramRequest
 from meshrun.launch.child import Child
 from meshrun.layout.memory import HEADROOM
@@ -107,7 +108,22 @@ def _not_in_job(job: Job, request: ProgramRequest) -> str:
             "The job does not fit in memory, and building a smaller step needs TensorFlow. "
             f"Where that is installed, run: {job.command_with(memory_limit=limit)}"
         )
-    use = "decode" if request.kind.name in ("encode", "step") else request.kind.name
+    kind, held = request.kind, [program.request.kind for program in job.programs]
+    most = max((one.beams for one in held if one.name == "step"), default=0)
+    if kind.name == "step" and kind.beams > most > 0:
+        return (
+            f"The job decodes with at most {console.counted(most, 'beam')}, and building a step "
+            f"for {kind.beams} needs TensorFlow. Lower --beam_size, or where TensorFlow is "
+            f"installed, run: {job.command_with(beam_size=kind.beams)}"
+        )
+    built_in = {one.search.beam_size for one in held if one.search}
+    if kind.search and built_in and kind.search.beam_size not in built_in:
+        return (
+            "This model decodes with Mesh-TF's loop, so its number of beams is settled when the "
+            "job is prepared. Where TensorFlow is installed, run: "
+            f"{job.command_with(beam_size=kind.search.beam_size)}"
+        )
+    use = "decode" if kind.name in ("encode", "step") else kind.name
     return (
         f"The job holds no program to {use} in this way, and building one needs "
         "TensorFlow. Run this command where all of meshrun is installed."

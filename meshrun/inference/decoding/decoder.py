@@ -142,13 +142,20 @@ class Decoder:
             outgrown = outgrown or 2 * shapes.SMALLEST_CACHE
         outputs = shapes.output_room(self._search.max_length, outgrown)
         wanted = Shape(room, outputs, slots, beams)
-        at_hand = list(map(Shape.of, self._runner.at_hand(shapes.step_kind(beams))))
+        if not versions.can_prepare():
+            return self._narrowest_in_job(wanted)
+        at_hand = map(Shape.of, self._runner.at_hand(shapes.step_kind(beams)))
         makes_do = count < self._worth_a_program or bool(self._job.programs)
-        if not versions.can_prepare():  # Nothing can be built, so any number of slots will do.
-            least = dataclasses.replace(wanted, slots=1)
-            return min((s for s in at_hand if s.holds(least)), default=wanted)
         near = (s for s in at_hand if s.inputs == room or not is_long(s.inputs))
         return min((s for s in near if makes_do and s.holds(wanted)), default=wanted)
+
+    def _narrowest_in_job(self, wanted: Shape) -> Shape:
+        """Picks a step where none can be built. It may have spare beams, and any count of slots."""
+        least = dataclasses.replace(wanted, slots=1)
+        fitting = [shape for shape in shapes.in_job(self._job) if shape.holds(least)]
+        if not fitting:  # Unless the cache has it, this raises with the job to prepare.
+            self._runner.program_for(wanted.step(self._job))
+        return min(fitting, key=lambda shape: (shape.beams, shape), default=wanted)
 
 
 def _batches_at_once(slots: Slots, inputs: int) -> int:

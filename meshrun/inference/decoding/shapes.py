@@ -8,6 +8,7 @@ from meshrun.layout.batching import round_up
 
 # A step reads its whole caches, and most texts are short. Longer ones get larger caches.
 SMALLEST_CACHE = 64
+WIDE_BEAMS = 8  # Every prepared job can search with up to this many beams.
 _GROWTH = 4
 _SHORTEST_ROW = 128  # Of the encoder. Shorter rows pack badly.
 # A CPU's products are at full speed with this many rows, and more would only take memory.
@@ -27,11 +28,7 @@ class Shape:
         return cls(lengths["inputs"], lengths["targets"], request.rows, request.kind.beams)
 
     def holds(self, other: "Shape") -> bool:
-        return (
-            self.inputs >= other.inputs
-            and self.outputs >= other.outputs
-            and self.slots >= other.slots
-        )
+        return all(size >= vars(other)[name] for name, size in vars(self).items())
 
     def step(self, job: Job) -> ProgramRequest:
         lengths = (("inputs", self.inputs), ("targets", self.outputs))
@@ -51,6 +48,11 @@ class Shape:
 
 def step_kind(beams: int) -> ProgramKind:
     return ProgramKind("step", ("inputs", "targets"), beams=beams)
+
+
+def in_job(job: Job) -> list[Shape]:
+    """Returns the shapes of the steps that `meshrun prepare` stored."""
+    return [Shape.of(one.request) for one in job.programs if one.request.kind.name == "step"]
 
 
 def most_slots(job: Job, input_room: int) -> int:

@@ -42,6 +42,7 @@ class Slots(PlacedProgram):
         super().__init__(step, mesh, options)
         self._method = method
         self.count = step.request.rows
+        self._width = step.request.kind.beams  # A search may have fewer beams than the program.
         self.input_length = dict(step.request.lengths)["inputs"]
         self.positions = step.inputs["origins"].shape[-1]
         self._specs = {name: spec for name, spec in step.inputs.items() if "entries" in spec.names}
@@ -74,7 +75,7 @@ class Slots(PlacedProgram):
 
     def admit(self, state: State, encoded: Tensors, arrivals: Arrivals, is_prefix: bool) -> State:
         """`is_prefix` says that what was encoded goes into self-attention's caches."""
-        new: State = self._admit(state, encoded, arrivals, self._method.beams if is_prefix else 1)
+        new: State = self._admit(state, encoded, arrivals, self._width if is_prefix else 1)
         return new
 
     def advance(self, weights: Tensors, state: State, numbers: Numbers) -> tuple[State, Report]:
@@ -85,11 +86,11 @@ class Slots(PlacedProgram):
         def one_token(weights: Tensors, numbers: Numbers, state: State) -> State:
             sequences = state.sequences
             features = state.caches | {
-                "ids": search.last_tokens(sequences),
+                "ids": self._with_spare_beams(search.last_tokens(sequences)),
                 # A slot that has stopped goes on writing, and must stay in its own part.
                 "position": jnp.minimum(sequences.position, self.positions - 1),
                 "input_length": sequences.input_length,
-                "origins": sequences.origins,
+                "origins": self._with_spare_beams(sequences.origins),
             }
             found = step(weights, features, jnp.zeros(INFERENCE_COUNTERS.shape, "int32"))
             extend = self._on_each_device(
@@ -97,7 +98,7 @@ class Slots(PlacedProgram):
                 (self._by_slot, self._by_slot, self.mesh.sharding()),
                 self._by_slot,
             )
-            sequences = extend(sequences, found.pop("logits"), numbers)
+            sequences = extend(sequences, found.pop("logits")[:, : self._method.beams], numbers)
             return State(state.caches | found, sequences)
 
         def visit(weights: Tensors, state: State, numbers: Numbers) -> tuple[State, Report]:
@@ -117,6 +118,11 @@ class Slots(PlacedProgram):
             jax.eval_shape(self._empty),
             Numbers.of(Search(1, 0.0, -1, 1), 1),
         )
+
+    def _with_spare_beams(self, values: jax.Array) -> jax.Array:
+        """Repeats the last beam up to the program's width. Nothing reads what the copies write."""
+        spare = (0, self._width - self._method.beams)
+        return jnp.pad(values, [(0, 0), spare, *[(0, 0)] * (values.ndim - 2)], mode="edge")
 
     def _empty(self) -> State:
         caches = {name: jnp.zeros(spec.shape, spec.dtype) for name, spec in self._specs.items()}
