@@ -19,10 +19,11 @@ _COLUMN = "prediction"
 def evaluate_predictions(
     predictions_file: str, eval_file: str, settings: Settings, selection: Selection
 ) -> dict[str, Any]:
-    """`meshrun eval --predictions_file`. The flags for files describe the `eval_file`."""
+    """Runs `meshrun eval --predictions_file`. The flags for files describe the `eval_file`."""
     gold = list(InputFiles(eval_file, ReadOptions.of(settings), needs_target=True).to_measure_on())
-    numbers = reference_rows.example_numbers((row.input, row.target) for row in gold).tolist()
-    examples = reference_rows.merged([(row.input, row.target) for row in gold], numbers)
+    pairs = [(row.input, row.target) for row in gold]
+    numbers = reference_rows.example_numbers(pairs).tolist()
+    examples = reference_rows.merged(pairs, numbers)
     metric_report.say_how_merged(len(gold), len(examples))
     given = _read(predictions_file)
     if len(given) == len(examples):
@@ -55,7 +56,7 @@ def evaluate_predictions(
 
 
 def _read(pattern: str) -> list[Record]:
-    """Each record's `input` is the prediction."""
+    """Reads the predictions, each as a record's `input`."""
     if _is_plain(pattern):
         return [line_record(line_output.unescaped(line)) for line in lines_of(pattern, None)]
     options = ReadOptions(input_column=_COLUMN)
@@ -70,7 +71,7 @@ def _read(pattern: str) -> list[Record]:
 
 
 def _is_plain(pattern: str) -> bool:
-    """`predict` writes bare lines to a .tsv file, as it does to a .txt file."""
+    """Returns whether the file has bare lines, which `predict` also writes to a .tsv file."""
     if not pattern.lower().endswith(".tsv"):
         return not has_table_name(pattern)
     lines = list(lines_of(pattern, None))
@@ -78,7 +79,7 @@ def _is_plain(pattern: str) -> bool:
 
 
 def _check_order(pattern: str, given: list[Record], gold: list[Record]) -> None:
-    """Rows are matched by their order, so the columns that both files have must agree with it."""
+    """Checks by the columns that both files have that their rows are in the same order."""
     for found, wanted, is_input in _shared_columns(given, gold):
         is_reordered = sorted(found) == sorted(wanted)
         for number, (theirs, ours) in enumerate(zip(found, wanted, strict=True), 1):
@@ -95,16 +96,16 @@ def _shared_columns(
     given: list[Record], gold: list[Record]
 ) -> Iterator[tuple[list[str], list[str], bool]]:
     """Yields a column of each file, and whether the examples' inputs are made from it."""
-    inputs = [_plain(row.input) for row in gold]
+    inputs = [_cell_text(row.input) for row in gold]
     for name in given[0].columns:
-        found = [_plain(row.columns.get(name)) for row in given]
+        found = [_cell_text(row.columns.get(name)) for row in given]
         if name != _COLUMN and name in gold[0].columns:
-            wanted = [_plain(row.columns.get(name)) for row in gold]
+            wanted = [_cell_text(row.columns.get(name)) for row in gold]
             is_input = all(map(str.__contains__, inputs, wanted))
-            yield found, wanted, is_input and wanted != [_plain(row.target) for row in gold]
+            yield found, wanted, is_input and wanted != [_cell_text(row.target) for row in gold]
         elif name == "input":  # `predict` writes it, whatever the column was called.
             yield found, inputs, False
 
 
-def _plain(cell: Any) -> str:
+def _cell_text(cell: Any) -> str:
     return record_output.without_formula_guard(" ".join(str("" if cell is None else cell).split()))

@@ -40,9 +40,9 @@ def say_how_merged(rows: int, examples: int) -> None:
 
 
 def check_classes(targets: Sequence[str], predictions: Sequence[str]) -> None:
-    """Stops where classes are numbered in the file and named by the model, so none can match."""
+    """Raises if the file numbers its classes and the model names them, so none can match."""
     numbers, words = ({text.strip() for text in texts} for texts in (targets, predictions))
-    if not (all(map(str.isdecimal, numbers)) and all(map(_is_a_word, words))):
+    if not (all(map(str.isdecimal, numbers)) and all(any(map(str.isalpha, w)) for w in words)):
         return
     if 1 < len(words) <= len(numbers) < len(targets):
         raise UsageError(
@@ -54,7 +54,3 @@ def check_classes(targets: Sequence[str], predictions: Sequence[str]) -> None:
         "Every target is a number, and no prediction is. If the numbers are classes, give "
         "their words, as in --labels 0=negative,1=positive."
     )
-
-
-def _is_a_word(text: str) -> bool:
-    return any(map(str.isalpha, text))

@@ -36,6 +36,6 @@ def merged(pairs: Sequence[Pair], numbers: Iterable[int]) -> list[Pair]:
 
 
 def _are_classes(different_pairs: np.ndarray, inputs: np.ndarray) -> bool:
-    """Classes are no more than the inputs, and most of them serve several inputs."""
+    """Returns whether the targets are no more than the inputs, and mostly serve several."""
     uses = np.unique(different_pairs[:, 1], return_counts=True)[1]
     return len(uses) <= len(inputs) and bool(uses[uses > 1].sum() > uses.sum() / 2)

@@ -29,12 +29,12 @@ _SENTENCE_END = (
 
 
 def words(text: str) -> list[str]:
-    """ROUGE's words. On ASCII they are rouge_score's own, which drops every other character."""
+    """Returns ROUGE's words. On ASCII they equal rouge_score's, which drops other characters."""
     return list(_pattern(rf"{_CHARACTER}|[[{_LETTER}]--[{_UNSPACED}]]+").findall(text.lower()))
 
 
 def answer_words(text: str, by_character: bool) -> list[str]:
-    """SQuAD's words, without case, punctuation or English articles.
+    """Returns SQuAD's words, without case, punctuation or English articles.
 
     `by_character` is for unspaced scripts, and drops their punctuation too, as MLQA does.
     """
@@ -45,7 +45,7 @@ def answer_words(text: str, by_character: bool) -> list[str]:
 
 
 def sentences(text: str) -> list[str]:
-    """A sentence ends at a line break, or at its punctuation."""
+    """Splits a text at line breaks and at the punctuation that ends a sentence."""
     lines = _pattern(_SENTENCE_END).sub("\\g<0>\n", text).split("\n")
     return [line.strip() for line in lines if line.strip()]
 
@@ -55,13 +55,13 @@ def has_unspaced(text: str) -> bool:
 
 
 def is_unspaced(text: str) -> bool:
-    """Whether much of the text is in a script whose words cannot be found by spaces."""
+    """Returns whether much of the text is in a script that puts no spaces between words."""
     characters = len(_pattern(_CHARACTER).findall(text))
     return bool(characters) and characters > _UNSPACED_SHARE * len(words(text))
 
 
 def bleu_tokenizer(references: Iterable[str]) -> str:
-    """The name of the sacrebleu tokenizer that suits these texts."""
+    """Returns the name of the sacrebleu tokenizer that suits these texts."""
     text = " ".join(references)
     if not is_unspaced(text):
         return "13a"
@@ -70,7 +70,7 @@ def bleu_tokenizer(references: Iterable[str]) -> str:
 
 
 def graphemes(text: str) -> list[str]:
-    """The characters, each with its combining marks."""
+    """Returns the characters, each with its combining marks."""
     return list(_pattern(r"\X").findall(text))
 
 

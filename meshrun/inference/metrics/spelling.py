@@ -17,7 +17,7 @@ _UNKNOWN_MARK = " \u2047 "  # SentencePiece's, which brings spaces of its own.
 
 
 def of_vocabulary(vocabulary: Vocabulary) -> Spelling:
-    """Encodes and decodes. A character that the vocabulary lacks stays: its loss is an error."""
+    """Respells by encoding and decoding. Unknown characters stay, and so count as errors."""
 
     def round_trip(text: str) -> str | None:
         (ids,) = vocabulary.encode([text])
@@ -39,7 +39,7 @@ def of_vocabulary(vocabulary: Vocabulary) -> Spelling:
 
 
 def of_predictions(predictions: Sequence[str]) -> Spelling:
-    """For an unknown vocabulary: normalizes the characters and spacing that no prediction has."""
+    """Respells without a vocabulary: normalizes characters and spacing that no prediction has."""
     texts = [text.replace(_UNKNOWN_MARK, "").strip() for text in predictions]
     written = {one for text in texts for one in segmentation.graphemes(text)}
     has_runs_of_spaces = any("  " in text for text in texts)

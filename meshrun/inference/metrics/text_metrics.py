@@ -6,9 +6,10 @@ import dataclasses
 import importlib.metadata
 import itertools
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,20 +20,29 @@ from meshrun.inference.metrics.spelling import Spelling
 
 LOSS = "loss"  # It needs the model, so it is measured elsewhere.
 PER_CLASS = "per_class"  # A table, where the others are one number each.
-_ROUGES = ("rouge1", "rouge2", "rougeL", "rougeLsum")
-NAMES = (LOSS, "exact_match", "accuracy", "macro_f1", "token_f1", "bleu", "chrf", *_ROUGES)
-DEFAULT = (LOSS, "exact_match", "bleu", "rouge1", "rouge2", "rougeLsum")
 _Pair = tuple[Sequence[str], str]  # The references, and the prediction.
+_Figure = tuple[float, str]  # A value, and its signature.
+
+
+class Metric(NamedTuple):
+    """A row of `METRICS`, at the end of this file. The loss and `per_class` have no `compute`."""
+
+    compute: Callable[[Sequence[_Pair], "Selection"], _Figure] | None
+    is_default: bool = False
+    has_classes: bool = False
+    by_sentence: bool = False
+    # Picks the texts whose script decides whether it counts characters in place of words.
+    script_samples: Callable[[list[str]], list[str]] = lambda references: []
 
 
 @dataclasses.dataclass(frozen=True)
 class Selection:
-    names: tuple[str, ...] = DEFAULT
+    names: tuple[str, ...] = dataclasses.field(default_factory=lambda: DEFAULT)
     bleu_tokenizer: str | None = None  # None leaves it to the references' script.
 
     @classmethod
     def checked(cls, names: Sequence[str], bleu_tokenizer: str | None) -> "Selection":
-        known = [*NAMES, PER_CLASS]
+        known = list(METRICS)
         for name in names or [""]:
             if name not in known:
                 raise UsageError(
@@ -79,14 +89,15 @@ def measure(
     pairs = [(list(map(respelled, right)), text) for right, text in given]
     result = Measured()
     for name in selection.names:
+        metric = METRICS[name]
         if name == PER_CLASS:
             result.per_class = _per_class(pairs)
-        elif name != LOSS:
-            compared = _in_sentences(given, respelled) if name == "rougeLsum" else pairs
-            result.values[name], signature = _figure(name, compared, selection)
+        elif metric.compute:
+            compared = _in_sentences(given, respelled) if metric.by_sentence else pairs
+            result.values[name], signature = metric.compute(compared, selection)
             if parts := list(filter(None, [signature, "refs:normalized" * (pairs != given)])):
                 result.signatures[name] = "|".join(parts)
-    if {"macro_f1", PER_CLASS} & set(selection.names):
+    if any(METRICS[name].has_classes for name in selection.names):
         classes = {one for right, _ in pairs for one in right}
         result.strays = [text for _, text in pairs if text not in classes]
     return result
@@ -95,26 +106,24 @@ def measure(
 def segmenting(name: str, targets: Sequence[str]) -> list[str]:
     """Names the rules, beyond spaces and lines, by which a metric splits these targets."""
     texts = [one for target in targets for one in references(target)]
-    if name == "rougeLsum" and any(len(segmentation.sentences(text)) > 1 for text in texts):
+    metric = METRICS.get(name, Metric(None))  # Validation refuses an unknown name later.
+    if metric.by_sentence and any(len(segmentation.sentences(text)) > 1 for text in texts):
         return ["sentences"]
-    judged = {"bleu": [" ".join(texts)], "token_f1": texts}.get(name, [])
-    return ["characters"] if any(map(segmentation.is_unspaced, judged)) else []
+    samples = metric.script_samples(texts)
+    return ["characters"] if any(map(segmentation.is_unspaced, samples)) else []
 
 
-def _figure(name: str, pairs: Sequence[_Pair], selection: Selection) -> tuple[float, str]:
-    """Returns a metric's value and its signature."""
-    if name in ("exact_match", "accuracy"):
-        return 100 * fmean(text in right for right, text in pairs), ""
-    if name == "macro_f1":
-        classes = _per_class(pairs).values()
-        return fmean(figures["f1"] for figures in classes), f"classes:{len(classes)}|from:targets"
-    if name == "token_f1":
-        return _token_f1(pairs)
-    return _rouge(name, pairs) if name in _ROUGES else _sacrebleu(name, pairs, selection)
+def _exact_match(pairs: Sequence[_Pair], _: Selection) -> _Figure:
+    return 100 * fmean(text in right for right, text in pairs), ""
+
+
+def _macro_f1(pairs: Sequence[_Pair], _: Selection) -> _Figure:
+    classes = _per_class(pairs).values()
+    return fmean(figures["f1"] for figures in classes), f"classes:{len(classes)}|from:targets"
 
 
 def _per_class(examples: Sequence[_Pair]) -> dict[str, dict[str, float]]:
-    """The classes are the targets' alone, or each stray text of the model's would be one more."""
+    """Returns the figures of each class of the targets. A stray prediction makes no class."""
     pairs = [(text if text in right else right[0], text) for right, text in examples]
     wanted = collections.Counter(target for target, _ in pairs)
     given = collections.Counter(text for _, text in pairs)
@@ -130,8 +139,8 @@ def _per_class(examples: Sequence[_Pair]) -> dict[str, dict[str, float]]:
     }
 
 
-def _token_f1(pairs: Sequence[_Pair]) -> tuple[float, str]:
-    """SQuAD's: the overlap of words. Each example's script says what a word is."""
+def _token_f1(pairs: Sequence[_Pair], _: Selection) -> _Figure:
+    """Computes SQuAD's overlap of words. Each example's script decides what a word is."""
 
     def overlap(target: str, prediction: str, by_character: bool) -> float:
         wanted, given = (
@@ -149,7 +158,7 @@ def _token_f1(pairs: Sequence[_Pair]) -> tuple[float, str]:
     return 100 * fmean(best), f"tok:squad{'+char' * any(unspaced)}"
 
 
-def _sacrebleu(name: str, pairs: Sequence[_Pair], selection: Selection) -> tuple[float, str]:
+def _sacrebleu(name: str, pairs: Sequence[_Pair], selection: Selection) -> _Figure:
     import sacrebleu  # These libraries take a second, which a run's first step need not wait for.
 
     targets, predictions = zip(*pairs, strict=True)
@@ -162,7 +171,11 @@ def _sacrebleu(name: str, pairs: Sequence[_Pair], selection: Selection) -> tuple
     return float(metric.corpus_score(predictions, streams).score), str(metric.get_signature())
 
 
-def _rouge(name: str, pairs: Sequence[_Pair]) -> tuple[float, str]:
+def _as_one_text(texts: list[str]) -> list[str]:
+    return [" ".join(texts)]
+
+
+def _rouge(name: str, pairs: Sequence[_Pair], _: Selection) -> _Figure:
     from rouge_score import rouge_scorer
 
     tokenizer = types.SimpleNamespace(tokenize=segmentation.words)
@@ -185,10 +198,28 @@ def _in_sentences(pairs: Sequence[_Pair], spelling: Spelling) -> list[_Pair]:
 
 @contextlib.contextmanager
 def seeded_numpy() -> Iterator[None]:
-    """For tasks' metrics, of which t5's ROUGE is the middle of a bootstrap sample."""
+    """Seeds NumPy for a task's metrics, since t5's ROUGE draws a bootstrap sample."""
     state = np.random.get_state()
     np.random.seed(0)
     try:
         yield
     finally:
         np.random.set_state(state)
+
+
+METRICS = {
+    LOSS: Metric(None, is_default=True),
+    "exact_match": Metric(_exact_match, is_default=True),
+    "accuracy": Metric(_exact_match),
+    "macro_f1": Metric(_macro_f1, has_classes=True),
+    "token_f1": Metric(_token_f1, script_samples=list),
+    "bleu": Metric(partial(_sacrebleu, "bleu"), is_default=True, script_samples=_as_one_text),
+    "chrf": Metric(partial(_sacrebleu, "chrf")),
+    "rouge1": Metric(partial(_rouge, "rouge1"), is_default=True),
+    "rouge2": Metric(partial(_rouge, "rouge2"), is_default=True),
+    "rougeL": Metric(partial(_rouge, "rougeL")),
+    "rougeLsum": Metric(partial(_rouge, "rougeLsum"), is_default=True, by_sentence=True),
+    PER_CLASS: Metric(None, has_classes=True),
+}
+NAMES = tuple(name for name in METRICS if name != PER_CLASS)  # Validation can choose by these.
+DEFAULT: tuple[str, ...] = tuple(name for name, metric in METRICS.items() if metric.is_default)
