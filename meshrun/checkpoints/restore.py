@@ -63,7 +63,7 @@ class VariableSources:
                 self.grown.add(name)
 
     def check(self, variables: Mapping[str, Variable], weights: Collection[str], fix: str) -> None:
-        """Every weight that was not filtered out must be there, in the right shape."""
+        """Checks that each weight that was asked for is stored, in the right shape."""
         missing = [n for n in weights if n in self.wanted and n not in self.stored]
         if missing:
             raise UsageError(
@@ -98,10 +98,8 @@ class VariableSources:
             counts[source][variable in weights] += 1
         fresh = counts.pop("", collections.Counter())
         parts = [
-            f"{count[True]} "
-            f"variables{f' and {count[False]} optimizer slots' if count[False] else ''} "
-            f"from {source}"
-            for source, count in counts.items()
+            f"{n[True]} variables{f' and {n[False]} optimizer slots' if n[False] else ''} from {at}"
+            for at, n in counts.items()
         ]
         if fresh[True]:
             parts.append(f"{fresh[True]} variables initialized at random")
@@ -116,7 +114,7 @@ class VariableSources:
             console.detail("Layer norms were matched between their 2019 names and today's.")
 
     def unused(self, weights: Weights) -> list[str]:
-        """Stored weights that no variable takes."""
+        """Returns the stored weights that no variable takes."""
         taken = {name for source, name in self.stored.values() if source is weights}
         return sorted(n for n in weights.shapes.keys() - taken - {STEP} if not is_slot(n))
 
@@ -126,11 +124,11 @@ class VariableSources:
         initializers: Mapping[str, Initializer] | None = None,
         seed: int = 0,
     ) -> Iterator[tuple[str, np.ndarray]]:
-        """One at a time, so that the host never holds the whole model, and in a bundle's order."""
+        """Yields the values in a bundle's order, singly, so the host never holds the model."""
         for name, variable in sorted(variables.items()):
             if name in self.stored:
                 value = self.stored[name].weights.read(self.stored[name].name)
-                yield name, self._grown(name, value, variable) if name in self.grown else value
+                yield name, self._grow(name, value, variable) if name in self.grown else value
             else:
                 assert initializers is not None
                 yield name, initial_value(name, variable, initializers[name], seed)
@@ -141,9 +139,12 @@ class VariableSources:
         variables: Mapping[str, Variable],
         initializers: Mapping[str, Initializer] | None = None,
         seed: int = 0,
-        transposed: Collection[str] = (),
+        held_as: Mapping[str, Variable] | None = None,
     ) -> dict[str, Any]:
-        """The variables on the mesh. Of an Orbax checkpoint, each host reads only its shards."""
+        """Puts the variables on the mesh. Each host reads only its shards of an Orbax store.
+
+        A variable whose spec in `held_as` differs is transposed to it.
+        """
         arrays: dict[str, Any] = {}
         for checkpoint in dict.fromkeys(source.weights for source in self.stored.values()):
             if isinstance(checkpoint, OrbaxCheckpoint):
@@ -154,14 +155,13 @@ class VariableSources:
                 }
                 wanted = {stored: mesh.abstract(variables[name]) for stored, name in names.items()}
                 arrays |= {names[n]: value for n, value in checkpoint.read_sharded(wanted).items()}
-        for name in filter(arrays.__contains__, transposed):
-            arrays[name] = mesh.transposed(arrays[name], variables[name].transposed)
+        specs = held_as or variables
+        for name in arrays:
+            if specs[name] != variables[name]:
+                arrays[name] = mesh.transposed(arrays[name], specs[name])
         rest = {name: variable for name, variable in variables.items() if name not in arrays}
         for name, value in self.values(rest, initializers, seed):
-            if name in transposed:
-                arrays[name] = mesh.put(value.T, variables[name].transposed)
-            else:
-                arrays[name] = mesh.put(value, variables[name])
+            arrays[name] = mesh.put(value if specs[name] == rest[name] else value.T, specs[name])
         return arrays
 
     def _shape(self, variable: str) -> tuple[int, ...]:
@@ -172,7 +172,7 @@ class VariableSources:
         pairs = zip(variable.dims, self._shape(name), strict=False)
         return {dim for (dim, size), stored in pairs if size != stored} == {"vocab"}
 
-    def _grown(self, name: str, value: np.ndarray, variable: Variable) -> np.ndarray:
+    def _grow(self, name: str, value: np.ndarray, variable: Variable) -> np.ndarray:
         axis, new = variable.names.index("vocab"), list(self.new_token_ids)
         stored = np.moveaxis(value, axis, 0)
         table = token_rows.grown(stored, variable.shape[axis])

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from meshrun.commands import requests
 from meshrun.data.objectives import objectives
 from meshrun.errors import UsageError
+from meshrun.inference import program_kinds
+from meshrun.inference.decoding import shapes
 from meshrun.io import console
 from meshrun.job import job_files
 from meshrun.job.spec import InferenceSpec, Job, Program, ProgramKind, ProgramRequest
@@ -67,8 +69,6 @@ def _with_programs(job: Job, builder: LazyBuilder, request: Request) -> Job:
 
 
 def _for_validation(job: Job) -> Iterator[ProgramRequest]:
-    from meshrun.inference import program_kinds
-
     training = job.training
     assert training is not None
     if objectives.named(training.objective).reads_text:  # `meshrun eval` uses this too.
@@ -79,13 +79,17 @@ def _for_validation(job: Job) -> Iterator[ProgramRequest]:
 
 def _for_texts(job: Job, spec: InferenceSpec, validates: bool = False) -> Iterator[ProgramRequest]:
     """Yields programs for training's lengths, which are quickest, usual ones, and the limits."""
-    from meshrun.inference.decoding import shapes
-
     assert job.training is not None and spec.search is not None
     limits, plan = spec.lengths, job.plan
     trained = {name: min(n, job.training.lengths.get(name, n)) for name, n in limits.items()}
     usual = {name: min(n, max(trained[name], USUAL_LENGTH)) for name, n in limits.items()}
-    for kind in _kinds(job, spec, with_predict_fn=not validates):
+    decoding = program_kinds.decoding(job.model, spec)
+    kinds = [
+        *([] if spec.own_loop else [decoding, program_kinds.first_try(decoding, spec.search)]),
+        program_kinds.scoring(job.model),
+        program_kinds.scoring(job.model, spec.has_predict_fn and not validates),
+    ]
+    for kind in filter(None, kinds):
         if not kind.rows_are_independent or job.has_experts:
             yield _request(job, kind, limits)
             continue
@@ -93,36 +97,30 @@ def _for_texts(job: Job, spec: InferenceSpec, validates: bool = False) -> Iterat
             length = max(lengths[name] for name in kind.features)
             rows = rows_at(length, plan.microbatch_size, plan.mesh.replicas, 2)
             yield dataclasses.replace(_request(job, kind, lengths), rows=rows)
-    if not spec.own_loop:
-        return
+    if spec.own_loop:
+        yield from _for_own_loop(job, spec, trained["inputs"], usual["inputs"], not validates)
+
+
+def _for_own_loop(
+    job: Job, spec: InferenceSpec, trained: int, usual: int, with_wide_step: bool
+) -> Iterator[ProgramRequest]:
+    """Yields encoders and steps. The wide step lets a host with jax alone choose its beams."""
+    assert spec.search is not None
     most, beams = spec.search.max_length, spec.search.beam_size
-    smallest = shapes.input_room(trained["inputs"], limits["inputs"]), shapes.output_room(most)
-    larger = [(usual["inputs"], most), (limits["inputs"], most)]
+    smallest = shapes.input_room(trained, spec.lengths["inputs"]), shapes.output_room(most)
+    larger = [(usual, most), (spec.lengths["inputs"], most)]
     widths = {beams: [smallest, *larger]}
-    if beams < shapes.WIDE_BEAMS and not validates:  # For a host that cannot build another step.
+    if with_wide_step and beams < shapes.WIDE_BEAMS:
         widths[shapes.WIDE_BEAMS] = larger
     for width, rooms in widths.items():
         for inputs, outputs in rooms:
             # A wider step has fewer slots, so that its caches take about the same memory.
             slots = max(1, shapes.most_slots(job, inputs) * beams // width)
-            shape = shapes.Shape(inputs, outputs, round_up(slots, plan.mesh.replicas), width)
+            shape = shapes.Shape(inputs, outputs, round_up(slots, job.plan.mesh.replicas), width)
             yield shape.encoder(job)
             yield shape.step(job)
 
 
-def _kinds(job: Job, spec: InferenceSpec, with_predict_fn: bool) -> list[ProgramKind]:
-    from meshrun.inference import program_kinds
-
-    assert spec.search is not None
-    decoding = program_kinds.decoding(job.model, spec)
-    kinds = [
-        *([] if spec.own_loop else [decoding, program_kinds.first_try(decoding, spec.search)]),
-        program_kinds.scoring(job.model),
-        program_kinds.scoring(job.model, with_predict_fn and spec.has_predict_fn),
-    ]
-    return list(dict.fromkeys(filter(None, kinds)))
-
-
 def _request(job: Job, kind: ProgramKind, lengths: dict[str, int]) -> ProgramRequest:
-    shapes = tuple(feature_lengths(kind.features, lengths).items())
-    return ProgramRequest(kind, job.plan.mesh, job.plan.microbatch_size, shapes)
+    dims = tuple(feature_lengths(kind.features, lengths).items())
+    return ProgramRequest(kind, job.plan.mesh, job.plan.microbatch_size, dims)

@@ -60,7 +60,7 @@ def spec_of(tensor: Any) -> TensorSpec:
 
 
 def all_operations(operations: list[Any]) -> Iterator[Any]:
-    """The operations of a graph, and those inside its loops."""
+    """Yields the operations of a graph, and those inside its loops."""
     for operation in operations:
         yield operation
         if isinstance(operation, mtf.WhileLoopOperation):
@@ -68,7 +68,7 @@ def all_operations(operations: list[Any]) -> Iterator[Any]:
 
 
 def is_contraction(operation: Any) -> bool:
-    """True for a matrix product. Mesh-TF writes elementwise products as einsums too."""
+    """Returns whether this is a matrix product. Mesh-TF's elementwise ones are einsums too."""
     if not isinstance(operation, mtf.EinsumOperation):
         return False
     tensors = operation.inputs + operation.outputs

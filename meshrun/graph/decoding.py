@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from meshrun.graph.computation import Computation, Tensors
-from meshrun.graph.model import Model, feature_specs
+from meshrun.graph.model import Model, feature_specs, loss_maker
 from meshrun.graph.rewrites.kernel_call import KernelCall, like
 from meshrun.job.spec import PACKED_INPUTS
 from meshrun.layout.tensors import TensorSpec
@@ -18,10 +18,14 @@ from meshrun.libraries.compat import mtf, mtf_attention, tf, tf1, transformer, t
 
 _SELF, _CROSS = transformer_layers.SelfAttention, transformer_layers.EncDecAttention
 _PARTS = ("keys", "values")
+_MUST_BE_OFF = (  # Settings of attention layers that these graphs do not cover.
+    *("num_memory_heads", "shared_kv", "attention_kwargs", "attention_func"),
+    *("keep_query_heads_dims", "hyperprompt_length_encoder", "hyperprompt_length_decoder"),
+)
 
 
 def unsupported_reason(model: Model) -> str | None:
-    """What in the model these graphs do not cover; None if they cover all of it."""
+    """Names the part of the model that these graphs do not cover, if there is one."""
     stacks = _stacks(model)
     if any(stack.ensemble_dim for stack in stacks):
         return "ensembles"
@@ -32,11 +36,11 @@ def unsupported_reason(model: Model) -> str | None:
     layers = [layer for stack in stacks for layer in stack.layer_stack.layers]
     if not any(type(layer) is (_CROSS if model.has_encoder else _SELF) for layer in layers):
         return "a decoder without attention to its input"
-    return next(filter(None, map(_layer_obstacle, layers)), None)
+    return next(filter(None, map(_unsupported_part, layers)), None)
 
 
 def has_absolute_positions(model: Model) -> bool:
-    """Such a model knows only the positions that it was trained with."""
+    """Returns whether the model knows only the positions that it was trained with."""
     return any(stack.positional_embedding for stack in _stacks(model))
 
 
@@ -46,30 +50,20 @@ def _stacks(model: Model) -> list[Any]:
     return [network.encoder, network.decoder] if model.has_encoder else [network]
 
 
-def _layer_obstacle(layer: Any) -> str | None:
+def _unsupported_part(layer: Any) -> str | None:
     if type(layer) is transformer_layers.DenseReluDense:
         return None
     if type(layer) not in (_SELF, _CROSS):
         return f"{type(layer).__name__} layers"
     biases = (None, "bias", "bias_shared") if type(layer) is _SELF else (None,)
-    settings = {
-        "num_heads": layer.num_heads == 1,
-        "relative_attention_type": layer.relative_attention_type not in biases,
-        **{
-            name: getattr(layer, name)
-            for name in (
-                *("num_memory_heads", "shared_kv", "attention_kwargs", "attention_func"),
-                *("keep_query_heads_dims", "hyperprompt_length_encoder"),
-                "hyperprompt_length_decoder",
-            )
-        },
-    }
-    unusual = (name for name, is_unusual in settings.items() if is_unusual)
-    return next((f"this {type(layer).__name__}.{name}" for name in unusual), None)
+    unusual = ["num_heads"] if layer.num_heads == 1 else []
+    unusual += ["relative_attention_type"] if layer.relative_attention_type not in biases else []
+    unusual += [name for name in _MUST_BE_OFF if getattr(layer, name)]
+    return f"this {type(layer).__name__}.{unusual[0]}" if unusual else None
 
 
 def encoder(model: Model, rows: int, length: int, cache_dtype: str) -> Computation:
-    """From packed rows to each token's keys and values, as [token, heads, d_kv]."""
+    """Builds the graph from packed rows to each token's keys and values: [token, heads, d_kv]."""
 
     def build(mesh: Any, features: Tensors) -> Tensors:
         ids, segments, position = (features[name] for name in PACKED_INPUTS)
@@ -110,7 +104,7 @@ def encoder(model: Model, rows: int, length: int, cache_dtype: str) -> Computati
 def step(
     model: Model, slots: int, beams: int, lengths: Mapping[str, int], cache_dtype: str
 ) -> Computation:
-    """From each beam's last token to its logits, and the self-attention caches with it added."""
+    """Builds the graph from each beam's last token to its logits and the updated caches."""
     # A language model's input is the start of its own sequence.
     positions = lengths["targets"] + (0 if model.has_encoder else lengths["inputs"])
 
@@ -139,7 +133,7 @@ def step(
         "input_length": TensorSpec((batch,), "int32"),
         "origins": TensorSpec((batch, beam, ("length", positions)), "int32"),
     }
-    decoder = _decoder_of(model.build())
+    decoder = loss_maker(model.build())
     for kind, entries in ((_SELF, positions * beams), (_CROSS, lengths["inputs"])):
         for name, layer in _caches(decoder, kind).items():
             heads, size = ("heads", layer.num_heads), ("d_kv", layer.key_value_size)
@@ -166,9 +160,8 @@ class _CachedAttention:
     def cross_attention(self, layer: Any, context: Any, x: Any) -> Any:
         params = layer.make_params(context)
         memory = self._features[f"{context.layer_index}/keys"].shape.get_dim_by_name("entries")
-        is_input = mtf.less(
-            mtf.range(context.mesh, memory, tf.int32), self._features["input_length"]
-        )
+        positions = mtf.range(context.mesh, memory, tf.int32)
+        is_input = mtf.less(positions, self._features["input_length"])
         bias = mtf_attention.visibility_mask_to_attention_bias(is_input, context.activation_dtype)
         out = self._attend(context, params.compute_q(x), bias, memory, {})
         return params.compute_output(out, x.shape)
@@ -186,21 +179,16 @@ class _CachedAttention:
 
 @contextlib.contextmanager
 def _network(model: Model, mesh: Any) -> Iterator[tuple[Any, Any, Tensors]]:
-    """The network that decodes, its decoder and their shared weights, in its variable scope."""
+    """Enters the model's variable scope, and yields its network, decoder and shared weights."""
     whole = model.build()
     network = getattr(whole, "student", whole)
     with contextlib.nullcontext() if network is whole else tf1.variable_scope("student"):
         shared = network._shared_params(mesh, model.variable_dtype) if model.has_encoder else {}
-        yield network, _decoder_of(whole), shared
-
-
-def _decoder_of(network: Any) -> Any:
-    network = getattr(network, "student", network)
-    return getattr(network, "decoder", network)
+        yield network, loss_maker(whole), shared
 
 
 def _caches(decoder: Any, kind: type) -> dict[str, Any]:
-    """The layer of each cache, for one kind of attention."""
+    """Returns the layer of each cache, for one kind of attention."""
     layers = enumerate(decoder.layer_stack.layers)
     return {f"{i}/{part}": layer for i, layer in layers if type(layer) is kind for part in _PARTS}
 
@@ -232,7 +220,7 @@ def _first_part(
 
 
 def _keep_only_ancestors(graph: Any, outputs: Tensors) -> None:
-    """XLA would drop the other ops too, but they would be traced, and their weights passed in."""
+    """Drops the ops that no output needs, so they are not traced, nor their weights loaded."""
     needed = {tensor.operation for tensor in outputs.values()}
     for operation in reversed(graph.operations):
         if operation in needed:

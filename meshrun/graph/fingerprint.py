@@ -29,7 +29,7 @@ class _OpaqueError(Exception):
 
 
 def fingerprint(operations: list[Any], outputs: dict[str, Any], tf_graph: Any) -> str | None:
-    """`tf_graph` holds what was built in plain TensorFlow, such as the learning rate."""
+    """Returns the digest, or None. `tf_graph` has the plain TensorFlow ops, such as the rate."""
     digest = _Digest()
     try:
         digest.add([versions.code_digest(), operations, outputs])
@@ -53,15 +53,11 @@ class _Digest:
             for item in value.items() if isinstance(value, dict) else value:
                 self.add(item)
         elif isinstance(value, mtf.Tensor):
-            self.add(
-                self._numbers.get(value, -1)
-                if self._is_known(value)
-                else [value.shape, value.dtype]
-            )
+            self.add(self._numbers[value] if self._is_known(value) else [value.shape, value.dtype])
         elif isinstance(value, mtf.Operation):
             _require_library(type(value).__module__)
-            known = self._is_known(value)
-            self.add(self._numbers[value] if known else _relevant(value))
+            state = {name: x for name, x in vars(value).items() if name not in _IRRELEVANT}
+            self.add(self._numbers[value] if self._is_known(value) else state)
         else:
             self.add(_parts(value))
 
@@ -70,10 +66,6 @@ class _Digest:
         known = node in self._numbers
         self._numbers.setdefault(node, len(self._numbers))
         return known
-
-
-def _relevant(operation: Any) -> dict[str, Any]:
-    return {name: value for name, value in vars(operation).items() if name not in _IRRELEVANT}
 
 
 def _parts(value: Any) -> Any:

@@ -21,37 +21,29 @@ def of_kind(
     if dtype == "float16":  # T5 overflows it, so only the operands of most products are narrowed.
         precision = dataclasses.replace(model.precision, activations="float32")
         model = dataclasses.replace(model, precision=precision)
-    if kind.name == "encode":
-        computation = own_loop.encoder(model, rows, lengths["inputs"], dtype)
-    elif kind.name == "step":
-        computation = own_loop.step(model, rows, kind.beams, lengths, dtype)
-    else:
-        predict_fn = predict_fn if kind.uses_predict_fn else None
-        computation = _on_whole_rows(kind, model, rows, lengths, predict_fn)
+    predict_fn = predict_fn if kind.uses_predict_fn else None
+    match kind.name:
+        case "encode":
+            computation = own_loop.encoder(model, rows, lengths["inputs"], dtype)
+        case "step":
+            computation = own_loop.step(model, rows, kind.beams, lengths, dtype)
+        case "decode":
+            computation = decoding(model, rows, lengths["inputs"], kind, predict_fn)
+        case "choices":
+            computation = choices(model, rows, kind.features, lengths)
+        case "perplexity":
+            computation = perplexity(model, rows, kind.features, lengths)
+        case "score":
+            computation = scoring(model, rows, {n: lengths[n] for n in kind.features}, predict_fn)
+        case _:
+            computation = logits(model, rows, {n: lengths[n] for n in kind.features})
     return dataclasses.replace(computation, inference_dtype=dtype)
-
-
-def _on_whole_rows(
-    kind: ProgramKind, model: Model, rows: int, lengths: Mapping[str, int], predict_fn: PredictFn
-) -> Computation:
-    if kind.name == "decode":
-        return decoding(model, rows, lengths["inputs"], kind, predict_fn)
-    if kind.name == "choices":
-        return choices(model, rows, kind.features, lengths)
-    if kind.name == "perplexity":
-        return perplexity(model, rows, kind.features, lengths)
-    used = {name: lengths[name] for name in kind.features}
-    return (
-        scoring(model, rows, used, predict_fn)
-        if kind.name == "score"
-        else logits(model, rows, used)
-    )
 
 
 def decoding(
     model: Model, rows: int, input_length: int, kind: ProgramKind, predict_fn: PredictFn
 ) -> Computation:
-    """Mesh-TF's own loop."""
+    """Builds the graph of Mesh-TF's own decoding loop."""
     search, decode_length = kind.search, kind.decode_length
     assert search is not None
     sampling = {"temperature": search.temperature, "sampling_keep_top_k": search.top_k}
@@ -87,15 +79,13 @@ def decoding(
 def scoring(
     model: Model, rows: int, lengths: Mapping[str, int], predict_fn: PredictFn = None
 ) -> Computation:
-    """The log-probability of each row's targets."""
+    """Builds the graph of the log-probability of each row's targets."""
 
     def build(_mesh: Any, features: Tensors) -> Tensors:
         features = model.as_one_sequence(features)
         if predict_fn:
-            dtype = model.variable_dtype
-            return {
-                "scores": predict_fn(model=model.build(), features=features, variable_dtype=dtype)
-            }
+            network, dtype = model.build(), model.variable_dtype
+            return {"scores": predict_fn(model=network, features=features, variable_dtype=dtype)}
         entropy, weights = _cross_entropy(model, _logits(model, features), features["targets"])
         return {"scores": -mtf.reduce_sum(entropy * weights, reduced_dim=weights.shape.dims[-1])}
 
@@ -105,22 +95,20 @@ def scoring(
 def choices(
     model: Model, rows: int, names: Iterable[str], lengths: Mapping[str, int]
 ) -> Computation:
-    """The log-probability of each token of several targets, packed into their input's row."""
+    """Builds the graph of each token's log-probability, for several targets in one row."""
 
     def build(_mesh: Any, features: Tensors) -> Tensors:
         targets = features["targets"]
-        result = model.build().call_simple(
+        predicted = _scoring_logits(
+            model,
             inputs=features["inputs"],
             # Shifted along, each EOS is then the start token of the next target.
             targets=targets * mtf.to_int32(mtf.not_equal(targets, EOS)),
-            compute_loss=False,
-            mode="score",
-            variable_dtype=model.variable_dtype,
             decoder_sequence_id=mtf.minimum(targets, 1),
             decoder_subsequence_id=features["targets_subsegmentation"],
             decoder_position=features["targets_position"],
         )
-        entropy, weights = _cross_entropy(model, _without_loss(result), targets)
+        entropy, weights = _cross_entropy(model, predicted, targets)
         return {"scores": -entropy * weights}
 
     return Computation("choices", feature_specs(names, (("batch", rows),), lengths), build)
@@ -136,7 +124,7 @@ def logits(model: Model, rows: int, lengths: Mapping[str, int]) -> Computation:
 def perplexity(
     model: Model, rows: int, names: Iterable[str], lengths: Mapping[str, int]
 ) -> Computation:
-    """The batch's loss, and for each row, packed or not, its sums over scored tokens."""
+    """Builds the graph of the batch's loss, and of each row's sums over its scored tokens."""
 
     def build(_mesh: Any, features: Tensors) -> Tensors:
         features = model.as_one_sequence(features)
@@ -156,28 +144,20 @@ def perplexity(
 
 def _logits(model: Model, features: Tensors) -> Any:
     targets = features["targets"]
-    inputs = (
-        transformer.autoregressive_inputs(targets)
-        if model.is_language_model
-        else features["inputs"]
-    )
-    result = model.build().call_simple(
-        inputs=inputs,
-        targets=targets,
-        compute_loss=False,
-        mode="score",
-        variable_dtype=model.variable_dtype,
-    )
-    return _without_loss(result)
+    is_lm = model.is_language_model
+    inputs = transformer.autoregressive_inputs(targets) if is_lm else features["inputs"]
+    return _scoring_logits(model, inputs=inputs, targets=targets)
 
 
-def _without_loss(result: Any) -> Any:
+def _scoring_logits(model: Model, **tensors: Any) -> Any:
+    dtype, network = model.variable_dtype, model.build()
+    result = network.call_simple(compute_loss=False, mode="score", variable_dtype=dtype, **tensors)
     # StudentTeacher returns logits alone, not (logits, loss).
     return mtf.to_float(result[0] if isinstance(result, tuple) else result)
 
 
 def _cross_entropy(model: Model, predicted: Any, targets: Any) -> tuple[Any, Any]:
-    """Each token's, and a weight that is 0 for padding, prefixes (negative ids) and inputs."""
+    """Returns each token's loss, and a weight: 0 for padding, inputs and negative ids."""
     predicted = mtf.to_float(predicted)
     entropy = mtf.layers.softmax_cross_entropy_with_logits(
         predicted, targets, predicted.shape.dims[-1]

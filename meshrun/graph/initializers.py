@@ -23,16 +23,15 @@ def describe(name: str, variable: Variable, initializer: Any, seed: int) -> Init
     tf.random.set_seed(seed_of(name, seed))
     with blame_input(f"The initializer of {name} failed"):
         if callable(initializer):
-            initializer = initializer(
-                variable.shape, dtype=tf.float32 if dtype.is_floating else dtype
-            )
+            drawn_as = tf.float32 if dtype.is_floating else dtype
+            initializer = initializer(variable.shape, dtype=drawn_as)
         content = io.BytesIO()
         np.save(content, np.asarray(initializer), allow_pickle=False)
     return Initializer("stored", values=Blob(content.getvalue()))
 
 
 def _by_formula(initializer: Any, shape: tuple[int, ...]) -> Initializer | None:
-    """For the very classes that Mesh-TF uses. A subclass, or a seed of its own, may do anything."""
+    """Describes the exact classes that Mesh-TF uses. A subclass or a seeded one gives None."""
     kind = type(initializer)
     if getattr(initializer, "seed", None) is not None:
         return None

@@ -57,7 +57,7 @@ class Model(ModelSpec):
             )
 
     def as_one_sequence(self, features: Tensors) -> Tensors:
-        """A language model reads an example's inputs and targets joined together."""
+        """Joins an example's inputs and targets, if the model is a language model."""
         if self.is_language_model and "inputs" in features:
             return dict(mtf_utils._dynamic_text2self(features))
         return features
@@ -65,7 +65,7 @@ class Model(ModelSpec):
     def logits_and_loss(
         self, features: Tensors, mode: str, microbatches: int = 1
     ) -> tuple[Any, Any]:
-        """Teacher-forced, on packed or padded features that are `as_one_sequence` already."""
+        """Runs the model with teacher forcing, on features from `as_one_sequence`."""
         network = self.build()
         targets, segments = features["targets"], features.get("targets_segmentation")
         if self.is_language_model:
@@ -95,7 +95,7 @@ class Model(ModelSpec):
 
 
 def loss_maker(network: Any) -> Any:
-    """The Unitransformer whose loss is trained on."""
+    """Returns the Unitransformer that makes the logits and the loss."""
     for part in ("student", "decoder"):
         network = getattr(network, part, network)
     return network

@@ -58,7 +58,7 @@ class GraphSummary:
     def footprint(
         self, state: tuple[TensorSpec, ...], gradients: tuple[TensorSpec, ...] = ()
     ) -> Footprint:
-        """For a summary of one sequence."""
+        """Returns the tensors that take memory. The summary must be of one sequence."""
 
         def unbatched(dims: Dims) -> Dims:
             return tuple(dim for dim in dims if dim[0] not in ("batch", "outer_batch"))
@@ -81,10 +81,7 @@ class GraphSummary:
 
 def summarize_graph(computation: Computation) -> GraphSummary:
     with tf.Graph().as_default() as tf_graph, blame_input(BUILD_FAILED):
-        inputs = {
-            name: tf1.placeholder(spec.dtype, spec.shape)
-            for name, spec in computation.inputs.items()
-        }
+        inputs = {n: tf1.placeholder(s.dtype, s.shape) for n, s in computation.inputs.items()}
         built = build_graph(computation, inputs, tf1.placeholder(tf.int32, []))
     graph = built.mesh.graph
     operations = list(all_operations(graph.operations))
@@ -109,12 +106,8 @@ def summarize_graph(computation: Computation) -> GraphSummary:
     return GraphSummary(
         computation,
         variables={
-            variable.name: Variable(
-                spec_of(variable.value).dims,
-                variable.slice_dtype.name,
-                variable.master_dtype.name,
-            )
-            for variable in graph.all_variables
+            v.name: Variable(spec_of(v.value).dims, v.slice_dtype.name, v.master_dtype.name)
+            for v in graph.all_variables
         },
         initializers=built.initializers,
         assigned=tuple(dict.fromkeys(v.name for op in assignments for v in op.variables)),

@@ -14,7 +14,7 @@ Probabilities = dict[str, float]
 
 
 def validate(choices: Sequence[str], decoding_flags: Sequence[str] = ()) -> list[str]:
-    """Without the spaces around them. `decoding_flags` are those that were given too."""
+    """Checks the choices, and strips their spaces. `decoding_flags` were given with them."""
     if decoding_flags:
         raise UsageError(
             f"--choices are scored, not decoded, so --{decoding_flags[0]} does not apply. "
@@ -32,7 +32,7 @@ def validate(choices: Sequence[str], decoding_flags: Sequence[str] = ()) -> list
 
 
 def require_distinct_tokens(model: "TextModel", choices: Sequence[str]) -> None:
-    """Such choices would tie on every input, and the first would always win."""
+    """Refuses choices that encode alike. They would tie, and the first would always win."""
     seen: dict[tuple[int, ...], str] = {}
     examples = model.scored_examples([("", choice) for choice in choices])
     for choice, example in zip(choices, examples, strict=True):

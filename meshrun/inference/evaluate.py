@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -37,7 +37,7 @@ def evaluate_files(
     selection: Selection | None = None,
     predictions_file: str | None = None,
 ) -> list[dict[str, Any]]:
-    """`meshrun eval --eval_file`. Returns the metrics of each checkpoint on each file."""
+    """Runs `meshrun eval --eval_file`. Returns the metrics of each checkpoint on each file."""
     model, settings = trained.model, trained.settings
     objective = objectives.chosen(settings)
     if not objective.reads_text:
@@ -48,23 +48,21 @@ def evaluate_files(
             f"{' and '.join(TEXT_METRICS)} and no predictions. "
             "For a file of pairs, add --objective=pairs."
         )
-    records = []
+    records, selection = [], selection or Selection()
     # Once, since a pattern may match the predictions of an earlier checkpoint.
     options = ReadOptions.of(settings)
     paired = () if objective.reads_text else patterns
     files = {pattern: InputFiles(pattern, options, needs_target=True) for pattern in paired}
     for index, step in enumerate(trained.each_checkpoint()):
+        saved = predictions_file
+        if saved and index:  # A later checkpoint's must not replace the first's.
+            saved = f"-{step}".join(os.path.splitext(saved))
         for pattern in patterns:
-            if not objective.reads_text:
-                saved = predictions_file
-                if saved and index:  # A later checkpoint's must not replace the first's.
-                    saved = f"-{step}".join(os.path.splitext(saved))
-                count, measured = _evaluate_pairs(
-                    trained, files[pattern], selection or Selection(), saved
-                )
-            else:
+            if objective.reads_text:
                 rows = text_rows(model, pattern, objective, settings)
                 count, measured = len(rows["targets"]), Measured(row_metrics(model, rows))
+            else:
+                count, measured = _evaluate_pairs(model, files[pattern], selection, saved)
             counted = console.counted(count, "packed row" if objective.reads_text else "example")
             metric_report.show(f"{pattern} ({counted}) at step {step:,}", measured)
             file = {"file": pattern} if len(patterns) > 1 else {}
@@ -73,16 +71,16 @@ def evaluate_files(
 
 
 def _evaluate_pairs(
-    trained: TrainedModel, files: InputFiles, selection: Selection, predictions_file: str | None
+    model: TextModel, files: InputFiles, selection: Selection, predictions_file: str | None
 ) -> tuple[int, Measured]:
     rows = list(files.to_measure_on()) if hosts.is_first() else []
     pairs = hosts.from_first([(row.input, row.target) for row in rows])
     count = len(set(reference_rows.example_numbers(pairs)))
     metric_report.say_how_merged(len(pairs), count)
     if selection.names == (text_metrics.LOSS,) and not predictions_file:  # Nothing is decoded.
-        loss = loss_per_token(trained.model, trained.model.scored_examples(pairs))
+        loss = loss_per_token(model, model.scored_examples(pairs))
         return count, Measured({text_metrics.LOSS: loss})
-    measured, predictions = pair_metrics(trained.model, pairs, selection)
+    measured, predictions = pair_metrics(model, pairs, selection)
     if predictions_file:
         form = Format.of(predictions_file)
         with record_writer(predictions_file, form, files.column_names, files.paths) as writer:
@@ -124,7 +122,7 @@ def text_rows(
     settings: Settings,
     limit: int | None = None,
 ) -> packing.Features:
-    """Plain text under an objective, with the same noise every time.
+    """Returns plain text as packed rows under an objective, with the same noise every time.
 
     With a `limit`, the rows come from the first shuffle window alone.
     """
@@ -143,12 +141,14 @@ def text_rows(
 
 
 def row_metrics(model: TextModel, rows: packing.Features) -> Metrics:
-    values = perplexity(model, _in_batches(rows, model.runner.job.plan.microbatch_size))
+    size = model.runner.job.plan.microbatch_size
+    starts = range(0, len(rows["targets"]), size)
+    values = perplexity(model, ({n: x[i : i + size] for n, x in rows.items()} for i in starts))
     return {"loss": -values["neg_log_perplexity"], "token_accuracy": 100 * values["token_accuracy"]}
 
 
 def perplexity(model: TextModel, batches: Iterable[packing.Features], calls: int = 1) -> Metrics:
-    """The original's metrics. It pads the data out to `calls` microbatches, and so its loss."""
+    """Returns the original's metrics. As there, the loss is divided by `calls` microbatches."""
     parts = collections.defaultdict(list)
     for features in batches:
         padded = packing.pad_rows(features, model.runner.job.plan.microbatch_size)
@@ -172,8 +172,3 @@ def perplexity(model: TextModel, batches: Iterable[packing.Features], calls: int
 
 def show(name: str, step: int, values: Mapping[str, float]) -> None:
     metric_report.show(f"{name} at step {step:,}", Measured(dict(values)))
-
-
-def _in_batches(rows: packing.Features, size: int) -> Iterator[packing.Features]:
-    for start in range(0, len(rows["targets"]), size):
-        yield {name: values[start : start + size] for name, values in rows.items()}

@@ -29,9 +29,9 @@ def predict_file(
     output_file: str,
     choices: Sequence[str] | None = None,
 ) -> None:
-    """`meshrun predict`."""
+    """Runs `meshrun predict`."""
     settings = trained.settings
-    form = _able_to_hold(Format.of(output_file), settings)
+    form = _format_for(Format.of(output_file), settings)
     predictor = _chooser(trained, choices, form) if choices else _decoder(trained)
     files = SeveralInputs(patterns, ReadOptions.of(settings), needs_target=False)
     for _ in trained.each_checkpoint():
@@ -42,9 +42,9 @@ def predict_file(
 
 
 def predict_lines(trained: TrainedModel, input_file: str, output_file: str, repeats: int) -> None:
-    """The original's `infer`: whole lines, whatever the file is, to an output for each step."""
+    """Runs the original's `infer`: reads whole lines, and writes a file for each checkpoint."""
     settings = trained.settings
-    form = _able_to_hold(Format.JSON if output_file.endswith(".jsonl") else Format.LINES, settings)
+    form = _format_for(Format.JSON if output_file.endswith(".jsonl") else Format.LINES, settings)
     predictor = _decoder(trained, repeats)
     if settings.model.input_template:
         console.warn(
@@ -55,10 +55,8 @@ def predict_lines(trained: TrainedModel, input_file: str, output_file: str, repe
     paths = input_files.paths_of(input_file)
     for step in trained.each_checkpoint():
         path = f"{output_file}-{step}"
-        lines = (
-            line for one in paths for line in input_files.lines_of(one, settings.data.encoding)
-        )
-        records = map(input_files.line_record, lines)
+        files = (input_files.lines_of(one, settings.data.encoding) for one in paths)
+        records = map(input_files.line_record, itertools.chain.from_iterable(files))
         with record_writer(path, form, list, paths) as writer:
             empty = _write_predictions(trained, predictor, records, writer, repeats)
             line_output.require_some(writer.count, input_file)
@@ -72,7 +70,7 @@ def _write_predictions(
     writer: RecordWriter,
     repeats: int = 1,
 ) -> int:
-    """Returns how many were empty."""
+    """Writes a prediction for each record, and returns how many were empty."""
     empty = 0
     each = trained.settings.launch.num_samples * trained.settings.launch.n_best * repeats
     for window in score.windows_of(trained.model, records, each):
@@ -94,33 +92,28 @@ def _has_candidates(settings: Settings) -> bool:
     return settings.launch.n_best > 1 or settings.launch.num_samples > 1
 
 
-def _able_to_hold(form: Format, settings: Settings) -> Format:
-    """A line of plain text has room for the prediction alone."""
+def _format_for(form: Format, settings: Settings) -> Format:
+    """Returns JSON in place of plain lines, if a result has more than the prediction."""
     has_more = settings.launch.log_probs or _has_candidates(settings)
     return Format.JSON if form is Format.LINES and has_more else form
 
 
 def _decoder(trained: TrainedModel, repeats: int = 1) -> Predictor:
-    model, settings = trained.model, trained.settings
-    if settings.launch.n_best > model.search.beam_size:
-        raise UsageError(
-            f"--n_best={settings.launch.n_best} needs as many beams. Raise --beam_size."
-        )
-    search_rules.check_samples(settings.launch.num_samples, model.search.temperature)
+    model, launch = trained.model, trained.settings.launch
+    if launch.n_best > model.search.beam_size:
+        raise UsageError(f"--n_best={launch.n_best} needs as many beams. Raise --beam_size.")
+    search_rules.check_samples(launch.num_samples, model.search.temperature)
     console.say(f"Decoding: {model.search}")
 
     def decode(texts: list[str]) -> Iterable[Result]:
-        together = model.stream(
-            texts, settings.launch.n_best, settings.launch.num_samples * repeats
-        )
+        together = model.stream(texts, launch.n_best, launch.num_samples * repeats)
         found = (own for every in together for own in chunks(every, len(every) // repeats))
-        texts = [text for text in texts for _ in range(repeats)]
-        if _has_candidates(settings):
-            scored = _with_log_probs(model, texts, list(found))
+        if not (launch.log_probs or _has_candidates(trained.settings)):
+            return ({"prediction": candidates[0]} for candidates in found)
+        scored = _with_log_probs(model, [t for t in texts for _ in range(repeats)], list(found))
+        if _has_candidates(trained.settings):
             return ({**group[0], "candidates": group} for group in scored)
-        if settings.launch.log_probs:
-            return (group[0] for group in _with_log_probs(model, texts, list(found)))
-        return ({"prediction": candidates[0]} for candidates in found)
+        return (group[0] for group in scored)
 
     return decode
 
@@ -150,8 +143,5 @@ def _with_log_probs(
     # Scoring the text, not the decoded ids, is what makes it equal to `meshrun score`.
     pairs = [(text, one) for text, found in zip(texts, candidates, strict=True) for one in found]
     scores = model.score(score.examples_after_predicting(model, pairs))
-    results = (
-        {"prediction": text, "log_prob": value}
-        for (_, text), value in zip(pairs, scores, strict=True)
-    )
+    results = ({"prediction": p[1], "log_prob": s} for p, s in zip(pairs, scores, strict=True))
     return (list(itertools.islice(results, len(found))) for found in candidates)

@@ -13,7 +13,7 @@ CHOICES = ProgramKind(
 
 
 def decoding(model: ModelSpec, spec: InferenceSpec, all_beams: bool = False) -> ProgramKind:
-    """With Mesh-TF's own loop."""
+    """Returns the kind that decodes with Mesh-TF's own loop."""
     assert spec.search is not None
     # Mesh-TF ends a beam search by the longest input of the batch.
     is_plain = model.has_encoder and spec.search.beam_size == 1 and not spec.has_predict_fn
@@ -24,7 +24,7 @@ def decoding(model: ModelSpec, spec: InferenceSpec, all_beams: bool = False) -> 
 
 
 def first_try(kind: ProgramKind, search: Search) -> ProgramKind | None:
-    """A shorter decode, where rows that do not end in it can be decoded again with no change."""
+    """Returns a shorter decode, if rows that outlast it can be retried with the same result."""
     can_retry = kind.rows_are_independent and search.is_greedy
     if can_retry and kind.decode_length > 2 * _FIRST_TRY_TOKENS:
         return dataclasses.replace(kind, decode_length=_FIRST_TRY_TOKENS)

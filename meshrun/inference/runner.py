@@ -19,7 +19,7 @@ from meshrun.errors import MeshrunError, blame_input, not_finite, summarize
 from meshrun.inference.decoding.search import Method
 from meshrun.inference.decoding.slots import Slots
 from meshrun.io import console
-from meshrun.job.spec import ProgramKind, ProgramRequest
+from meshrun.job.spec import ProgramKind, ProgramRequest, Variable
 from meshrun.layout import long_rows
 from meshrun.layout.batching import round_up
 from meshrun.libraries import versions
@@ -48,21 +48,21 @@ class Runner:
         self._slots: dict[tuple[ProgramRequest, Method], Slots] = {}
         self._source: Weights | None = None
         self._arrays: Tensors = {}
-        self._transposed: set[str] = set()
+        self._held_as: dict[str, Variable] = {}  # Where absent, an array is as it is stored.
         self._calls = 0
         self.seed = self.job.settings.run.seed  # For Mesh-TF's loop.
 
     def use(self, weights: Weights | Tensors) -> None:
-        """Stored weights, or arrays that are on the mesh already."""
+        """Sets the weights: stored ones, or arrays that are on the mesh already."""
         self._source = None if isinstance(weights, dict) else weights
         if self._source is not None:
             self._source.shapes  # noqa: B018  So that a wrong LoRA base is refused before compiling.
         self._arrays = dict(weights) if isinstance(weights, dict) else {}
-        self._transposed = set()
+        self._held_as = {}
         self._calls = 0
 
     def windows(self, items: Iterable[Item], results_each: int = 1) -> Iterator[list[Item]]:
-        """Bounded stretches of the input, within which rows may be sorted by length."""
+        """Splits the input into windows of bounded size, within which rows may be reordered."""
         size = max(1, self.job.plan.microbatch_size * _WINDOW_BATCHES // results_each)
         windows = chunks(items if hosts.is_first() else (), size)
         # The first host's input is every host's, so none can run out before another.
@@ -76,7 +76,7 @@ class Runner:
         output: str,
         most_rows: int | None = None,
     ) -> list[np.ndarray]:
-        """One of the program's outputs for each example, in order."""
+        """Runs a program over the examples, and returns one of its outputs for each, in order."""
         groups = collections.defaultdict(list)  # Long rows go apart, in smaller batches.
         for index, example in enumerate(examples):
             longest = max(_buckets(kind, limits, [example])) if self._may_regroup(kind) else 0
@@ -84,22 +84,23 @@ class Runner:
         results: dict[int, np.ndarray] = {}
         for long_length, indices in groups.items():
             group = [examples[index] for index in indices]
-            while indices[0] not in results:
+            while any(index not in results for index in indices):
                 rows = self._rows(kind, len(group), most_rows)
                 with self.shrinking_if_out_of_memory(rows):
                     plan = self._long_batches if long_length else self._usual_batches
-                    found = self._map_in_batches(
-                        kind, group, output, *plan(kind, limits, group, rows)
-                    )
-                    results.update(zip(indices, found, strict=True))
+                    rows, batches = plan(kind, limits, group, rows)
+                    for batch, lengths in batches:
+                        features = _features(kind, [group[i] for i in batch], rows, lengths)
+                        found = self._run(kind, features)[output]
+                        results.update(zip((indices[i] for i in batch), found, strict=False))
         return [results[index] for index in range(len(examples))]
 
     @contextlib.contextmanager
     def shrinking_if_out_of_memory(self, rows: int) -> Iterator[None]:
-        """Swallows a lack of memory in batches of `rows`, and halves them for the next try."""
+        """Catches an out-of-memory error in batches of `rows`, and halves them for a retry."""
         replicas = self.job.plan.mesh.replicas
         fewer = rows // 2 // replicas * replicas
-        with self._explaining(f"with batches of {rows}", fewer):
+        with self._explain_memory(f"with batches of {rows}", fewer):
             try:
                 yield
             except out_of_memory.ERROR_TYPES as error:
@@ -114,8 +115,8 @@ class Runner:
                 self.job = dataclasses.replace(self.job, plan=plan)
 
     @contextlib.contextmanager
-    def _explaining(self, when: str, fewer_rows: int = 0) -> Iterator[None]:
-        """Turns a lack of memory into one message, except in training, which has its remedies."""
+    def _explain_memory(self, when: str, fewer_rows: int = 0) -> Iterator[None]:
+        """Turns an out-of-memory error into advice. Training handles its own."""
         try:
             yield
         except out_of_memory.ERROR_TYPES as error:
@@ -145,7 +146,7 @@ class Runner:
         order.sort(key=lambda index: [-len(examples[index][name]) for name in kind.features])
         batches = list(chunks(order, rows))
         needs = [_buckets(kind, limits, [examples[i] for i in batch]) for batch in batches]
-        return rows, list(zip(batches, self._shared(kind, rows, needs), strict=True))
+        return rows, list(zip(batches, self._batch_lengths(kind, rows, needs), strict=True))
 
     def _long_batches(
         self, kind: ProgramKind, limits: Mapping[str, int], examples: Sequence[Example], rows: int
@@ -158,40 +159,19 @@ class Runner:
         lengths, rows = min((one for one in at_hand if _holds(one[0], need)), default=(need, rows))
         return rows, [(batch, lengths) for batch in chunks(range(len(examples)), rows)]
 
-    def _map_in_batches(
-        self,
-        kind: ProgramKind,
-        examples: Sequence[Example],
-        output: str,
-        rows: int,
-        batches: Iterable[Batch],
-    ) -> list[np.ndarray]:
-        results: dict[int, np.ndarray] = {}
-        for batch, lengths in batches:
-            # Spare rows repeat a real one: an empty row might never stop decoding.
-            filled = [examples[index] for index in batch + batch[:1] * (rows - len(batch))]
-            features = {
-                name: _padded([example[name] for example in filled], length)
-                for name, length in zip(kind.features, lengths, strict=True)
-            }
-            results.update(zip(batch, self._run(kind, features)[output], strict=False))
-        return [results[index] for index in range(len(examples))]
-
     def run(self, kind: ProgramKind, features: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Runs one batch, whose size is the caller's and cannot shrink."""
         rows = len(features[kind.features[0]])
-        with self._explaining(f"with batches of {rows}", rows // 2):
+        with self._explain_memory(f"with batches of {rows}", rows // 2):
             return self._run(kind, features)
 
     def _run(self, kind: ProgramKind, features: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         rows = len(features[kind.features[0]])
         self.announce_compiling()
-        program = self.program(
-            kind, rows, {name: features[name].shape[1] for name in kind.features}
-        )
+        program = self.program(kind, rows, {n: features[n].shape[1] for n in kind.features})
         weights = self.weights_for(program)
         number, self._calls = self._calls, self._calls + 1
-        outputs = self.proved(lambda: program(weights, features, number, self.seed), program)
+        outputs = self.with_proof(lambda: program(weights, features, number, self.seed), program)
         found = dict(jax.device_get(outputs))
         if not all(np.isfinite(value).all() for value in found.values()):
             raise not_finite(self.job.model.precision.activations)
@@ -201,8 +181,8 @@ class Runner:
         if not self._is_proved:
             console.say("Compiling...")
 
-    def proved(self, work: Callable[[], Item], *programs: PlacedProgram) -> Item:
-        """Does the work. The first time, that proves where its programs run."""
+    def with_proof(self, work: Callable[[], Item], *programs: PlacedProgram) -> Item:
+        """Calls `work`. The first call also proves which devices its programs run on."""
         if self._is_proved:
             return work()
         for program in programs:
@@ -212,9 +192,8 @@ class Runner:
         return done
 
     def program(self, kind: ProgramKind, rows: int, lengths: Mapping[str, int]) -> InferenceProgram:
-        return self.program_for(
-            ProgramRequest(kind, self.job.plan.mesh, rows, tuple(lengths.items()))
-        )
+        request = ProgramRequest(kind, self.job.plan.mesh, rows, tuple(lengths.items()))
+        return self.program_for(request)
 
     def program_for(self, request: ProgramRequest) -> InferenceProgram:
         if request not in self._programs:
@@ -230,7 +209,7 @@ class Runner:
         return self._slots[step, method]
 
     def at_hand(self, kind: ProgramKind) -> list[ProgramRequest]:
-        """The programs of this kind that need no building."""
+        """Returns the programs of this kind that are built already."""
         requests = [*self._programs, *(program.request for program in self.job.programs)]
         plan = self.job.plan
         if plan != self._placed.job.plan:  # Memory has run out.
@@ -238,35 +217,33 @@ class Runner:
         return [r for r in requests if (r.kind, r.mesh) == (kind, plan.mesh)]
 
     def rows_for(self, count: int) -> int:
-        """A whole batch, unless all the input so far is smaller than one."""
+        """Returns the rows of a batch for `count` examples: a whole batch, unless they are few."""
         plan = self.job.plan
         if self.job.has_experts:  # Their capacity depends on the batch.
             return plan.microbatch_size
         return min(plan.microbatch_size, round_up(round_up(count, 8), plan.mesh.replicas))
 
     def weights_for(self, *programs: PlacedProgram) -> Tensors:
-        """Places those that are not on the mesh yet."""
+        """Returns the programs' weights, and loads those that are not on the mesh yet."""
         mesh, portables = programs[0].mesh, [program.portable for program in programs]
-        wanted = {name: v for portable in portables for name, v in portable.variables.items()}
-        transposed = {name for portable in portables for name in portable.transposed}
-        if absent := {name: v for name, v in wanted.items() if name not in self._arrays}:
+        stored = {name: v for one in portables for name, v in one.variables.items()}
+        wanted = {name: v for one in portables for name, v in one.held_variables.items()}
+        if absent := {name: v for name, v in stored.items() if name not in self._arrays}:
             assert self._source is not None
             if self.job.mode == "predict":  # It seldom needs another program.
                 self._placed.builder.release()
-            turned = transposed & absent.keys()
             sources = restore.for_inference(self._source, absent, self.job.is_original)
             unread = f"Cannot read the weights of {self._source.name}"
             with (
                 blame_input(unread, "They must stay in place until they are first used."),
-                self._explaining("while loading the weights"),
+                self._explain_memory("while loading the weights"),
             ):
-                self._arrays |= sources.placed(mesh, absent, transposed=turned)
-            self._transposed |= turned
-        # A training run's weights, and those for an older job's programs, are as they are stored.
-        for name in (self._transposed & wanted.keys()) ^ transposed:
-            spec = wanted[name].transposed if name in transposed else wanted[name]
-            self._arrays[name] = mesh.transposed(self._arrays[name], spec)
-            self._transposed ^= {name}
+                self._arrays |= sources.placed(mesh, absent, held_as=wanted)
+            self._held_as |= {name: wanted[name] for name in absent}
+        for name, spec in wanted.items():  # A training run hands its weights over as stored.
+            if self._held_as.get(name, stored[name]).dims != spec.dims:
+                self._arrays[name] = mesh.transposed(self._arrays[name], spec)
+                self._held_as[name] = spec
         return {name: self._arrays[name] for name in wanted}
 
     def _rows(self, kind: ProgramKind, count: int, most: int | None) -> int:
@@ -277,24 +254,20 @@ class Runner:
         return min((r.rows for r in at_hand if r.rows >= needed), default=needed)
 
     def _usual_at_hand(self, kind: ProgramKind) -> list[ProgramRequest]:
-        """Those for long rows are left out, unless nothing else can be built."""
+        """Returns `at_hand` without programs for long rows, unless nothing can be built."""
         at_hand = self.at_hand(kind)
         if not versions.can_prepare():
             return at_hand
         return [request for request in at_hand if not long_rows.is_long(max(_lengths_of(request)))]
 
-    def _shared(self, kind: ProgramKind, rows: int, needs: list[Lengths]) -> list[Lengths]:
-        """Lengths for each batch. Compiling costs more than a few batches of extra padding."""
+    def _batch_lengths(self, kind: ProgramKind, rows: int, needs: list[Lengths]) -> list[Lengths]:
+        """Picks each batch's lengths. Compiling costs more than a few batches of padding."""
         longest = tuple(map(max, zip(*needs, strict=True)))
         offered = {_lengths_of(r) for r in self._usual_at_hand(kind) if r.rows == rows}
         if not self.job.programs:  # A prepared job may run where nothing can be built.
             offered |= {need for need in needs if needs.count(need) >= BATCHES_WORTH_A_PROGRAM}
-
-        def best(need: Lengths) -> Lengths:
-            fitting = [lengths for lengths in offered if _holds(lengths, need)]
-            return min(fitting or [longest], key=sum)
-
-        return [best(need) for need in needs]
+        fitting = ([one for one in offered if _holds(one, need)] for need in needs)
+        return [min(options or [longest], key=sum) for options in fitting]
 
 
 def chunks(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
@@ -320,8 +293,13 @@ def _holds(lengths: Lengths, need: Lengths) -> bool:
     return all(a >= b for a, b in zip(lengths, need, strict=True))
 
 
-def _padded(rows: Sequence[Sequence[int]], length: int) -> np.ndarray:
-    array = np.zeros((len(rows), length), np.int32)
-    for index, ids in enumerate(rows):
-        array[index, : len(ids)] = ids
-    return array
+def _features(
+    kind: ProgramKind, examples: list[Example], rows: int, lengths: Lengths
+) -> dict[str, np.ndarray]:
+    """Pads a batch. Spare rows repeat a real one, since an empty row might never stop decoding."""
+    features = {}
+    for name, length in zip(kind.features, lengths, strict=True):
+        features[name] = np.zeros((rows, length), np.int32)
+        for row, example in enumerate(examples + examples[:1] * (rows - len(examples))):
+            features[name][row, : len(example[name])] = example[name]
+    return features

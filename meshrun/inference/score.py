@@ -21,7 +21,7 @@ from meshrun.io import console
 def score_file(
     trained: TrainedModel, input_files: Sequence[str], target_files: Sequence[str], output_file: str
 ) -> None:
-    """From tables of pairs, or from inputs and files with a target on each line."""
+    """Runs `meshrun score`, on tables of pairs or on inputs and files of targets."""
     model, settings = trained.model, trained.settings
     files = SeveralInputs(input_files, ReadOptions.of(settings), needs_target=not target_files)
     records: Iterable[Record] = files
@@ -55,12 +55,12 @@ def windows_of(
 
 
 def token_count(example: Example) -> int:
-    """The tokens that its score is a sum over."""
+    """Returns the number of tokens that the example's score sums over."""
     return sum(int(token > 0) for token in example["targets"])
 
 
 def examples_after_predicting(model: TextModel, pairs: Sequence[tuple[str, str]]) -> list[Example]:
-    """For scoring inputs that predicting has already counted, if they were truncated."""
+    """Returns examples to score, without counting their truncated inputs a second time."""
     truncated = model.counts["inputs"]
     examples = model.scored_examples(pairs)
     model.counts["inputs"] = truncated

@@ -35,6 +35,7 @@ class TextModel:
         self._spec = spec
         self.seed = runner.job.settings.run.seed
         self._sample_numbers = SampleNumbers()
+        self._is_validation = runner.job.mode == "train"  # There, no long text may end the run.
         self.counts: collections.Counter[str] = collections.Counter()
 
     @property
@@ -43,7 +44,7 @@ class TextModel:
         return self._spec.search
 
     def searching(self, search: Search, seed: int | None = None) -> "TextModel":
-        """The same weights, programs and counts, with other settings for decoding.
+        """Returns a model with the same weights, programs and counts, and another search.
 
         With a `seed`, samples begin at its first. Without one, they go on from this model's.
         """
@@ -62,7 +63,7 @@ class TextModel:
         return program_kinds.scoring(self.model, use_predict_fn and self._spec.has_predict_fn)
 
     def predict(self, texts: Sequence[str], best: int = 1) -> list[list[str]]:
-        """For each text, its prediction, or up to `best` beams. Each call draws alike."""
+        """Returns each text's prediction, or up to `best` beams. Each call samples alike."""
         self.restart_samples()
         return list(self.stream(texts, best))
 
@@ -71,7 +72,7 @@ class TextModel:
         return list(map(self._texts, self.decode_ids(inputs)))
 
     def stream(self, texts: Sequence[str], best: int = 1, samples: int = 1) -> Iterator[list[str]]:
-        """For each text in order, as soon as it is ready: up to `best` beams, or its samples."""
+        """Yields each text's `best` beams or its samples, in order, as soon as they are ready."""
         found = map(self._texts, self.decode_ids(self.encode("inputs", texts), best, samples))
         return ([text for one in own for text in one] for own in chunks(found, samples))
 
@@ -94,7 +95,7 @@ class TextModel:
         return [self.vocabularies.targets.decode(ids) for ids in beams]
 
     def _count_unfinished(self, ids: list[int]) -> None:
-        """Stops the run at a limit that nobody chose, unless no limit would end the prediction."""
+        """Counts a prediction that did not end, or raises if a default limit cut it short."""
         search = self.search
         if search.is_limited_by_input and len(ids) < search.max_length:
             self.counts["cut by input"] += 1
@@ -107,13 +108,8 @@ class TextModel:
                 "default limit. Give --max_decode_length, at which predictions are then cut."
             )
 
-    @property
-    def _is_validation(self) -> bool:
-        """One held-out example must not end a training run."""
-        return self.runner.job.mode == "train"
-
     def choice_probabilities(self, texts: Sequence[str], choices: Sequence[str]) -> np.ndarray:
-        """[text, choice]. Each row sums to 1."""
+        """Returns probabilities as [text, choice]. Each row sums to 1."""
         if self.model.has_encoder and self._spec.own_loop and versions.can_prepare():
             table = self._scores_of_packed(texts, self.encode("targets", choices))
         else:
@@ -123,7 +119,7 @@ class TextModel:
         return np.asarray(np.exp(table - np.logaddexp.reduce(table, axis=1, keepdims=True)))
 
     def _scores_of_packed(self, texts: Sequence[str], choices: list[list[int]]) -> np.ndarray:
-        """All the choices share a row, and with it one encoding of the input."""
+        """Scores all the choices in one row, so that each input is encoded once."""
         sizes = [len(ids) for ids in choices]
         packed = {
             "targets": [token for ids in choices for token in ids],
@@ -158,11 +154,11 @@ class TextModel:
     def encode(self, feature: str, texts: Sequence[str], add_eos: bool = True) -> list[list[int]]:
         vocabulary = getattr(self.vocabularies, feature)
         encoded = vocabulary.encode([text.strip() for text in texts])
-        self._require_room(feature, encoded, add_eos and self.model.model_type != "lm")
-        self.counts["tokens"] += sum(map(len, encoded))
-        self.counts["unknown tokens"] += sum(ids.count(vocabulary.unk_id) for ids in encoded)
         # A plain language model continues its input, which therefore must not end.
         add_eos = add_eos and self.model.model_type != "lm"
+        self._require_room(feature, encoded, add_eos)
+        self.counts["tokens"] += sum(map(len, encoded))
+        self.counts["unknown tokens"] += sum(ids.count(vocabulary.unk_id) for ids in encoded)
         room = self.lengths[feature] - add_eos
         self.counts[feature] += sum(len(ids) > room for ids in encoded)
         encoded = cutting.fitted_on_all_hosts(texts, encoded, vocabulary, room, feature)
@@ -198,7 +194,7 @@ class TextModel:
             )
 
     def _require_room(self, feature: str, rows: Sequence[list[int]], add_eos: bool) -> None:
-        """Stops the run at a text that a limit would cut, if nobody chose that limit."""
+        """Raises if a length limit that the user did not choose would cut a text."""
         longest = max(rows, key=len, default=[])
         noun, size, limit = feature[:-1], len(longest) + add_eos, self.lengths[feature]
         if size > limit and not (feature in self._spec.cuts or self._is_validation):
@@ -216,6 +212,6 @@ class TextModel:
 
 
 def _is_in_a_loop(ids: list[int]) -> bool:
-    """Whether the last tokens have come before, in the same order."""
+    """Returns whether the last tokens have come before, in the same order."""
     size = min(_LOOP_TOKENS, len(ids) // 2)
     return any(ids[start : start + size] == ids[-size:] for start in range(len(ids) - size))

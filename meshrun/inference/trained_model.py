@@ -58,7 +58,7 @@ def checkpoints(
     only_one: bool,
     lora_base: str | None = None,
 ) -> Iterator[Checkpoint]:
-    """At least one. Where only one can be used, a choice of None means the last."""
+    """Returns the chosen checkpoints, at least one. With `only_one`, None chooses the last."""
     if pretrained or choice.paths:
         found = [locate.open_weights(pretrained, base=lora_base)] if pretrained else []
         stored = map(stores.open_checkpoint, choice.paths)
@@ -68,9 +68,7 @@ def checkpoints(
         return (Checkpoint(weights.step, weights) for weights in found)
     assert model_dir is not None
     directory = ModelDirectory(model_dir)
-    wanted = choice.steps
-    if only_one and wanted is None:
-        wanted = selection.LATEST
+    wanted = selection.LATEST if only_one and choice.steps is None else choice.steps
     steps = selection.select(directory, wanted, choice.skip_until, choice.stop_after)
     first = next(steps, None)
     if first is None:

@@ -15,13 +15,11 @@ _HEADS = 2
 
 
 def largest_error(layer: AttentionShape, interpret: bool) -> Any:
-    """Of the result and of each gradient, relative to its largest value."""
-    x, d_out = sample(layer, _shortened(layer.length), _shortened(layer.memory))
+    """Returns the worst error of the result and the gradients, each relative to its maximum."""
+    x, d_out = sample(layer, _short_length(layer.length), _short_length(layer.memory))
     out, log_sums = fused_attention.forward(x, layer.causal, interpret)
     fused = (out, fused_attention.backward(x, out, log_sums, d_out, layer.causal, interpret))
-    x, d_out = jax.tree.map(
-        lambda a: a if a.dtype == jnp.int32 else a.astype(jnp.float32), (x, d_out)
-    )
+    x, d_out = jax.tree.map(lambda a: a if a.dtype == "int32" else a.astype("float32"), (x, d_out))
     with jax.default_matmul_precision("highest"):
         out, weights = plain_attention.forward(x, layer.causal)
         plain = (out, plain_attention.backward(x, out, weights, d_out, layer.causal))
@@ -34,13 +32,13 @@ def largest_error(layer: AttentionShape, interpret: bool) -> Any:
     return jnp.stack(jax.tree.leaves(errors)).max()
 
 
-def _shortened(length: int) -> int:
-    """Several blocks, which end as the real length's do."""
+def _short_length(length: int) -> int:
+    """Returns a length of a few blocks, whose last block is as long as the real length's."""
     return min(length, 2 * _LARGEST_BLOCK + length % _LARGEST_BLOCK)
 
 
 def sample(layer: AttentionShape, length: int, memory: int) -> tuple[Operands, Any]:
-    """Operands and a gradient of the result, for a packed row, a full one and one of padding."""
+    """Returns operands and a result's gradient, for a packed row, a full one and an empty one."""
 
     def segments(size: int) -> Any:
         share = np.arange(size) / size

@@ -14,7 +14,7 @@ def count(length: int, block: int) -> int:
 
 
 def nonempty(q_segments: Any, k_segments: Any, q_block: int, k_block: int, causal: bool) -> Any:
-    """[batch, query blocks, key blocks]. False only where no query of a block sees any key."""
+    """Returns [batch, query blocks, key blocks], false only where no query sees any key."""
     q_low, q_high = (bound[:, :, None] for bound in _segment_bounds(q_segments, q_block))
     k_low, k_high = (bound[:, None, :] for bound in _segment_bounds(k_segments, k_block))
     overlap = (q_low <= k_high) & (k_low <= q_high)
@@ -32,7 +32,7 @@ def _segment_bounds(segments: Any, block: int) -> tuple[Any, Any]:
 
 
 def by_diagonal(nonempty: Any) -> Any:
-    """[batch, diagonals, query blocks]. Diagonal d pairs block i with key block d + i - (n - 1)."""
+    """Returns [batch, diagonals, query blocks]. Diagonal d pairs block i with d + i - (n - 1)."""
     _, q_blocks, k_blocks = nonempty.shape
     queries = jnp.arange(q_blocks)
     keys = jnp.arange(q_blocks + k_blocks - 1)[:, None] + queries - (q_blocks - 1)
@@ -48,7 +48,7 @@ def spans(nonempty: Any) -> Any:
 
 
 def bias_strip(by_offset: Any, own_length: int, own: int, other: int) -> Any:
-    """[heads, own, columns], of which every block's bias is a slice: see `strip_column`.
+    """Returns [heads, own, columns], of which each block's bias is a slice at `strip_column`.
 
     So the bias takes memory in proportion to the length, and stays in the GPU's cache.
     """

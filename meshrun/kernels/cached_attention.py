@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 
 def write(cache: jax.Array, new: jax.Array, position: jax.Array) -> jax.Array:
-    """As a scatter of whole rows of a matrix, which every backend does in place."""
+    """Adds a position to a cache, as a scatter of whole rows, which backends do in place."""
     slots, heads, entries, size = cache.shape
     beams = new.shape[1]
     firsts = jnp.arange(slots * heads).reshape(slots, 1, heads) * entries
@@ -30,7 +30,7 @@ def over_ancestors(bias: jax.Array, origins: jax.Array) -> jax.Array:
 
 
 def attend(q: jax.Array, keys: jax.Array, values: jax.Array, bias: jax.Array) -> jax.Array:
-    """`bias` is [slots, heads, beams or 1, entries]."""
+    """Returns the attention's result. `bias` is [slots, heads, beams or 1, entries]."""
     queries = q.swapaxes(1, 2).astype(keys.dtype)
     scores = jnp.einsum("shbd,shtd->shbt", queries, keys, preferred_element_type="float32")
     weights = jax.nn.softmax(scores + bias.astype("float32")).astype(values.dtype)

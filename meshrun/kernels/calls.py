@@ -40,7 +40,7 @@ def attention(mesh: DeviceMesh, arrays: Arrays, *, causal: bool, fused: bool) ->
 
 
 def attention_gradients(mesh: DeviceMesh, arrays: Arrays, *, causal: bool, fused: bool) -> Arrays:
-    """Each gradient has its operand's name."""
+    """Returns each gradient under its operand's name."""
     names = [name for name in plain_attention.Gradients._fields if name in arrays]
     if mesh.platform == "gpu" and not fused:  # Or XLA would keep the float32 scores as well.
         arrays = arrays | {"saved": jax.lax.optimization_barrier(arrays["saved"])}
@@ -69,7 +69,7 @@ def _over_rows_and_heads(
     results: Sequence[str],
     per_shard: bool,
 ) -> Arrays:
-    """XLA cannot partition a kernel, and would gather its operands. So it is run on each shard."""
+    """Runs an attention function. A fused one runs on each shard, as XLA cannot split it."""
 
     def with_one_batch_dimension(arrays: Arrays) -> Arrays:
         rows = arrays["q"].shape[:2]
@@ -89,21 +89,26 @@ def _over_rows_and_heads(
     if not per_shard or mesh.layout.size == 1:
         found = with_one_batch_dimension(arrays)
         return {name: _lay_out(mesh, x, *_SPLIT_BY[name]) for name, x in found.items()}
+    return _on_each_shard(mesh, on_one_shard, _SPLIT_BY, arrays, results)
+
+
+def _on_each_shard(
+    mesh: DeviceMesh, function: Any, split: dict[str, Any], arrays: Arrays, results: Sequence[str]
+) -> Arrays:
     context = _context(mesh)
-    return dict(
-        jax.shard_map(
-            on_one_shard,
-            mesh=context,
-            in_specs=({name: _spec(mesh, _SPLIT_BY[name]) for name in arrays},),
-            out_specs={name: _spec(mesh, _SPLIT_BY[name]) for name in results},
-            axis_names=set(context.axis_names) - set(context.manual_axes),
-            check_vma=False,
-        )(arrays)
+    sharded = jax.shard_map(
+        function,
+        mesh=context,
+        in_specs=({name: _spec(mesh, split[name]) for name in arrays},),
+        out_specs={name: _spec(mesh, split[name]) for name in results},
+        axis_names=set(context.axis_names) - set(context.manual_axes),
+        check_vma=False,
     )
+    return dict(sharded(arrays))
 
 
 def decoding_attention(mesh: DeviceMesh, arrays: Arrays) -> Arrays:
-    """Self-attention is given new keys and values, and also returns its caches."""
+    """Attends over caches. Given new keys and values, it also returns the updated caches."""
     results = ["out", "keys", "values"] if "k" in arrays else ["out"]
 
     def on_one_shard(arrays: Arrays) -> Arrays:
@@ -118,21 +123,13 @@ def decoding_attention(mesh: DeviceMesh, arrays: Arrays) -> Arrays:
 
     if mesh.layout.size == 1:
         return on_one_shard(arrays)
-    return dict(
-        jax.shard_map(
-            on_one_shard,
-            mesh=mesh.mesh,
-            in_specs=({name: _spec(mesh, _DECODING_SPLIT_BY[name]) for name in arrays},),
-            out_specs={name: _spec(mesh, _DECODING_SPLIT_BY[name]) for name in results},
-            check_vma=False,
-        )(arrays)
-    )
+    return _on_each_shard(mesh, on_one_shard, _DECODING_SPLIT_BY, arrays, results)
 
 
 def softmax_loss(
     mesh: DeviceMesh, arrays: Arrays, *, skips_padding: bool, **options: Any
 ) -> Arrays:
-    """The loss, and under their own names the gradients of `hidden` and `table`."""
+    """Returns the loss, and under their own names the gradients of `hidden` and `table`."""
     hidden, replicas = arrays["hidden"], mesh.layout.parts("batch")
     tokens = math.prod(hidden.shape[:-1]) // replicas
     form = loss.of_real_tokens if skips_padding else loss.loss_and_gradients
@@ -153,7 +150,7 @@ def rms_norm(_mesh: DeviceMesh, arrays: Arrays, *, epsilon: float) -> Arrays:
 
 
 def rms_norm_gradients(mesh: DeviceMesh, arrays: Arrays, *, epsilon: float) -> Arrays:
-    d_x, d_scale = elementwise.rms_norm_gradients(**_afresh(mesh, arrays), epsilon=epsilon)
+    d_x, d_scale = elementwise.rms_norm_gradients(**_with_barrier(mesh, arrays), epsilon=epsilon)
     return {"x": d_x, "scale": d_scale}
 
 
@@ -162,7 +159,7 @@ def gated_gelu(_mesh: DeviceMesh, arrays: Arrays) -> Arrays:
 
 
 def gated_gelu_gradients(mesh: DeviceMesh, arrays: Arrays) -> Arrays:
-    d_x, d_gate = elementwise.gated_gelu_gradients(**_afresh(mesh, arrays))
+    d_x, d_gate = elementwise.gated_gelu_gradients(**_with_barrier(mesh, arrays))
     return {"x": d_x, "gate": d_gate}
 
 
@@ -171,8 +168,8 @@ def adafactor_update(mesh: DeviceMesh, arrays: Arrays, **options: Any) -> Arrays
     return dict(zip(("change", "by_row", "by_column"), found, strict=True))
 
 
-def _afresh(mesh: DeviceMesh, arrays: Arrays) -> Arrays:
-    """Or XLA would find the forward pass's float32 terms in the gradient, and store them for it.
+def _with_barrier(mesh: DeviceMesh, arrays: Arrays) -> Arrays:
+    """Makes a gradient recompute its float32 terms, which XLA would store in the forward pass.
 
     A TPU's compiler weighs that by itself, and fuses these ops into the products around them.
     """
@@ -182,7 +179,7 @@ def _afresh(mesh: DeviceMesh, arrays: Arrays) -> Arrays:
 
 
 def _context(mesh: DeviceMesh) -> Any:
-    """Inside the step's own `shard_map`, the batch axis has been taken already."""
+    """Returns the mesh to shard over. The step's own `shard_map` may have taken an axis."""
     current = jax.sharding.get_abstract_mesh()
     return mesh.mesh if current.empty else current
 

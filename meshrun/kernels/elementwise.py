@@ -30,7 +30,7 @@ def _inverse_rms(x: Any, epsilon: float) -> Any:
 
 
 def gated_gelu(x: Any, gate: Any) -> Any:
-    """With Mesh-TF's approximation by tanh."""
+    """Computes `gelu(x) * gate`, with Mesh-TF's approximation by tanh."""
     wide = x.astype(jnp.float32)
     return (0.5 * wide * (1 + _gelus_tanh(wide)) * gate).astype(x.dtype)
 

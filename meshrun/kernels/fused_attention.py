@@ -26,7 +26,7 @@ _NO_QUERY, _NO_KEY = -1, -2
 def forward(
     x: Operands, causal: bool, interpret: bool = False, tiles: Tilings | None = None
 ) -> tuple[Any, Any]:
-    """The result, and log2 of each query's sum of powers, [batch, heads, length]."""
+    """Returns the result, and log2 of each query's sum of powers as [batch, heads, length]."""
     launcher = _Launcher(x, causal, interpret, tiles)
     results = (x.q, launcher.per_query)
     return launcher.over_queries(_attend, launcher.tiles.forward, (), results, products=2)
@@ -58,9 +58,8 @@ class _Launcher:
     """Lays out each kernel's grid. A kernel gets whole arrays, and finds its own blocks in them."""
 
     def __init__(self, x: Operands, causal: bool, interpret: bool, tiles: Tilings | None) -> None:
-        self._x = (
-            x._replace(bias=relative_bias.hiding_the_future(x.bias, x.q, x.k)) if causal else x
-        )
+        bias = relative_bias.causal_bias(x.bias, x.q, x.k) if causal else x.bias
+        self._x = x._replace(bias=bias)
         self._causal = causal
         self._interpret = interpret
         self._rows, self._length, self._heads, self._width = x.q.shape
@@ -136,7 +135,7 @@ class _Block:
         self._inside = index * size + jnp.arange(size) < length if length % size else None
 
     def _view(self, array: Any) -> tuple[Any, Any | None]:
-        """Arrays are told apart by their ranks: segments, a number for each head, or vectors."""
+        """Returns the block and its mask. Rank tells segments, numbers and vectors apart."""
         row, head, positions = self._row, self._head, self._positions
         indices = {2: (row, positions), 3: (row, head, positions), 4: (row, positions, head)}
         view, inside = array.at[indices[array.ndim]], self._inside
@@ -166,7 +165,7 @@ def _bias(strip: Any | None, head: Any, own: Any, other: Any, length: int, tile:
 
 
 def _over_span(spans: Any, row: Any, index: Any, add_block: Any, sums: Any) -> Any:
-    """An empty span visits one block in vain.
+    """Folds `add_block` over a span of blocks. An empty span visits one block in vain.
 
     On an H100, ptxas runs a loop's products one at a time unless it can see that the loop is run.
     """
@@ -222,7 +221,7 @@ def _query_gradient(
     d_q: Any,
     deltas: Any,
 ) -> None:
-    """Also writes each query's `out . d_out`, which the other gradients need."""
+    """Writes the queries' gradient, and each `out . d_out`, which the other gradients need."""
     index, head, row = map(pl.program_id, range(3))
     length, memory = x.q.shape[1], x.k.shape[1]
     queries = _Block(row, head, index, tile.own, length)
@@ -251,7 +250,7 @@ def _key_gradients(
     d_k: Any,
     d_v: Any,
 ) -> None:
-    """Its scores are [keys, queries], so that no block has to be transposed in registers."""
+    """Writes the keys' and values' gradients. Scores are [keys, queries], to save transposing."""
     index, head, row = map(pl.program_id, range(3))
     length, memory = x.q.shape[1], x.k.shape[1]
     keys = _Block(row, head, index, tile.own, memory)
@@ -279,7 +278,7 @@ def _key_gradients(
 def _bias_gradient(
     tile: Tiling, x: Operands, spans: Any, d_out: Any, log_sums: Any, deltas: Any, d_strips: Any
 ) -> None:
-    """Blocks on one diagonal have the same bias. This sums theirs over a group of rows."""
+    """Sums the bias's gradient over one diagonal of blocks, which share it, and a group of rows."""
     diagonal, head, group = map(pl.program_id, range(3))
     (rows, length, _, _), memory = x.q.shape, x.k.shape[1]
     columns = pl.ds(diagonal * tile.own, tile.own)
@@ -292,9 +291,8 @@ def _bias_gradient(
         keys = _Block(row, head, index + to_keys, tile.own, memory)
         segments = queries.read(x.q_segments, _NO_QUERY), keys.read(x.k_segments, _NO_KEY)
         scores = _scores(queries.read(x.q), keys.read(x.k), *segments, bias)
-        return total + _score_gradient(
-            x, keys, scores, *map(queries.read, (d_out, log_sums, deltas))
-        )
+        saved = map(queries.read, (d_out, log_sums, deltas))
+        return total + _score_gradient(x, keys, scores, *saved)
 
     def add_row(row: Any, total: Any) -> Any:
         span = spans[row, diagonal, 0], spans[row, diagonal, 1]

@@ -28,13 +28,13 @@ def of_real_tokens(
     order = jnp.argsort(~is_real, axis=1, stable=True)
     place = jnp.argsort(order, axis=1)
 
-    def taken(values: Any, indices: Any) -> Any:
+    def gather(values: Any, indices: Any) -> Any:
         return jax.vmap(lambda row, chosen: row[chosen])(values, indices)
 
     def of_first(count: int) -> tuple[Any, Any, Any]:
-        first, *rest = (taken(values, order[:, :count]) for values in (hidden, targets, weights))
+        first, *rest = (gather(values, order[:, :count]) for values in (hidden, targets, weights))
         loss, d_first, d_table = loss_and_gradients(first, table, *rest, **options)
-        d_hidden = taken(d_first, jnp.minimum(place, count - 1))
+        d_hidden = gather(d_first, jnp.minimum(place, count - 1))
         return loss, jnp.where(is_real[..., None], d_hidden, 0), d_table
 
     counts = sorted({-(-tokens * part // _PARTS) for part in range(1, _PARTS + 1)})
@@ -54,7 +54,7 @@ def loss_and_gradients(
     z_loss: float,
     lay_out: Callable[..., Any],
 ) -> tuple[Any, Any, Any]:
-    """The sum of `weights * loss`, and its gradients for `hidden` and for the `table` of logits.
+    """Returns the sum of `weights * loss`, and its gradients for `hidden` and for the `table`.
 
     `hidden` is [replicas, tokens, d_model]. Each replica sums the table's gradient by itself, so
     that devices exchange it once. `lay_out(x, *names)` shards x by the names of its dimensions.
@@ -66,7 +66,7 @@ def loss_and_gradients(
     count = loss_slices(tokens, width)
     size = -(-tokens // count)
 
-    def sliced(values: Any) -> Any:
+    def in_slices(values: Any) -> Any:
         padding = [(0, 0), (0, count * size - tokens), *[(0, 0)] * (values.ndim - 2)]
         return jnp.pad(values, padding).reshape(replicas, count, size, *values.shape[2:])
 
@@ -88,7 +88,7 @@ def loss_and_gradients(
         loss, d_hidden, d_table = one_slice(hidden, targets, weights)
     else:
         zeros = lay_out(jnp.zeros((replicas, *table.shape), jnp.float32), "batch", *table_names)
-        slices = [sliced(values).swapaxes(0, 1) for values in (hidden, targets, weights)]
+        slices = [in_slices(values).swapaxes(0, 1) for values in (hidden, targets, weights)]
         (loss, d_table), d_slices = jax.lax.scan(add_slice, (jnp.zeros(replicas), zeros), slices)
         d_hidden = d_slices.swapaxes(0, 1).reshape(replicas, -1, width)[:, :tokens]
     return loss.sum(), d_hidden, d_table.sum(axis=0).astype(table.dtype)
@@ -97,7 +97,7 @@ def loss_and_gradients(
 def _cross_entropy(
     logits: Any, targets: Any, weights: Any, label_smoothing: float, z_loss: float
 ) -> tuple[Any, Any]:
-    """Each replica's loss, and its gradient. As in Mesh-TF, smoothing covers unused ids too."""
+    """Returns each replica's loss and its gradient. As in Mesh-TF, smoothing covers unused ids."""
     wide, size = logits.astype(jnp.float32), logits.shape[-1]
     targets, weights = targets[..., None].clip(0), weights[..., None]
     largest = wide.max(axis=-1, keepdims=True)

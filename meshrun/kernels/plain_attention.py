@@ -30,9 +30,9 @@ class Gradients(NamedTuple):
 
 
 def forward(x: Operands, causal: bool) -> tuple[Any, Any]:
-    """The result, and the weights, [batch, heads, length, memory], for `backward`."""
+    """Returns the result, and for `backward` the weights as [batch, heads, length, memory]."""
     scores = _product(_by_head(x.q), _by_head(x.k), (3, 3), jnp.float32)
-    bias = relative_bias.hiding_the_future(x.bias, x.q, x.k) if causal else x.bias
+    bias = relative_bias.causal_bias(x.bias, x.q, x.k) if causal else x.bias
     if bias is not None:
         scores += relative_bias.diagonals(bias, x.q.shape[1])
     visible = x.q_segments[:, None, :, None] == x.k_segments[:, None, None, :]
@@ -40,13 +40,13 @@ def forward(x: Operands, causal: bool) -> tuple[Any, Any]:
     powers = jnp.exp(scores - scores.max(axis=-1, keepdims=True, initial=LOWEST_SCORE))
     # The largest power is 1, unless no key is visible.
     weights = (powers * (1 / jnp.maximum(powers.sum(axis=-1, keepdims=True), 1))).astype(x.v.dtype)
-    return _by_head(_product(weights, _dropped(_by_head(x.v), x.keep), (3, 2))), weights
+    return _by_head(_product(weights, _dropout(_by_head(x.v), x.keep), (3, 2))), weights
 
 
 def backward(x: Operands, out: Any, weights: Any, d_out: Any, causal: bool) -> Gradients:
     del causal  # The weights are zero wherever a key was hidden.
     q, k, v, out, d_out = map(_by_head, (x.q, x.k, x.v, out, d_out))
-    d_weights = _product(d_out, _dropped(v, x.keep), (3, 3), jnp.float32)
+    d_weights = _product(d_out, _dropout(v, x.keep), (3, 3), jnp.float32)
     deltas = jnp.sum(out.astype(jnp.float32) * d_out, axis=-1)
     d_scores = (weights * (d_weights - deltas[..., None])).astype(x.q.dtype)
     d_bias = None
@@ -61,7 +61,7 @@ def backward(x: Operands, out: Any, weights: Any, d_out: Any, causal: bool) -> G
     return Gradients(
         _by_head(_product(d_scores, k, (3, 2))),
         _by_head(_product(d_scores, q, (2, 2))),
-        _by_head(_dropped(_product(weights, d_out, (2, 2)), x.keep)),
+        _by_head(_dropout(_product(weights, d_out, (2, 2)), x.keep)),
         d_bias,
     )
 
@@ -77,5 +77,5 @@ def _product(left: Any, right: Any, summed: tuple[int, int], dtype: Any = None) 
     return jax.lax.dot_general(left, right, axes, preferred_element_type=dtype)
 
 
-def _dropped(by_head: Any, keep: Any | None) -> Any:
+def _dropout(by_head: Any, keep: Any | None) -> Any:
     return by_head if keep is None else by_head * keep[..., None]

@@ -15,8 +15,8 @@ def diagonals(values: Any, rows: int) -> Any:
     return repeated[:, : rows * count].reshape(heads, rows, count)[:, :, rows - 1 :]
 
 
-def hiding_the_future(by_offset: Any | None, q: Any, k: Any) -> Any:
-    """The bias of a causal layer. `by_offset[h, j - i + length - 1]` is for query i and key j."""
+def causal_bias(by_offset: Any | None, q: Any, k: Any) -> Any:
+    """Hides later keys. `by_offset[h, j - i + length - 1]` is the bias for query i and key j."""
     (_, length, heads, _), memory = q.shape, k.shape[1]
     offsets = jnp.arange(1 - length, memory)
     if by_offset is None:

@@ -20,7 +20,7 @@ class Tilings:
 
 
 def for_heads(head_bytes: int) -> Tilings:
-    """A job may run on any GPU from Ampere on, so all fit in an L4's 99 KiB of shared memory."""
+    """Returns blocks that fit an L4's 99 KiB of shared memory, and so any GPU from Ampere on."""
     if head_bytes <= 128:
         return Tilings(Tiling(64, 64), Tiling(64, 64), Tiling(64, 64), Tiling(64, 64))
     if head_bytes <= 256:

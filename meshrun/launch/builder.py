@@ -21,7 +21,7 @@ _may_use_child = False
 
 
 def allow_child_process() -> None:
-    """Has a child prepare, which keeps TensorFlow off the accelerators and frees its memory.
+    """Lets a child process prepare, so TensorFlow gets no accelerator and its memory is freed.
 
     Only for the command. A caller from Python may have defined what only its own process has.
     """
@@ -38,7 +38,7 @@ class LazyBuilder:
 
     @property
     def preparer(self) -> "Preparer":
-        """The preparer in this process. The first use imports TensorFlow."""
+        """Returns the preparer in this process. The first use imports TensorFlow."""
         if self._preparer is None:
             jax_support.require_for_preparing()
             with quiet.importing():

@@ -106,9 +106,9 @@ class _FunctionalMesh(mtf.placement_mesh_impl.PlacementMeshImpl):
             form = cpu_forms.with_weights_first if is_decoding else cpu_forms.as_weight_gradient
             if (product := form(equation, operands)) is not None:
                 return product
-        terms, result = equation.split("->")
-        if len(operands) == 2 and _swap_saves_copying(terms.split(","), result, operands):
-            return tf.einsum(f"{','.join(terms.split(',')[::-1])}->{result}", *operands[::-1])
+        *terms, result = equation.replace("->", ",").split(",")
+        if len(operands) == 2 and _swap_saves_copying(terms, result, operands):
+            return tf.einsum(f"{terms[1]},{terms[0]}->{result}", *operands[::-1])
         return tf.einsum(equation, *operands)
 
     def Print(self, x: Any, *_: Any, **__: Any) -> Any:  # noqa: N802
@@ -141,9 +141,10 @@ class _FunctionalMesh(mtf.placement_mesh_impl.PlacementMeshImpl):
 
 
 def _swap_saves_copying(terms: list[str], result: str, operands: Sequence[Any]) -> bool:
-    """A CPU must transpose a left operand whose summed dimensions are not its last.
+    """Returns whether a CPU would copy less if the product's operands were swapped.
 
-    That is so for both operands of an expert's gradient, and the smaller is cheaper to move.
+    It transposes a left operand whose summed dimensions are not last. That is so for both operands
+    of an expert's gradient, and the smaller is cheaper to move.
     """
     must_move = all(term[-1:] in result for term in terms)
     return must_move and operands[0].shape.num_elements() > operands[1].shape.num_elements()

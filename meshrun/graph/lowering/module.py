@@ -25,28 +25,18 @@ class Module:
     code: bytes
 
     def __call__(
-        self,
-        mesh: DeviceMesh,
-        variables: Mapping[str, Any],
-        inputs: Mapping[str, Any],
-        counters: Any,
+        self, mesh: DeviceMesh, variables: Mapping[str, Any], inputs: Tensors, counters: Any
     ) -> tuple[Tensors, Tensors]:
-        """The outputs and the newly assigned variables. For use inside `jax.jit`."""
+        """Returns the outputs and the newly assigned variables. Call it inside `jax.jit`."""
         summary = self.summary
         specs = [*summary.outputs.values(), *(summary.variables[name] for name in summary.assigned)]
-        avals = tuple(
-            jax.core.ShapedArray(spec.shape, jax.numpy.dtype(spec.dtype)) for spec in specs
-        )
+        avals = tuple(jax.core.ShapedArray(s.shape, jax.numpy.dtype(s.dtype)) for s in specs)
         name = summary.computation.name
         platform = "cuda" if mesh.platform == "gpu" else mesh.platform
-        results = stablehlo.call(
-            stablehlo.Callee(name, self.code, avals, mesh.sharding, _kernels(mesh), platform),
-            [
-                *(variables[name] for name in summary.variables),
-                *(inputs[name] for name in summary.computation.inputs),
-                counters,
-            ],
-        )
+        callee = stablehlo.Callee(name, self.code, avals, mesh.sharding, _kernels(mesh), platform)
+        arguments = [variables[name] for name in summary.variables]
+        arguments += [inputs[name] for name in summary.computation.inputs]
+        results = stablehlo.call(callee, [*arguments, counters])
         count = len(summary.outputs)
         return (
             dict(zip(summary.outputs, results[:count], strict=True)),
@@ -56,7 +46,7 @@ class Module:
 
 def _kernels(mesh: DeviceMesh) -> stablehlo.Kernels:
     @functools.cache  # So that jax traces and lowers a kernel once for all layers.
-    def described_as(description: str) -> Callable[..., Any]:
+    def from_description(description: str) -> Callable[..., Any]:
         name, operands, results, options = json.loads(description)
 
         def kernel(*arrays: Any) -> list[Any]:
@@ -66,11 +56,11 @@ def _kernels(mesh: DeviceMesh) -> stablehlo.Kernels:
         kernel.__name__ = name
         return jax.jit(kernel)
 
-    return described_as
+    return from_description
 
 
 def lower(summary: GraphSummary, mesh: DeviceMesh) -> Module:
-    """From the cache if the same graph was lowered before."""
+    """Lowers a graph, or reads its module from the cache if it was lowered before."""
     style = {
         # A TPU multiplies by a one-hot matrix faster than it scatters.
         "gather_embeddings": mesh.platform != "tpu",

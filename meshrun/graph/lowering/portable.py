@@ -15,7 +15,6 @@ from meshrun.graph.training.train_step import StepFunction
 from meshrun.job.spec import Blob, Program, ProgramRequest
 from meshrun.layout.forms import AttentionShape
 from meshrun.layout.plan import refusal
-from meshrun.layout.tensors import TensorSpec
 from meshrun.runtime.xla.device_mesh import DeviceMesh
 from meshrun.runtime.xla.programs import HYPERPARAMETERS, INFERENCE_COUNTERS, STEP_COUNTERS
 
@@ -87,12 +86,9 @@ def inference_program(computation: Computation, request: ProgramRequest, platfor
 
 
 def _export(
-    function: Any,
-    options: Mapping[str, Any],
-    mesh: DeviceMesh,
-    *specs: Mapping[str, TensorSpec] | TensorSpec,
+    function: Any, options: Mapping[str, Any], mesh: DeviceMesh, *specs: Any
 ) -> tuple[Blob, float | None]:
-    """The module, and for a mesh of several devices its FLOPs before partitioning."""
+    """Returns the module, and for several devices its FLOPs before partitioning."""
     exported = jax.export.export(function, **options)(*jax.tree.map(mesh.abstract, specs))
     flops = stablehlo.flops_before_partitioning(exported) if mesh.layout.size > 1 else None
     return Blob(bytes(exported.serialize())), flops

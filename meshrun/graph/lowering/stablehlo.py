@@ -40,7 +40,7 @@ def call(callee: Callee, arguments: Sequence[Any]) -> list[Any]:
 
 
 def flops_before_partitioning(exported: Any) -> float:
-    """XLA's count for the whole program. Only the CPU client can analyse an uncompiled one."""
+    """Returns XLA's count for the whole program. Only the CPU client can count uncompiled."""
     computation = _jax.mlir.mlir_module_to_xla_computation(exported.mlir_module(), False, False)
     client = jax.local_devices(backend="cpu")[0].client
     return float(_jax.hlo_module_cost_analysis(client, computation.as_hlo_module())["flops"])
@@ -82,12 +82,8 @@ def _custom_calls(module: Any) -> dict[str, list[Any]]:
 
 def _replace_with_kernel(context: Any, marker: Any, kernels: Kernels) -> None:
     kernel = kernels(marker.attributes["backend_config"].value)
-    avals = [
-        jax.core.ShapedArray(
-            value.type.shape, jax.numpy.dtype(_DTYPES[str(value.type.element_type)])
-        )
-        for value in marker.operands
-    ]
+    types = [(value.type.shape, _DTYPES[str(value.type.element_type)]) for value in marker.operands]
+    avals = [jax.core.ShapedArray(shape, jax.numpy.dtype(dtype)) for shape, dtype in types]
     with ir.InsertionPoint(marker):
         inner = context.replace(primitive=None, avals_in=avals, tokens_out=None)
         results = mlir.lower_fun(kernel)(inner, *marker.operands)

@@ -7,14 +7,14 @@ from meshrun.libraries.compat import mtf, tf, tf1
 
 
 def is_mesh_tfs_own(optimizer: Any) -> bool:
-    """Whether this is Mesh-TF's Adafactor, and treats variables alike whatever their names."""
+    """Returns whether this is Mesh-TF's Adafactor, with no rule that depends on names."""
     is_adafactor = type(optimizer).apply_grad is mtf.optimize.AdafactorOptimizer.apply_grad
     is_plain = type(optimizer).__module__ == mtf.optimize.__name__
     return is_adafactor and is_plain and not optimizer._exclude_from_parameter_scale
 
 
 def covers(optimizer: Any, variable: Any) -> bool:
-    """Whether the variable is a factored matrix, and the optimizer has no momentum."""
+    """Returns whether the variable is a factored matrix, and the optimizer has no momentum."""
     if not is_mesh_tfs_own(optimizer) or optimizer._beta1 or variable.shape.ndims != 2:
         return False
     return bool(optimizer._factored_dims(variable.shape))

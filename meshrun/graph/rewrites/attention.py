@@ -79,7 +79,7 @@ class AttentionRewriter:
             return _OWN_BIAS(layer, context, memory_position, *rest, **named)
 
         def by_offset() -> Any:
-            """Mesh-TF's own bias, for one query at position 0 and a key at every offset."""
+            """Returns Mesh-TF's bias for one query, with a key at every offset from it."""
             length = context.length_dim.size
             offsets = mtf.range(context.mesh, mtf.Dimension("offset", 2 * length - 1), tf.int32)
             unmasked = copy.copy(context)
@@ -92,19 +92,16 @@ class AttentionRewriter:
         if type(layer) is not transformer_layers.SelfAttention or layer.attention_func == "hybrid":
             self.why_plain[_scope()] = f"{layer.attention_func or type(layer).__name__} layers"
             return own()
-        unsupported_reason = _first(
-            {
-                "a prefix that is attended to in full": context.model.input_full_attention,
-                "contextual relative attention": layer.relative_attention_type == "contextual",
-                "hyper-prompts": named.get("use_prompt_kv"),
-                "both absolute and relative positions": layer.relative_attention_type
-                and not context.position_is_default,
-            }
-        )
+        relative = layer.relative_attention_type
+        reasons = {
+            "a prefix that is attended to in full": context.model.input_full_attention,
+            "contextual relative attention": relative == "contextual",
+            "hyper-prompts": named.get("use_prompt_kv"),
+            "both absolute and relative positions": relative and not context.position_is_default,
+        }
         segments = _tensor(context.subsequence_id) or _tensor(context.sequence_id)
-        return _Bias(
-            own, unsupported_reason, segments, segments, context.model.autoregressive, by_offset
-        )
+        causal = context.model.autoregressive
+        return _Bias(own, _first(reasons), segments, segments, causal, by_offset)
 
     def cross_attention_bias(self, layer: Any, context: Any, *rest: Any, **named: Any) -> Any:
         def own() -> Any:
@@ -113,11 +110,9 @@ class AttentionRewriter:
         if type(layer) is not transformer_layers.EncDecAttention:
             self.why_plain[_scope()] = f"{type(layer).__name__} layers"
             return own()
-        unsupported_reason = _first(
-            {"a relative bias between the stacks": layer.relative_attention_type}
-        )
+        reason = _first({"a relative bias between the stacks": layer.relative_attention_type})
         segments = _tensor(context.sequence_id), _tensor(context.encoder_sequence_id)
-        return _Bias(own, unsupported_reason, *(segments if all(segments) else (None, None)))
+        return _Bias(own, reason, *(segments if all(segments) else (None, None)))
 
     def attention(self, *arguments: Any, **named: Any) -> Any:
         bound = inspect.signature(_OWN_ATTENTION).bind(*arguments, **named)
@@ -130,13 +125,9 @@ class AttentionRewriter:
         if unsupported_reason := bias.unsupported_reason or _unsupported_reason(given, bias):
             self.why_plain[_scope()] = unsupported_reason
             return _OWN_ATTENTION(**given | {"bias": bias.as_mesh_tf_builds_it()})
-        size = given["key_dim"].size
-        self.why_plain[_scope()] = why_plain = _first(
-            {
-                f"heads of size {size}": size not in FUSED_HEAD_SIZES,
-                q.dtype.name: q.dtype.name not in FUSED_DTYPES,
-            }
-        )
+        size, dtype = given["key_dim"].size, q.dtype.name
+        reasons = {f"heads of size {size}": size not in FUSED_HEAD_SIZES}
+        why_plain = self.why_plain[_scope()] = _first(reasons | {dtype: dtype not in FUSED_DTYPES})
         operation = Attention(_operands(given, bias), bias.causal, self._fused and not why_plain)
         return operation.results["out"]
 
@@ -145,17 +136,16 @@ def _unsupported_reason(given: dict[str, Any], bias: _Bias) -> str | None:
     q, k, v = given["q"], given["k"], given["v"]
     names = [x.shape.dimension_names for x in (q, k, v)]
     segments = [x.shape.dims[:-1] for x in (bias.q_segments, bias.k_segments) if x]
-    return _first(
-        {
-            "ensembles, one head, or heads that share keys": names
-            != [_QUERY_DIMS, _KEY_DIMS, _KEY_DIMS]
-            or any(rows != q.shape.dims[:2] for rows in segments),
-            "an extra logit": given["extra_logit"] is not None,
-            "a z-loss on the scores": given["z_loss_coeff"] is not None,
-            "dropout that differs between queries": given["dropout_rate"]
-            and given["dropout_broadcast_dims"] != [given["context"].length_dim],
-        }
-    )
+    is_usual = names == [_QUERY_DIMS, _KEY_DIMS, _KEY_DIMS]
+    is_usual &= all(rows == q.shape.dims[:2] for rows in segments)
+    reasons = {
+        "ensembles, one head, or heads that share keys": not is_usual,
+        "an extra logit": given["extra_logit"] is not None,
+        "a z-loss on the scores": given["z_loss_coeff"] is not None,
+        "dropout that differs between queries": given["dropout_rate"]
+        and given["dropout_broadcast_dims"] != [given["context"].length_dim],
+    }
+    return _first(reasons)
 
 
 def _operands(given: dict[str, Any], bias: _Bias) -> Tensors:
@@ -169,16 +159,14 @@ def _operands(given: dict[str, Any], bias: _Bias) -> Tensors:
         "k_segments": bias.k_segments or mtf.ones(q.mesh, k.shape.dims[:3], tf.int32),
         "bias": bias.by_offset(),
     }
-    if given[
-        "dropout_rate"
-    ]:  # The very draw that Mesh-TF makes, so that a seed gives the same run.
+    if given["dropout_rate"]:  # Mesh-TF's own draw, so that a seed gives the same run.
         ones = mtf.ones(q.mesh, [*rows, heads, memory], q.dtype)
         operands["keep"] = mtf.dropout(ones, True, 1.0 - given["dropout_rate"])
     return {name: tensor for name, tensor in operands.items() if tensor is not None}
 
 
-def _first(obstacles: dict[str, Any]) -> str | None:
-    return next((name for name, is_there in obstacles.items() if is_there), None)
+def _first(reasons: dict[str, Any]) -> str | None:
+    return next((name for name, applies in reasons.items() if applies), None)
 
 
 def _tensor(value: Any) -> Any | None:

@@ -28,7 +28,7 @@ def apply(graph: Any, is_split: bool) -> None:
 
 
 def with_weights_first(equation: str, operands: tuple[Any, ...]) -> Any | None:
-    """A decoding step's product of a few rows and a weight matrix; None for any other product.
+    """Multiplies a decoding step's few rows by weights. Returns None for any other product.
 
     The CPU repacks the right operand at every call, which for a few rows takes as long as the
     multiplying. So the weights go on the left, transposed once, outside the loop.
@@ -50,17 +50,17 @@ def with_weights_first(equation: str, operands: tuple[Any, ...]) -> Any | None:
             weights = tf.transpose(weights)
     dims = kept + row_dims[:-1]
     product = tf.einsum(f"{kept}{summed},{row_dims}->{dims}", weights, rows)
-    return tf.einsum(f"{dims}->{result}", held(product))
+    return tf.einsum(f"{dims}->{result}", pin_operands(product))
 
 
-def held(product: Any) -> Any:
+def pin_operands(product: Any) -> Any:
     """Keeps XLA from swapping a product's operands to save transposing its result."""
     (value,) = xla.optimization_barrier(product)
     return tf.ensure_shape(value, product.shape)
 
 
 def as_weight_gradient(equation: str, operands: tuple[Any, ...]) -> Any | None:
-    """The gradient of a weight matrix, as a product of two matrices; None for any other product.
+    """Computes a weight's gradient from two matrices. Returns None for any other product.
 
     With more dimensions, XLA transposes an operand first, and slowly. A matrix it reads in place.
     """
@@ -71,12 +71,12 @@ def as_weight_gradient(equation: str, operands: tuple[Any, ...]) -> Any | None:
         return None
     left, right = (tf.reshape(by_last[kept], [-1, by_last[kept].shape[-1]]) for kept in result)
     if right.shape[1] >= _MUCH_WIDER * left.shape[1]:  # Then moving the narrow one pays.
-        return tf.einsum("lt,tr->lr", held(tf.transpose(left)), right)
+        return tf.einsum("lt,tr->lr", pin_operands(tf.transpose(left)), right)
     return tf.einsum("tl,tr->lr", left, right)
 
 
 def _is_strided_sum(operation: Any) -> bool:
-    """Over the leading dimensions of a large tensor, as for the gradient of an attention bias."""
+    """Matches a sum over a large tensor's leading dimensions, as in a bias's gradient."""
     if not isinstance(operation, mtf.ReduceOperation) or operation._reduction_fn_string != "SUM":
         return False
     (whole,), (kept,) = operation.inputs, operation.outputs
@@ -94,7 +94,7 @@ def _lower_as_product(operation: Any, lowering: Any) -> None:
 
 
 def _cache_write(operation: Any) -> tuple[Any, Any, Any] | None:
-    """The cache, the new entry and the one-hot op, in `old * (1 - one_hot) + new * one_hot`."""
+    """Matches `old * (1 - one_hot) + new * one_hot`, and returns its three parts."""
     if not isinstance(operation, mtf.AddOperation):
         return None
     products = [term.operation for term in operation.inputs]
@@ -126,16 +126,14 @@ def _lower_as_scatter(operation: Any, old: Any, new: Any, one_hot: Any, lowering
     cache, entry, position = map(lowering.export_to_tf_tensor, (old, new, one_hot.inputs[0]))
     rows = mtf.Shape(new.shape.dims[:-1])
     position = mtf.ops._expand_dims(position, one_hot.inputs[0].shape, rows)
-    indices = [
-        *np.indices(rows.to_integer_list, np.int32),
-        tf.broadcast_to(position, entry.shape[:-1]),
-    ]
+    position = tf.broadcast_to(position, entry.shape[:-1])
+    indices = [*np.indices(rows.to_integer_list, np.int32), position]
     written = tf.tensor_scatter_nd_update(cache, tf.stack(indices, axis=-1), entry)
     set_lowering(lowering, operation.outputs[0], written)
 
 
 def _is_cache_read(operation: Any) -> bool:
-    """One position's queries with their keys, or its attention weights with their values."""
+    """Matches one position's queries times the keys, or its weights times the values."""
     if not isinstance(operation, mtf.EinsumOperation) or len(operation.inputs) != 2:
         return False
     small, cache = operation.inputs
@@ -146,9 +144,7 @@ def _is_cache_read(operation: Any) -> bool:
 
 
 def _lower_as_matrix_product(operation: Any, lowering: Any) -> None:
-    """Mesh-TF would multiply out a whole copy of the cache, and then sum it."""
-    equation = mtf.ops._einsum_equation(
-        [x.shape for x in operation.inputs], operation.outputs[0].shape
-    )
-    product = tf.einsum(equation, *map(lowering.export_to_tf_tensor, operation.inputs))
-    set_lowering(lowering, operation.outputs[0], product)
+    """Lowers to one einsum. Mesh-TF would multiply out a copy of the cache, and then sum it."""
+    inputs, (output,) = operation.inputs, operation.outputs
+    equation = mtf.ops._einsum_equation([x.shape for x in inputs], output.shape)
+    set_lowering(lowering, output, tf.einsum(equation, *map(lowering.export_to_tf_tensor, inputs)))

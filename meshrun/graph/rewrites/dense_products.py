@@ -16,7 +16,7 @@ _ROWS_BY_ROWS = xla_data_pb2.DotDimensionNumbers(
 
 
 def apply(graph: Any, for_cpu: bool, in_float16: bool) -> None:
-    """`in_float16` is for a graph in float32, whose products then take float16 operands."""
+    """Changes how dense layers are lowered. `in_float16` narrows a float32 graph's operands."""
     for operation in all_operations(graph.operations):
         if not (operands := _match(operation)):
             continue
@@ -28,7 +28,7 @@ def apply(graph: Any, for_cpu: bool, in_float16: bool) -> None:
 
 
 def _match(operation: Any) -> tuple[Any, Any, Any] | None:
-    """The activations, the matrix and the dimension that is summed over."""
+    """Returns a dense layer's activations, matrix and summed dimension, or else None."""
     if not is_contraction(operation) or len(operation.inputs) != 2:
         return None
     x, weights = operation.inputs
@@ -60,7 +60,7 @@ def _lower(
         return tf.ensure_shape(result, [left.shape[0], right.shape[0]])
 
     if for_cpu and row_dims.size <= cpu_forms.FEW_ROWS:
-        result = tf.transpose(cpu_forms.held(product(matrix, rows)))
+        result = tf.transpose(cpu_forms.pin_operands(product(matrix, rows)))
     else:
         result = product(rows, matrix)
     result = tf.reshape(result, (row_dims + kept).to_integer_list)

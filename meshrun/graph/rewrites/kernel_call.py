@@ -14,7 +14,7 @@ from meshrun.libraries.compat import mtf, tf
 
 
 class KernelCall(mtf.Operation):
-    """It holds no tensor but its inputs and outputs, since recomputation copies only those."""
+    """An op that calls a kernel. It keeps only inputs and outputs, which recomputation copies."""
 
     def __init__(
         self,

@@ -15,7 +15,7 @@ def is_lookup(operation: Any) -> bool:
 
 
 def apply(graph: Any) -> None:
-    """A shared table's gradients are added up in float32, so that devices exchange one sum."""
+    """Lowers lookups as gathers. A shared table's gradients are summed once, in float32."""
     gradients: dict[Any, Any] = {}  # Their float32 values, as they are lowered.
     are_gradients = set()
     for operation in all_operations(graph.operations):
@@ -48,7 +48,7 @@ def _lower_lookup(operation: Any, indices: Any, rows: Any, table: Any, lowering:
 def _lower_gradient(
     operation: Any, indices: Any, rows: Any, terms: Any, gradients: dict[Any, Any], lowering: Any
 ) -> None:
-    """Summed in float32: a frequent token adds thousands of terms to one row."""
+    """Sums a table's gradient in float32, since a frequent token adds thousands of terms."""
     ids, in_range = _ids(indices, rows, lowering)
     columns, output = (terms.shape - indices.shape).dims, operation.outputs[0]
     values = tf.cast(lowering.export_to_tf_tensor(terms), tf.float32)
@@ -69,13 +69,13 @@ def _lower_sum(operation: Any, gradients: dict[Any, Any], lowering: Any) -> None
 
 
 def _ids(indices: Any, rows: Any, lowering: Any) -> tuple[Any, Any]:
-    """A one-hot row is all zeros for an index out of range, so those give and take nothing."""
+    """Returns the ids, and which are in range. Others have a one-hot row of zeros."""
     ids = lowering.export_to_tf_tensor(indices)
     return ids, (ids >= 0) & (ids < rows.size)
 
 
 def _match(operation: Any) -> tuple[Any, Any, Any] | None:
-    """The indices, the table's row dimension and the other operand, of a lookup or its gradient."""
+    """Returns the indices, table rows and other operand of a lookup or its gradient, or None."""
     if not is_contraction(operation) or len(operation.inputs) != 2:
         return None
     for one_hot, operand in (operation.inputs, operation.inputs[::-1]):

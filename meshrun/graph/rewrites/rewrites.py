@@ -19,7 +19,7 @@ _OWN_DENSE_PRODUCT = mtf.layers.dense_product
 
 @contextlib.contextmanager
 def applied(graph: Any, forms: Forms, loss_alone_reads_logits: bool) -> Iterator[None]:
-    """Afterwards, the graph's `why_plain` tells which attention layers the kernels cover."""
+    """Swaps in the faster forms. Afterwards, `graph.why_plain` has each layer left unfused."""
     if not forms.rewrites:
         yield
         return
@@ -42,11 +42,8 @@ def applied(graph: Any, forms: Forms, loss_alone_reads_logits: bool) -> Iterator
 class SoftmaxLoss(KernelCall):
     def __init__(self, operands: Tensors, options: dict[str, Any], vocabulary: Any) -> None:
         hidden = operands["hidden"]
-        results = {
-            "loss": (mtf.Shape([]), tf.float32),
-            "hidden": like(hidden),
-            "table": like(operands["table"]),
-        }
+        results = {"loss": (mtf.Shape([]), tf.float32)}
+        results |= {name: like(operands[name]) for name in ("hidden", "table")}
         flops = 6 * hidden.size * vocabulary.size
         super().__init__("softmax_loss", operands, results, options, flops)
         self._logits_shape = operands["targets"].shape + vocabulary
@@ -67,7 +64,7 @@ class SoftmaxLoss(KernelCall):
 def _loss(
     forms: Forms, model: Any, context: Any, logits: Any, targets: Any, vocabulary: Any
 ) -> Any | None:
-    """None unless the loss is Mesh-TF's, and the logits are one product with a matrix."""
+    """Returns the sliced loss, or None unless Mesh-TF's own loss reads one matrix product."""
     product = logits.operation
     is_product = isinstance(product, mtf.EinsumOperation) and len(product.inputs) == 2
     if model._loss_fn or not is_product:
@@ -96,7 +93,7 @@ def _loss(
 
 
 class Elementwise(KernelCall):
-    """Its result is shaped like its operand x, and its gradient needs only its operands."""
+    """A kernel whose result is shaped like x, and whose gradient needs only its operands."""
 
     def __init__(self, function: str, operands: Tensors, **options: Any) -> None:
         super().__init__(function, operands, {"out": like(operands["x"])}, options)
@@ -109,7 +106,7 @@ class Elementwise(KernelCall):
 
 
 def _call_sublayers(stack: Any, sublayers: list[Any], x: Any, context: Any) -> Any:
-    """gin holds the norm by reference, so Mesh-TF builds it, and its ops are then replaced."""
+    """Calls the sublayers, then replaces each RMS norm's ops. gin holds the norm by reference."""
     for sublayer in sublayers:
         y, operations = x.graph.capture_operations(functools.partial(sublayer, x, stack, context))
         is_norm = (
@@ -136,7 +133,7 @@ def _dense_product(x: Any, *arguments: Any, **named: Any) -> Any:
 
 
 def _drop_arithmetic(operations: list[Any]) -> None:
-    """Of the graph's newest ops, only the variables stay."""
+    """Removes these newest ops from the graph, except for the variables."""
     operations[0].graph.operations[-len(operations) :] = [
         op for op in operations if isinstance(op, mtf.Variable | mtf.ReadVariable)
     ]

@@ -7,8 +7,8 @@ import numpy as np
 import tensorflow_text
 
 from meshrun.data.tokenizers.verbatim import BREAKS
+from meshrun.data.tokenizers.vocabulary import EOS
 from meshrun.graph.lowering.functional_mesh import run_computation
-from meshrun.graph.serving import served_limits
 from meshrun.graph.summary import GraphSummary
 from meshrun.graph.tasks.seqio_vocabulary import Served
 from meshrun.libraries.compat import mtf_utils, seqio, tf
@@ -43,12 +43,9 @@ class _Tokenizer(tf.Module):
         super().__init__()
         self._vocabulary = vocabulary = served.vocabulary
         self._verbatim = None if served.stand_ins is None else _Verbatim(served.stand_ins)
-        is_sentencepiece = isinstance(vocabulary, seqio.SentencePieceVocabulary)
-        self.pieces = (
-            tensorflow_text.SentencepieceTokenizer(vocabulary.sp_model)
-            if is_sentencepiece
-            else None
-        )
+        self.pieces = None
+        if isinstance(vocabulary, seqio.SentencePieceVocabulary):
+            self.pieces = tensorflow_text.SentencepieceTokenizer(vocabulary.sp_model)
 
     def encode(self, texts: Any, length: int, add_eos: bool) -> Any:
         texts = self._verbatim.hide(texts) if self._verbatim else tf.strings.strip(texts)
@@ -80,7 +77,7 @@ def save(
     add_eos: bool,
     cuts: Collection[str],
 ) -> None:
-    """The signature takes any number of texts, and runs the graph on one batch at a time."""
+    """Writes the SavedModel. Its signature takes any number of texts, and runs them in batches."""
     specs = summary.computation.inputs
     rows = next(iter(specs.values())).shape[0]
     ((output, output_spec),) = summary.outputs.items()
@@ -90,9 +87,8 @@ def save(
 
     def one_batch(features: dict[str, Any]) -> Any:
         values = {name: variable.read_value() for name, variable in root.weights.items()}
-        counters = tf.random.uniform(
-            [3], maxval=2**31 - 1, dtype=tf.int32
-        )  # New samples each call.
+        # Random counters give new samples at each call.
+        counters = tf.random.uniform([3], maxval=2**31 - 1, dtype=tf.int32)
         outputs, _ = run_computation(
             summary.computation,
             values,
@@ -104,11 +100,21 @@ def save(
         )
         return outputs[output]
 
+    def encode(feature: str, texts: Any) -> Any:
+        """Returns rows of ids. Too long a text fails the call, unless the feature may be cut."""
+        length = specs[feature].shape[1]
+        if feature in cuts:
+            return root.tokenizers[feature].encode(texts, length, add_eos)
+        ids = root.tokenizers[feature].encode(texts, length + 1, add_eos)
+        message = (
+            f"One of the {feature} has more than {length} tokens. Export again with "
+            f"--{feature[:-1]}_sequence_length, to which longer ones are then cut."
+        )
+        with tf.control_dependencies([tf.Assert(tf.reduce_all(ids[:, -1] == 0), [message])]):
+            return tf.identity(ids[:, :length])
+
     def serve(**texts: Any) -> dict[str, Any]:
-        ids = {
-            n: served_limits.encoded(root.tokenizers[n], n, texts[n], s.shape[1], add_eos, cuts)
-            for n, s in specs.items()
-        }
+        ids = {name: encode(name, texts[name]) for name in specs}
         count = tf.size(next(iter(texts.values())))
         # The last batch is filled up with the last text.
         filled = tf.minimum(tf.range(count + -count % rows), count - 1)
@@ -125,7 +131,8 @@ def save(
         return {
             "inputs": root.tokenizers["inputs"].decode(ids["inputs"]),
             "outputs": root.tokenizers["targets"].decode(results),
-            **served_limits.endings(results, cuts),
+            # It is false where a limit that nobody chose was reached.
+            **({} if "outputs" in cuts else {"ended": tf.reduce_any(results == EOS, axis=-1)}),
         }
 
     arguments = {name: tf.TensorSpec([None], tf.string, name) for name in specs}

@@ -77,10 +77,10 @@ class FunctionData:
             )
         if self._is_sharded:
             size //= hosts.share().count
-        return self._checked(size, position)
+        return self._read(size, position)
 
     def close(self) -> None:
-        """A data set holds nothing that must be given back."""
+        """Does nothing, since a data set holds no resource."""
 
     def _changes(self, position: Mapping[str, Any]) -> list[str]:
         if position.get("source") != self._source:
@@ -92,10 +92,10 @@ class FunctionData:
             if saved[name] != value
         ]
 
-    def _checked(self, size: int, position: Mapping[str, Any] | None) -> Iterator[Batch]:
+    def _read(self, size: int, position: Mapping[str, Any] | None) -> Iterator[Batch]:
         with blame_input(f"Cannot read {self._name}"):
             if position:
-                batches, count = self._replayed(size, position)
+                batches, count = self._replay(size, position)
             else:
                 batches = _in_batches(self._rows(self._fresh()), size)
                 count = replay.PackingCount() if self._shortcut else None
@@ -114,16 +114,14 @@ class FunctionData:
                 }
                 if not self._is_sharded:
                     index, shares = dataclasses.astuple(hosts.share())
-                    features = {
-                        name: np.split(rows, shares)[index] for name, rows in features.items()
-                    }
+                    features = {n: np.split(rows, shares)[index] for n, rows in features.items()}
                 yield Batch(features, after)
         raise UsageError(f"{self._name} has no examples. Check its files and its filters.")
 
-    def _replayed(
+    def _replay(
         self, size: int, position: Mapping[str, Any]
     ) -> tuple[Iterator[Rows], replay.PackingCount | None]:
-        """The batches after a position, and its count of examples if that proved right."""
+        """Returns the batches after a position, and its count of examples if that proved right."""
         if self._shortcut and position.get("packing"):
             count = replay.PackingCount(**position["packing"])
             dataset = self._shortcut(
@@ -143,7 +141,7 @@ class FunctionData:
         return batches, None
 
     def _after(self, dataset: Any, done: int, size: int) -> tuple[int | None, Iterator[Rows]]:
-        """The checksum of the last of `done` rows, and the batches that follow it."""
+        """Returns the checksum of the last of `done` rows, and the batches that follow it."""
         rows = replay.skipping(self._rows(dataset), done - 1, "row")
         # Blank rows in front make that one the last of a batch.
         blank = {name: tf.zeros([self._length(name)], tf.int32) for name in self.features}
@@ -154,7 +152,7 @@ class FunctionData:
         return (replay.last_row_checksum(first[0]) if first else None), batches
 
     def _fresh(self) -> Any:
-        """A data set shuffles anew each time that it is read, so each is read once."""
+        """Returns an unread data set, since one shuffles anew each time that it is read."""
         dataset, self._unread = self._unread, None
         return self._make_dataset() if dataset is None else dataset
 

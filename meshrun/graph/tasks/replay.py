@@ -45,7 +45,7 @@ def last_row_checksum(batch: Mapping[str, np.ndarray]) -> int:
 
 
 def skipping(dataset: Any, count: int, noun: str) -> Any:
-    """As `dataset.skip(count)`, but it says how far it is."""
+    """Equals `dataset.skip(count)`, and reports its progress."""
     if not count:
         return dataset
     began = reported = time.monotonic()

@@ -14,7 +14,7 @@ from meshrun.job.spec import Blob, VocabularySpec
 from meshrun.libraries.compat import seqio, tf
 
 
-class _Wrapped:
+class _SeqioOnly:
     """A kind of vocabulary that only its own code can apply."""
 
     spec: VocabularySpec | None = None
@@ -40,7 +40,7 @@ class _Wrapped:
 
 
 def from_mesh_tf(value: Any) -> Vocabularies:
-    """From Mesh-TF's form: one seqio vocabulary, or a pair."""
+    """Converts Mesh-TF's form, which is one seqio vocabulary or a pair."""
     if isinstance(value, tuple) and value[0] is not value[1]:
         return Vocabularies(*map(from_seqio, value))
     return Vocabularies.shared(from_seqio(value[0] if isinstance(value, tuple) else value))
@@ -56,7 +56,7 @@ def from_seqio(original: Any) -> Vocabulary:
         if type(original) is seqio.ByteVocabulary:
             return Bytes(original.extra_ids)
         if type(original) is not seqio.SentencePieceVocabulary:
-            return _Wrapped(original)
+            return _SeqioOnly(original)
         if original._normalizer_spec_overrides or not original._reverse_extra_ids:
             return vocabulary.from_spec(VocabularySpec(Blob(original.sp_model), 0))
         with tf.io.gfile.GFile(original.sentencepiece_model_file, "rb") as file:  # As seqio does.
@@ -85,7 +85,7 @@ def for_serving(ours: Vocabulary) -> Served:
 
 
 def to_seqio(ours: Vocabulary) -> Any:
-    if isinstance(ours, _Wrapped):
+    if isinstance(ours, _SeqioOnly):
         return ours.original
     assert ours.spec is not None
     if ours.spec.tokenizer:
@@ -105,7 +105,7 @@ def to_seqio(ours: Vocabulary) -> Any:
 
 @functools.cache
 def _as_file(model: Blob) -> Any:
-    """seqio opens a model only by its path, and not before it needs it."""
+    """Writes a model to a temporary file, since seqio opens one lazily, by its path."""
     file = tempfile.NamedTemporaryFile(suffix=".model")  # noqa: SIM115  It lasts for the process.
     file.write(model.content)
     file.flush()

@@ -35,7 +35,7 @@ def sharded_dataset(
     shuffle: bool = True,
     before_packing: Callable[[Any], Any] = lambda examples: examples,
 ) -> Any:
-    """One host's part of what t5's `mesh_train_dataset_fn` gives."""
+    """Returns one host's part of what t5's `mesh_train_dataset_fn` gives."""
     dataset = task.get_dataset(
         lengths,
         split=split,

@@ -21,10 +21,13 @@ class Controls(NamedTuple):
     min_length: jax.Array
 
 
-def restricted(
+def restrict(
     scores: jax.Array, tokens: jax.Array, last: jax.Array, written: jax.Array, controls: Controls
 ) -> jax.Array:
-    """`tokens` has each row's sequence up to index `last`, then zeros; `written` are its own."""
+    """Applies the repetition penalty, and bans repeated n-grams and an early EOS.
+
+    `tokens` has each row's sequence up to index `last`, then zeros. `written` counts those decoded.
+    """
     rows, size = jnp.arange(len(scores))[:, None], scores.shape[-1]
     # The zeros are the start token's id, which Transformers counts as seen.
     seen, penalty = scores[rows, tokens], controls.repetition_penalty
@@ -47,7 +50,7 @@ def _would_repeat(tokens: jax.Array, last: jax.Array, size: jax.Array) -> jax.Ar
 
 
 def with_noise(scores: jax.Array, keys: jax.Array, controls: Controls) -> jax.Array:
-    """Scores whose argmax is a sample. Rounding moves that far less often than a sum's search."""
+    """Returns scores whose argmax is a sample. Rounding changes it less than a cumulative sum."""
     scores = scores / controls.temperature
     scores = lax.cond(
         controls.top_k > 0,

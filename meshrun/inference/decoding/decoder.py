@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import hashlib
 import struct
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -39,7 +39,7 @@ class Decoder:
     def decode(
         self, inputs: Sequence[Sequence[int]], seed: int, best: int, samples: Sequence[range]
     ) -> Iterator[Beams]:
-        """For each input's samples in turn, as soon as they and all before them are done.
+        """Yields the beams of each input's samples in order, as soon as they are ready.
 
         `samples` has the numbers of each input's samples.
         """
@@ -52,7 +52,7 @@ class Decoder:
         ready: dict[int, Beams] = {}
         due = 0
         for room, group in self._by_length(numbered):
-            for one, beams in self._within_memory(group, room, Numbers.of(self._search, best)):
+            for one, beams in self._decode_group(group, room, Numbers.of(self._search, best)):
                 ready[one.number] = beams[:best]
                 while due in ready:
                     yield ready.pop(due)
@@ -70,7 +70,7 @@ class Decoder:
         return limit, limit
 
     def _by_length(self, inputs: Sequence[Input]) -> Iterator[tuple[int, list[Input]]]:
-        """Groups for caches of one size. Those too few to pay for a program join the next.
+        """Groups the inputs by cache size. A group too small to pay for a program joins the next.
 
         Usual inputs never join long ones, whose caches would slow each of their steps.
         """
@@ -85,31 +85,28 @@ class Decoder:
                 yield room, group
                 group = []
 
-    def _within_memory(
-        self, group: list[Input], room: int, numbers: Numbers
-    ) -> Iterator[tuple[Input, Beams]]:
-        """Decodes the group. If memory runs out, what is unfinished starts again in fewer slots."""
-        waiting = {one.number: one for one in group}
-        while waiting:
-            with self._runner.shrinking_if_out_of_memory(self._runner.rows_for(len(waiting))):
-                for one, beams in self._decode_group(list(waiting.values()), room, numbers):
-                    del waiting[one.number]
-                    yield one, beams
-
     def _decode_group(
         self, group: list[Input], room: int, numbers: Numbers
     ) -> Iterator[tuple[Input, Beams]]:
-        """An output that outgrows its cache starts again in a larger one, with the same result."""
-        outgrown = 0
-        while group:
-            shape = self._shape(room, outgrown, len(group))
-            group = yield from self._decode_at(shape, group, numbers)
-            outgrown = shape.outputs
+        """Decodes the group. An output that outgrows its cache starts again in a larger one.
+
+        If memory runs out, what is unfinished starts again in fewer slots.
+        """
+        waiting = {one.number: one for one in group}
+        while waiting:
+            with self._runner.shrinking_if_out_of_memory(self._runner.rows_for(len(waiting))):
+                outgrown = 0
+                while waiting:
+                    shape = self._shape(room, outgrown, len(waiting))
+                    for one, beams in self._decode_at(shape, list(waiting.values()), numbers):
+                        del waiting[one.number]
+                        yield one, beams
+                    outgrown = shape.outputs
 
     def _decode_at(
         self, shape: Shape, inputs: list[Input], numbers: Numbers
-    ) -> Generator[tuple[Input, Beams], None, list[Input]]:
-        """Returns the inputs that need larger caches."""
+    ) -> Iterator[tuple[Input, Beams]]:
+        """Yields the inputs that end within this shape's caches, with their beams."""
         runner = self._runner
         runner.announce_compiling()
         encoder = runner.program_for(shape.encoder(self._job))
@@ -118,9 +115,8 @@ class Decoder:
         count = _batches_at_once(slots, len(inputs))
         queue = InputQueue(encoder, weights, sorted(inputs), count * slots.count)
         batches = [ContinuousBatch(slots, weights, numbers, queue) for _ in range(count)]
-        first_report = runner.proved(batches[0].visit, encoder, slots)
-        outgrown: list[Input] = []
-        ended = 0
+        first_report = runner.with_proof(batches[0].visit, encoder, slots)
+        ended = outgrown = 0
         for one, status, beams in side_by_side(batches, first_report):
             if status is Status.NOT_FINITE:
                 raise not_finite(self._job.model.precision.activations)
@@ -128,10 +124,9 @@ class Decoder:
                 ended += 1
                 yield one, beams
                 continue
-            outgrown.append(one)
-            if len(outgrown) > _MOST_OUTGROWN * max(ended, slots.count):
-                outgrown += queue.give_up()
-        return outgrown
+            outgrown += 1
+            if outgrown > _MOST_OUTGROWN * max(ended, slots.count):
+                queue.clear()
 
     def _shape(self, room: int, outgrown: int, count: int) -> Shape:
         beams = self._search.beam_size
@@ -159,7 +154,7 @@ class Decoder:
 
 
 def _batches_at_once(slots: Slots, inputs: int) -> int:
-    """A step's products are too small to keep a CPU's cores busy, so two batches run at once.
+    """Returns 2 on one CPU, whose cores a single step's small products would leave idle.
 
     The second has caches of its own, and so is only for where those are smaller than the weights.
     """
@@ -172,6 +167,6 @@ def _batches_at_once(slots: Slots, inputs: int) -> int:
 
 
 def _key(seed: int, sample: int, ids: Sequence[int]) -> tuple[int, int]:
-    """From the input itself and not from its place, so that no neighbour changes its samples."""
+    """Returns a sample's random key. It hashes the input, so that the order does not matter."""
     content = np.array([seed, sample, *ids], "<i8").tobytes()
     return struct.unpack("<2I", hashlib.blake2b(content, digest_size=8).digest())

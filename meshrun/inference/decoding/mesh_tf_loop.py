@@ -12,10 +12,7 @@ from meshrun.job.spec import InferenceSpec
 
 
 def decode(
-    runner: Runner,
-    spec: InferenceSpec,
-    inputs: Sequence[Sequence[int]],
-    best: int,
+    runner: Runner, spec: InferenceSpec, inputs: Sequence[Sequence[int]], best: int
 ) -> list[Beams]:
     assert spec.search is not None
     examples = [{"inputs": ids} for ids in inputs]
@@ -28,12 +25,8 @@ def decode(
         for index, ids in zip(long, again, strict=True):
             outputs[index] = ids
     # The loop shows no logits, and repeats one id where they are not finite. Scoring can tell.
-    pairs = zip(inputs, outputs, strict=True)
-    stuck = [
-        ids
-        for ids, output in pairs
-        if EOS not in output and len(np.unique(output[output != 0])) < 2
-    ]
+    unfinished = ((ids, out) for ids, out in zip(inputs, outputs, strict=True) if EOS not in out)
+    stuck = [ids for ids, out in unfinished if len(np.unique(out[out != 0])) < 2]
     if stuck and not spec.has_predict_fn:
         suspect = {"inputs": stuck[0], "targets": [EOS]}
         runner.map(program_kinds.scoring(runner.job.model), spec.lengths, [suspect], "scores")

@@ -45,19 +45,17 @@ class InputQueue:
         return len(self._waiting) + len(self._staged)
 
     def take(self, most: int) -> tuple[list[Staged], Tensors]:
-        """At least one input, and the keys and values that they were encoded to."""
+        """Returns at least one input, and the keys and values that they were encoded to."""
         if not self._staged:
             self._encoded = {}  # So that the old and the new are not held at once.
-            self._encoded = self._encoder(self._weights, self._packed(), 0, 0)
+            self._encoded = self._encoder(self._weights, self._pack(), 0, 0)
         return [self._staged.popleft() for _ in range(min(most, len(self._staged)))], self._encoded
 
-    def give_up(self) -> list[Input]:
-        rest = [*(staged.one for staged in self._staged), *self._waiting]
+    def clear(self) -> None:
         self._staged.clear()
         self._waiting.clear()
-        return rest
 
-    def _packed(self) -> dict[str, np.ndarray]:
+    def _pack(self) -> dict[str, np.ndarray]:
         rows, length = self._encoder.portable.inputs["inputs"].shape
         ids, segments, positions = packed = np.zeros((3, rows, length), np.int32)
         used = [0] * rows
@@ -80,6 +78,6 @@ class InputQueue:
 
 
 def _longest_of_the_last_first(inputs: Sequence[Input], slots: int) -> list[Input]:
-    """Short inputs tend to end soon, so few slots idle while the very last ones finish."""
+    """Sorts the last inputs longest first, so that few slots idle at the end."""
     cut = max(0, len(inputs) - 4 * slots)
     return [*inputs[:cut], *sorted(inputs[cut:], key=lambda one: -len(one.ids))]

@@ -102,7 +102,7 @@ class Arrivals(NamedTuple):
     tokens: jax.Array  # [slots, positions + 1]
 
 
-def begun(arrivals: Arrivals, beams: int) -> Sequences:
+def start(arrivals: Arrivals, beams: int) -> Sequences:
     tokens = jnp.repeat(arrivals.tokens[:, None], beams, axis=1)
     nothing = jnp.full(tokens.shape[:2], -jnp.inf, "float32")
     return Sequences(
@@ -132,8 +132,8 @@ def last_tokens(sequences: Sequences) -> jax.Array:
     return jnp.take_along_axis(sequences.tokens, sequences.position[:, None, None], -1)[..., 0]
 
 
-def extended(old: Sequences, logits: jax.Array, method: Method, numbers: Numbers) -> Sequences:
-    """One token longer, in the slots that are running. `logits` is [slots, beams, vocabulary]."""
+def extend(old: Sequences, logits: jax.Array, method: Method, numbers: Numbers) -> Sequences:
+    """Adds a token in each running slot. `logits` is [slots, beams, vocabulary]."""
     grow = _grow_one if method.beams == 1 else _grow_beams
     new, is_over = grow(old, logits, method, numbers)
     position = old.position + 1
@@ -153,7 +153,7 @@ def extended(old: Sequences, logits: jax.Array, method: Method, numbers: Numbers
 def _grow_one(
     old: Sequences, logits: jax.Array, method: Method, numbers: Numbers
 ) -> tuple[Sequences, jax.Array]:
-    scores = _restricted(old, logits, method, numbers)[:, 0]
+    scores = _restrict(old, logits, method, numbers)[:, 0]
     if method.has_controls:
         keys = jax.random.wrap_key_data(old.key, impl="threefry2x32")
         keys = jax.vmap(jax.random.fold_in)(keys, old.position)
@@ -169,13 +169,13 @@ def _grow_one(
 def _grow_beams(
     old: Sequences, logits: jax.Array, method: Method, numbers: Numbers
 ) -> tuple[Sequences, jax.Array]:
-    """Of twice as many candidates as beams, those that end are set aside, and the best go on."""
+    """Takes twice as many candidates as beams, sets aside those that end, and keeps the best."""
     slots, beams, _ = logits.shape
     each = 2 * beams if method.ranks_as_transformers else _MESH_TFS_PREFILTER
-    log_probs, ids = _top(_restricted(old, jax.nn.log_softmax(logits), method, numbers), each)
+    log_probs, ids = _top(_restrict(old, jax.nn.log_softmax(logits), method, numbers), each)
     totals, picks = lax.top_k((log_probs + old.log_probs[..., None]).reshape(slots, -1), 2 * beams)
-    parents, chosen = picks // ids.shape[-1], _picked(ids.reshape(slots, -1), picks)
-    candidates = _with_next(old, _picked(old.tokens, parents), chosen)
+    parents, chosen = picks // ids.shape[-1], _gather(ids.reshape(slots, -1), picks)
+    candidates = _with_next(old, _gather(old.tokens, parents), chosen)
 
     def penalty(length: jax.Array) -> jax.Array:
         base = length if method.ranks_as_transformers else (5 + length) / 6
@@ -198,28 +198,28 @@ def _grow_beams(
         is_over = finished_scores[:, numbers.best - 1] > reach[:, 0]
     # A beam writes its own entries from here on, whichever it grew from.
     is_past = jnp.arange(old.origins.shape[-1]) <= old.position[:, None, None]
-    inherited = _picked(old.origins, _picked(parents, going_on))
+    inherited = _gather(old.origins, _gather(parents, going_on))
     new = old._replace(
-        tokens=_picked(candidates, going_on),
+        tokens=_gather(candidates, going_on),
         origins=jnp.where(is_past, inherited, jnp.arange(beams)[:, None]),
         log_probs=alive,
-        finished=_picked(jnp.concatenate([old.finished, candidates], axis=1), kept),
+        finished=_gather(jnp.concatenate([old.finished, candidates], axis=1), kept),
         finished_scores=finished_scores,
     )
     return new, is_over
 
 
-def _restricted(old: Sequences, scores: jax.Array, method: Method, numbers: Numbers) -> jax.Array:
+def _restrict(old: Sequences, scores: jax.Array, method: Method, numbers: Numbers) -> jax.Array:
     if not method.has_controls:
         return scores
     last, first = (jnp.repeat(x, method.beams) for x in (old.position, old.first))
     rows, tokens = (x.reshape(len(last), -1) for x in (scores, old.tokens))
-    restricted = controls.restricted(rows, tokens, last, last - first, numbers.controls)
+    restricted = controls.restrict(rows, tokens, last, last - first, numbers.controls)
     return restricted.reshape(scores.shape)
 
 
 def _top(scores: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
-    """`lax.top_k`, ten times as fast on a CPU: the best lie in the chunks with the best maxima."""
+    """Equals `lax.top_k`, ten times as fast on a CPU. It searches only the best chunks."""
     size = scores.shape[-1]
     width = math.gcd(size, _CHUNK)
     if size <= count * width:
@@ -227,13 +227,13 @@ def _top(scores: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
         return values, ids
     chunks = scores.reshape(-1, size // width, width)
     _, best_chunks = lax.top_k(chunks.max(-1), count)
-    values, picks = lax.top_k(_picked(chunks, best_chunks).reshape(len(chunks), -1), count)
-    ids = _picked(best_chunks, picks // width) * width + picks % width
+    values, picks = lax.top_k(_gather(chunks, best_chunks).reshape(len(chunks), -1), count)
+    ids = _gather(best_chunks, picks // width) * width + picks % width
     return values.reshape(*scores.shape[:-1], count), ids.reshape(*scores.shape[:-1], count)
 
 
-def _picked(values: jax.Array, picks: jax.Array) -> jax.Array:
-    """For each row, its entries along axis 1."""
+def _gather(values: jax.Array, picks: jax.Array) -> jax.Array:
+    """Returns each row's chosen entries along axis 1."""
     return jax.vmap(lambda row, indices: row[indices])(values, picks)
 
 

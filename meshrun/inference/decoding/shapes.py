@@ -35,7 +35,7 @@ class Shape:
         return ProgramRequest(step_kind(self.beams), job.plan.mesh, self.slots, lengths)
 
     def encoder(self, job: Job) -> ProgramRequest:
-        """Packed rows, which hold the inputs of about half the slots."""
+        """Returns the encoder's request: packed rows that hold inputs for about half the slots."""
         # A language model's input follows a start token.
         length = max(_SHORTEST_ROW, self.inputs + job.model.is_language_model)
         tokens = job.plan.microbatch_size * min(self.inputs, _SHORTEST_ROW) // 2
@@ -65,6 +65,6 @@ def input_room(length: int, limit: int) -> int:
 
 
 def output_room(limit: int, outgrown: int = 0) -> int:
-    """For a first try, or after `outgrown` tokens were too few."""
+    """Returns the output cache's size: for a first try, or after `outgrown` was too small."""
     room = outgrown * _GROWTH or SMALLEST_CACHE
     return limit if limit <= 2 * room else room

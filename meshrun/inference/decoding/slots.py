@@ -34,7 +34,7 @@ class Report(NamedTuple):
 
 
 class Slots(PlacedProgram):
-    """Its compiled form is (weights, state, numbers) -> (state, report), in place."""
+    """A compiled step, (weights, state, numbers) -> (state, report), that works in place."""
 
     def __init__(
         self, step: Program, mesh: DeviceMesh, method: Method, options: Any = None
@@ -53,28 +53,21 @@ class Slots(PlacedProgram):
         )
         self.empty: Callable[[], State] = jax.jit(self._empty, out_shardings=self._layout)
         self._admit = jax.jit(
-            self._admitted, out_shardings=self._layout, donate_argnums=0, static_argnums=3
+            self._with_arrivals, out_shardings=self._layout, donate_argnums=0, static_argnums=3
         )
 
     def no_arrivals(self) -> Arrivals:
-        """Arrays on the host, to be filled in."""
+        """Returns empty arrays on the host, for the caller to fill in."""
 
         def zeros(*more: int, dtype: str = "int32") -> Any:
             return np.zeros((self.count, *more), dtype)
 
-        return Arrivals(
-            is_new=zeros(dtype="bool"),
-            start=zeros(),
-            input_length=zeros(),
-            first=zeros(),
-            limit=zeros(),
-            expected=zeros(),
-            key=zeros(2, dtype="uint32"),
-            tokens=zeros(self.positions + 1),
-        )
+        numbers = {name: zeros() for name in Arrivals._fields}
+        key, tokens = zeros(2, dtype="uint32"), zeros(self.positions + 1)
+        return Arrivals(**numbers)._replace(is_new=zeros(dtype="bool"), key=key, tokens=tokens)
 
     def admit(self, state: State, encoded: Tensors, arrivals: Arrivals, is_prefix: bool) -> State:
-        """`is_prefix` says that what was encoded goes into self-attention's caches."""
+        """Starts new inputs. With `is_prefix`, their encoding goes into self-attention's caches."""
         new: State = self._admit(state, encoded, arrivals, self._width if is_prefix else 1)
         return new
 
@@ -83,7 +76,7 @@ class Slots(PlacedProgram):
         return state, report
 
     def _lowering(self, step: Callable[..., Tensors]) -> "jax.stages.Lowered":
-        def one_token(weights: Tensors, numbers: Numbers, state: State) -> State:
+        def one_token(weights: Tensors, numbers: Numbers, _: jax.Array, state: State) -> State:
             sequences = state.sequences
             features = state.caches | {
                 "ids": self._with_spare_beams(search.last_tokens(sequences)),
@@ -94,7 +87,7 @@ class Slots(PlacedProgram):
             }
             found = step(weights, features, jnp.zeros(INFERENCE_COUNTERS.shape, "int32"))
             extend = self._on_each_device(
-                lambda old, logits, numbers: search.extended(old, logits, self._method, numbers),
+                lambda old, logits, numbers: search.extend(old, logits, self._method, numbers),
                 (self._by_slot, self._by_slot, self.mesh.sharding()),
                 self._by_slot,
             )
@@ -102,9 +95,9 @@ class Slots(PlacedProgram):
             return State(state.caches | found, sequences)
 
         def visit(weights: Tensors, state: State, numbers: Numbers) -> tuple[State, Report]:
-            advanced = functools.partial(one_token, weights, numbers)
+            body = functools.partial(one_token, weights, numbers)
             count = TOKENS_PER_VISIT[self.mesh.platform]
-            state = lax.fori_loop(0, count, lambda _, old: advanced(old), state, unroll=count == 1)
+            state = lax.fori_loop(0, count, body, state, unroll=count == 1)
             return state, _report(state.sequences)
 
         whole = self.mesh.sharding()
@@ -127,31 +120,31 @@ class Slots(PlacedProgram):
     def _empty(self) -> State:
         caches = {name: jnp.zeros(spec.shape, spec.dtype) for name, spec in self._specs.items()}
         nobody = jax.tree.map(jnp.zeros_like, self.no_arrivals())
-        return State(caches, search.begun(nobody, self._method.beams))
+        return State(caches, search.start(nobody, self._method.beams))
 
-    def _admitted(self, state: State, encoded: Tensors, arrivals: Arrivals, copies: int) -> State:
+    def _with_arrivals(self, state: State, encoded: Tensors, new: Arrivals, copies: int) -> State:
         layout = {name: self._layout.caches[name] for name in encoded}
         fill = self._on_each_device(
-            functools.partial(_filled, window=self.input_length, copies=copies),
+            functools.partial(_fill, window=self.input_length, copies=copies),
             (layout, self.mesh.sharding(ENCODED), self._by_slot),
             layout,
         )
-        filled = fill({name: state.caches[name] for name in encoded}, encoded, arrivals)
-        begun = search.begun(arrivals, self._method.beams)
-        return State(state.caches | filled, search.by_slot(arrivals.is_new, begun, state.sequences))
+        filled = fill({name: state.caches[name] for name in encoded}, encoded, new)
+        fresh = search.start(new, self._method.beams)
+        return State(state.caches | filled, search.by_slot(new.is_new, fresh, state.sequences))
 
     def _on_each_device(self, function: Callable[..., Any], inputs: Any, outputs: Any) -> Any:
-        """Left to partition a scatter or a loop over slots, XLA would gather their operands."""
+        """Runs a function on each shard. XLA would gather the operands of a scatter or a loop."""
         in_specs, out_specs = jax.tree.map(lambda sharding: sharding.spec, (inputs, outputs))
         return jax.shard_map(
             function, mesh=self.mesh.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
         )
 
 
-def _filled(
+def _fill(
     caches: Tensors, encoded: Tensors, arrivals: Arrivals, window: int, copies: int
 ) -> Tensors:
-    """Writes to the new slots alone. `copies` gives each beam its own entries."""
+    """Copies encoded inputs into the new slots' caches, with `copies` entries for a token."""
     (new_slots,) = jnp.nonzero(arrivals.is_new, size=len(arrivals.is_new))
     offsets = jnp.arange(window * copies) // copies
 
@@ -159,12 +152,12 @@ def _filled(
         slot = new_slots[number]
         is_own = (offsets < arrivals.input_length[slot])[:, None, None]
 
-        def written(cache: jax.Array, tokens: jax.Array) -> jax.Array:
+        def write(cache: jax.Array, tokens: jax.Array) -> jax.Array:
             block = jnp.take(tokens, arrivals.start[slot] + offsets, axis=0, mode="clip")
             block = jnp.where(is_own, block, 0).swapaxes(0, 1)
             return lax.dynamic_update_slice(cache, block[None], (slot, 0, 0, 0))
 
-        return {name: written(cache, encoded[name]) for name, cache in caches.items()}
+        return {name: write(cache, encoded[name]) for name, cache in caches.items()}
 
     return dict(lax.fori_loop(0, arrivals.is_new.sum(), with_one, caches))
 
