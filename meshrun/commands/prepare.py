@@ -6,11 +6,14 @@ from collections.abc import Iterator
 from meshrun.commands import requests
 from meshrun.data.objectives import objectives
 from meshrun.errors import UsageError
+from meshrun.inference import program_kinds
+from meshrun.inference.decoding import shapes
 from meshrun.io import console
 from meshrun.job import job_files
 from meshrun.job.spec import InferenceSpec, Job, Program, ProgramKind, ProgramRequest
 from meshrun.launch import route
 from meshrun.launch.builder import LazyBuilder
+from meshrun.layout.batching import round_up
 from meshrun.layout.long_rows import USUAL_LENGTH, rows_at
 from meshrun.layout.tensors import feature_lengths
 from meshrun.settings.request import Request
@@ -49,7 +52,7 @@ def _with_programs(job: Job, builder: LazyBuilder, request: Request) -> Job:
         for needed in [each.train_request(), *_for_validation(each)]:
             programs[needed] = programs.get(needed) or find_program(job, needed, builder)
     try:
-        for wanted in [] if job.needs_tensorflow else _for_texts(job, job.inference, True):
+        for wanted in [] if job.needs_tensorflow else _for_texts(job, job.inference):
             programs[wanted] = programs.get(wanted) or find_program(job, wanted, builder)
     except UsageError as error:
         console.warn(f"The job will train, but cannot predict or score. {error}")
@@ -66,25 +69,27 @@ def _with_programs(job: Job, builder: LazyBuilder, request: Request) -> Job:
 
 
 def _for_validation(job: Job) -> Iterator[ProgramRequest]:
-    from meshrun.inference import program_kinds
-
     training = job.training
     assert training is not None
     if objectives.named(training.objective).reads_text:  # `meshrun eval` uses this too.
         yield _request(job, program_kinds.perplexity(training.features), training.lengths)
     elif training.validation and not job.needs_tensorflow:
-        yield from _for_texts(job, training.validation, with_predict_fn=False)
+        yield from _for_texts(job, training.validation, validates=True)
 
 
-def _for_texts(job: Job, spec: InferenceSpec, with_predict_fn: bool) -> Iterator[ProgramRequest]:
-    """At training's lengths, which are quickest, at the usual length, and at the limit."""
-    from meshrun.inference.decoding import shapes
-
+def _for_texts(job: Job, spec: InferenceSpec, validates: bool = False) -> Iterator[ProgramRequest]:
+    """Yields programs for training's lengths, which are quickest, usual ones, and the limits."""
     assert job.training is not None and spec.search is not None
     limits, plan = spec.lengths, job.plan
     trained = {name: min(n, job.training.lengths.get(name, n)) for name, n in limits.items()}
     usual = {name: min(n, max(trained[name], USUAL_LENGTH)) for name, n in limits.items()}
-    for kind in _kinds(job, spec, with_predict_fn):
+    decoding = program_kinds.decoding(job.model, spec)
+    kinds = [
+        *([] if spec.own_loop else [decoding, program_kinds.first_try(decoding, spec.search)]),
+        program_kinds.scoring(job.model),
+        program_kinds.scoring(job.model, spec.has_predict_fn and not validates),
+    ]
+    for kind in filter(None, kinds):
         if not kind.rows_are_independent or job.has_experts:
             yield _request(job, kind, limits)
             continue
@@ -92,28 +97,30 @@ def _for_texts(job: Job, spec: InferenceSpec, with_predict_fn: bool) -> Iterator
             length = max(lengths[name] for name in kind.features)
             rows = rows_at(length, plan.microbatch_size, plan.mesh.replicas, 2)
             yield dataclasses.replace(_request(job, kind, lengths), rows=rows)
-    most = spec.search.max_length
-    smallest = shapes.input_room(trained["inputs"], limits["inputs"]), shapes.output_room(most)
-    rooms = [smallest, (usual["inputs"], most), (limits["inputs"], most)]
-    for inputs, outputs in rooms if spec.own_loop else []:
-        shape = shapes.Shape(inputs, outputs, shapes.most_slots(job, inputs), spec.search.beam_size)
-        yield shape.encoder(job)
-        yield shape.step(job)
+    if spec.own_loop:
+        yield from _for_own_loop(job, spec, trained["inputs"], usual["inputs"], not validates)
 
 
-def _kinds(job: Job, spec: InferenceSpec, with_predict_fn: bool) -> list[ProgramKind]:
-    from meshrun.inference import program_kinds
-
+def _for_own_loop(
+    job: Job, spec: InferenceSpec, trained: int, usual: int, with_wide_step: bool
+) -> Iterator[ProgramRequest]:
+    """Yields encoders and steps. The wide step lets a host with jax alone choose its beams."""
     assert spec.search is not None
-    decoding = program_kinds.decoding(job.model, spec)
-    kinds = [
-        *([] if spec.own_loop else [decoding, program_kinds.first_try(decoding, spec.search)]),
-        program_kinds.scoring(job.model),
-        program_kinds.scoring(job.model, with_predict_fn and spec.has_predict_fn),
-    ]
-    return list(dict.fromkeys(filter(None, kinds)))
+    most, beams = spec.search.max_length, spec.search.beam_size
+    smallest = shapes.input_room(trained, spec.lengths["inputs"]), shapes.output_room(most)
+    larger = [(usual, most), (spec.lengths["inputs"], most)]
+    widths = {beams: [smallest, *larger]}
+    if with_wide_step and beams < shapes.WIDE_BEAMS:
+        widths[shapes.WIDE_BEAMS] = larger
+    for width, rooms in widths.items():
+        for inputs, outputs in rooms:
+            # A wider step has fewer slots, so that its caches take about the same memory.
+            slots = max(1, shapes.most_slots(job, inputs) * beams // width)
+            shape = shapes.Shape(inputs, outputs, round_up(slots, job.plan.mesh.replicas), width)
+            yield shape.encoder(job)
+            yield shape.step(job)
 
 
 def _request(job: Job, kind: ProgramKind, lengths: dict[str, int]) -> ProgramRequest:
-    shapes = tuple(feature_lengths(kind.features, lengths).items())
-    return ProgramRequest(kind, job.plan.mesh, job.plan.microbatch_size, shapes)
+    dims = tuple(feature_lengths(kind.features, lengths).items())
+    return ProgramRequest(kind, job.plan.mesh, job.plan.microbatch_size, dims)

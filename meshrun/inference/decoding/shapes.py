@@ -8,6 +8,7 @@ from meshrun.layout.batching import round_up
 
 # A step reads its whole caches, and most texts are short. Longer ones get larger caches.
 SMALLEST_CACHE = 64
+WIDE_BEAMS = 8  # Every prepared job can search with up to this many beams.
 _GROWTH = 4
 _SHORTEST_ROW = 128  # Of the encoder. Shorter rows pack badly.
 # A CPU's products are at full speed with this many rows, and more would only take memory.
@@ -27,18 +28,14 @@ class Shape:
         return cls(lengths["inputs"], lengths["targets"], request.rows, request.kind.beams)
 
     def holds(self, other: "Shape") -> bool:
-        return (
-            self.inputs >= other.inputs
-            and self.outputs >= other.outputs
-            and self.slots >= other.slots
-        )
+        return all(size >= vars(other)[name] for name, size in vars(self).items())
 
     def step(self, job: Job) -> ProgramRequest:
         lengths = (("inputs", self.inputs), ("targets", self.outputs))
         return ProgramRequest(step_kind(self.beams), job.plan.mesh, self.slots, lengths)
 
     def encoder(self, job: Job) -> ProgramRequest:
-        """Packed rows, which hold the inputs of about half the slots."""
+        """Returns the encoder's request: packed rows that hold inputs for about half the slots."""
         # A language model's input follows a start token.
         length = max(_SHORTEST_ROW, self.inputs + job.model.is_language_model)
         tokens = job.plan.microbatch_size * min(self.inputs, _SHORTEST_ROW) // 2
@@ -53,6 +50,11 @@ def step_kind(beams: int) -> ProgramKind:
     return ProgramKind("step", ("inputs", "targets"), beams=beams)
 
 
+def in_job(job: Job) -> list[Shape]:
+    """Returns the shapes of the steps that `meshrun prepare` stored."""
+    return [Shape.of(one.request) for one in job.programs if one.request.kind.name == "step"]
+
+
 def most_slots(job: Job, input_room: int) -> int:
     return long_rows.rows_at(input_room, job.plan.microbatch_size, job.plan.mesh.replicas, 1)
 
@@ -63,6 +65,6 @@ def input_room(length: int, limit: int) -> int:
 
 
 def output_room(limit: int, outgrown: int = 0) -> int:
-    """For a first try, or after `outgrown` tokens were too few."""
+    """Returns the output cache's size: for a first try, or after `outgrown` was too small."""
     room = outgrown * _GROWTH or SMALLEST_CACHE
     return limit if limit <= 2 * room else room
