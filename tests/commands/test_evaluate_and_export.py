@@ -165,7 +165,7 @@ def test_a_model_is_not_used_without_some_of_its_layers(model):
 @pytest.mark.parametrize("name", [support.thorough("google-t5/t5-small"), "google/flan-t5-small"])
 @pytest.mark.usefixtures("flan_t5_small")
 def test_imported_models_give_transformers_logits(name):
-    """tools/check_parity.py recorded these: every 1000th logit, on Transformers' own decodes."""
+    """tools/checks/parity.py recorded these: every 1000th logit, on Transformers' own decodes."""
     recorded = np.load(support.DATA / "transformers" / f"{name.split('/')[1]}.npz")
     with support.text_model(f"--pretrained={name}") as model:
         logits = support.logits(model, recorded["inputs"], recorded["ids"])

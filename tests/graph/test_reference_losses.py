@@ -18,7 +18,7 @@ from support import (
 )
 
 MESHES = {"batch:1": 1, "batch:4": 4, "batch:2,model:2": 4, "model:4": 4}
-# Every mesh and every count. tools/check_parity.py runs the full product.
+# Every mesh and every count. tools/checks/parity.py runs the full product.
 LAYOUTS = [
     ("t5_1_0", "batch:1", 1),
     ("t5_1_0", "batch:2,model:2", 4),

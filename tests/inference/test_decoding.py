@@ -299,7 +299,7 @@ def test_logits_that_are_not_finite_stop_every_use():
 def cache_writes(target):
     tiny = [*T5[-2:], f"--vocabulary={support.VOCABULARY}", "--max_decode_length=136"]
     layout = support.bind("run.mesh_shape = 'batch:2,model:2'")
-    done = with_compiler(ROOT / "tools" / "cache_writes.py", target, *tiny, *layout)
+    done = with_compiler(ROOT / "tools" / "checks" / "cache_writes.py", target, *tiny, *layout)
     return [json.loads(line) for line in done.stdout.splitlines()]
 
 
@@ -316,7 +316,7 @@ def test_a_compiled_step_writes_its_caches_in_place_and_copies_none(target):
 
 
 def test_a_cache_that_is_not_given_up_is_seen_to_be_copied(model, monkeypatch):
-    import cache_writes as tool
+    from checks import cache_writes as tool
 
     jit = jax.jit
     monkeypatch.setattr(jax, "jit", lambda f, donate_argnums=(), **named: jit(f, **named))
@@ -327,7 +327,7 @@ def test_a_cache_that_is_not_given_up_is_seen_to_be_copied(model, monkeypatch):
 
 @pytest.fixture(scope="module")
 def from_transformers():
-    """tools/check_parity.py recorded these."""
+    """tools/checks/parity.py recorded these."""
     return json.loads((support.DATA / "transformers" / "controls.json").read_text())
 
 

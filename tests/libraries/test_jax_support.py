@@ -2,9 +2,9 @@
 
 import re
 
-import check_fresh_install
 import jax
 import pytest
+from checks import fresh_install as check_fresh_install
 from packaging.requirements import Requirement
 from support import REFERENCE, ROOT, fail_with, refuse, run, succeed, tiny
 from test_forms import LANGUAGE_MODEL
