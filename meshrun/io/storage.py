@@ -6,9 +6,11 @@ import functools
 import hashlib
 import json
 import os
+import shutil
 import tempfile
 import time
 import uuid
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -207,6 +209,16 @@ def download(path: str, local_path: str) -> None:
     os.makedirs(local_path, exist_ok=True)
     for name in names_in(path):
         download(os.path.join(path, name), os.path.join(local_path, name))
+
+
+def local_copy(path: str, owner: object) -> str:
+    """Returns a local path with this content. A download is deleted when `owner` is collected."""
+    if is_local(path):
+        return absolute(path)
+    folder = tempfile.mkdtemp(prefix="meshrun-")
+    weakref.finalize(owner, shutil.rmtree, folder, ignore_errors=True)
+    download(path, copy := os.path.join(folder, os.path.basename(path)))
+    return copy
 
 
 @contextlib.contextmanager

@@ -16,10 +16,10 @@ from meshrun.io import console, storage
 from meshrun.job.spec import Search
 from meshrun.layout.long_rows import DEFAULT_OUTPUT_LIMIT
 from meshrun.models import huggingface
+from meshrun.models.family import T5_SPECIAL_IDS
 from meshrun.settings import sections
 
 FILE = "generation_config.json"
-SPECIAL_IDS = {"pad_token_id": 0, "eos_token_id": 1, "decoder_start_token_id": 0}
 _Count = Annotated[int, msgspec.Meta(ge=0, le=sections.MOST_TOKENS)]
 _Length = Annotated[int, msgspec.Meta(ge=1, le=sections.MOST_TOKENS)]
 _WAY_ON = "To decode without the model's settings, give --generation_config='{}'."
@@ -53,8 +53,7 @@ _UNSUPPORTED: dict[str, Any] = {
     **dict.fromkeys(("encoder_no_repeat_ngram_size", "penalty_alpha"), 0),
     **dict.fromkeys(("encoder_repetition_penalty", "guidance_scale", "num_beam_groups"), 1),
     **dict.fromkeys(("renormalize_logits", "token_healing"), False),
-    "eos_token_id": 1,
-    "decoder_start_token_id": 0,
+    **{key: T5_SPECIAL_IDS[key] for key in ("eos_token_id", "decoder_start_token_id")},
 }
 _UNSUPPORTED_IN_SAMPLING = {
     **dict.fromkeys(("min_p", "epsilon_cutoff", "eta_cutoff"), 0),
@@ -167,4 +166,4 @@ def write(folder: str, search: Search) -> None:
     # A max_length of 20 would be taken for Transformers' default.
     limit = {"max_length": search.max_length + 1}
     limit = _effective(limit) or {"max_new_tokens": search.max_length}
-    storage.write_json(os.path.join(folder, FILE), SPECIAL_IDS | _effective(keys) | limit)
+    storage.write_json(os.path.join(folder, FILE), T5_SPECIAL_IDS | _effective(keys) | limit)

@@ -4,23 +4,21 @@ import functools
 import hashlib
 import os
 import re
-import shutil
-import tempfile
-import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
+from meshrun.checkpoints import digests
 from meshrun.errors import UsageError, blame_input
 from meshrun.io import console, storage
-from meshrun.models import huggingface_weights
+from meshrun.models import families, huggingface_weights
 from meshrun.models.huggingface_weights import Tensor
 
 CONFIG = "config.json"
 EMBEDDING = "shared/embedding"
 LOGITS = "decoder/logits/kernel"
-# Mesh-TF's for each `feed_forward_proj`. Its GELU is the tanh form, Transformers' gelu_new.
+# Mesh-TF's activation for each `feed_forward_proj`. Its GELU is Transformers' gelu_new.
 ACTIVATIONS: dict[str, Any] = {
     "relu": "relu",
     "gated-gelu": ["gelu", "linear"],
@@ -29,38 +27,21 @@ ACTIVATIONS: dict[str, Any] = {
     "gelu_new": "gelu",
     "silu": "swish",
 }
-MAX_DISTANCE = 128  # Of relative positions; Mesh-TF has it built in.
+MAX_DISTANCE = 128  # The largest relative position, which is fixed in Mesh-TF.
 OUTSIDE_LAYERS = {
     "shared.weight": EMBEDDING,
     "lm_head.weight": LOGITS,
     "encoder.final_layer_norm.weight": "encoder/rms_norm/scale",
     "decoder.final_layer_norm.weight": "decoder/rms_norm/scale",
 }
-_OTHER_MODELS = {
-    "longt5": "LongT5, whose encoder has local attention",
-    "umt5": "UMT5, which has a relative bias in every layer",
-    "switch_transformers": "a Switch Transformer, whose experts are not Mesh-TF's",
-}
-_OTHER_HEADS = {
-    "EncoderModel": "an encoder alone",
-    "ForSequenceClassification": "a classifier",
-    "ForTokenClassification": "a token classifier",
-    "ForQuestionAnswering": "a model that marks spans",
-}
 _PUBLISHED_TABLES = (384, 32128, 250112)  # ByT5's, T5's and mT5's tokens, rounded up to 128.
-# Transformers takes these for T5's own names.
-_ALIASES = {
-    "hidden_size": "d_model",
-    "num_attention_heads": "num_heads",
-    "num_hidden_layers": "num_layers",
-    "head_dim": "d_kv",
-}
+_TIED = "Unitransformer.shared_embedding_and_softmax_weights"
 _COPIES = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
 _IN_LAYER = re.compile(r"(encoder|decoder)\.block\.(\d+)\.layer\.(\d+)\.(.+)\.weight")
 
 
 def variable_name(key: str) -> str | None:
-    """Mesh-TF's name for one of Hugging Face's weights."""
+    """Returns Mesh-TF's name for a T5 weight, or None if it has none."""
     if match := _IN_LAYER.fullmatch(key):
         stack, block, layer, rest = match.groups()
         rest = "rms_norm/scale" if rest == "layer_norm" else rest.replace(".", "/")
@@ -70,7 +51,9 @@ def variable_name(key: str) -> str | None:
 
 
 def bindings_for(config: Mapping[str, Any], macro: Callable[[str], Any]) -> dict[str, Any]:
-    """What makes Mesh-TF's defaults into the model of this config. `macro` refers to one."""
+    """Returns the gin bindings that build this config's model. `macro` refers to a gin macro."""
+    family = families.family_of(config)
+    config = family.t5_config(config)
     sizes = {name: config[name] for name in ("d_model", "d_ff", "d_kv", "num_heads")}
     layers, vocab_size = config["num_layers"], config["vocab_size"]
     decoder_layers = config.get("num_decoder_layers") or layers
@@ -79,63 +62,51 @@ def bindings_for(config: Mapping[str, Any], macro: Callable[[str], Any]) -> dict
         "decoder/make_layer_stack.num_layers": (
             macro("num_layers") if decoder_layers == layers else decoder_layers
         ),
-        "dropout_rate": config.get("dropout_rate", 0.1),
+        "dropout_rate": config["dropout_rate"],
         "DenseReluDense.activation": ACTIVATIONS[_activation(config)],
         "SelfAttention.relative_attention_type": "bias_shared",
-        "SelfAttention.relative_attention_num_buckets": config.get(
-            "relative_attention_num_buckets", 32
-        ),
-        "sublayer_rms_norm.epsilon": config.get("layer_norm_epsilon", 1e-6),
+        "SelfAttention.relative_attention_num_buckets": config["relative_attention_num_buckets"],
+        "sublayer_rms_norm.epsilon": config["layer_norm_epsilon"],
         "Unitransformer.positional_embedding": False,
-        "Unitransformer.shared_embedding_and_softmax_weights": _is_tied(config),
+        _TIED: family.is_tied(config),
         # Rounding up to the table's own size also fits a table that was resized or padded.
         "Unitransformer.vocab_divisor": 128 if vocab_size in _PUBLISHED_TABLES else vocab_size,
+        **family.bindings,
     }
 
 
 def _activation(config: Mapping[str, Any]) -> str:
-    named = config.get("feed_forward_proj", "gated-gelu" if _is_mt5(config) else "relu")
+    named = config["feed_forward_proj"]
     # Where these two are written, Transformers follows them, as for Flan-UL2.
     gate = "gated-" if config.get("is_gated_act", named.startswith("gated-")) else ""
     function = config.get("dense_act_fn", named.removeprefix("gated-"))
     return f"{gate}{function}".replace("gated-gelu_new", "gated-gelu").replace("swish", "silu")
 
 
-def _is_mt5(config: Mapping[str, Any]) -> bool:
-    return config.get("model_type") == "mt5"
-
-
-def _is_tied(config: Mapping[str, Any]) -> bool:
-    """As Mesh-TF means it: one table, and outputs that are scaled down before it."""
-    if _is_mt5(config):  # Transformers 5 marks every mT5 as tied, and scales none.
-        is_from_4 = str(config.get("transformers_version", "4.")).startswith("4.")
-        return is_from_4 and bool(config.get("tie_word_embeddings"))
-    # It marks every T5 as tied too, and writes the truth under this name.
-    return bool(config.get("scale_decoder_outputs", config.get("tie_word_embeddings", True)))
-
-
 class HuggingFaceModel:
-    """Its weights are opened on first use, since preparing needs only the config."""
+    """A model's folder. Its weights are opened on first use, as preparing needs only the config."""
 
     step = 0
 
     def __init__(self, folder: str, name: str) -> None:
         self.folder = folder
         self.name = name
-        self.config = storage.read_json(os.path.join(folder, CONFIG))
-        self.config |= {ours: self.config[n] for n, ours in _ALIASES.items() if n in self.config}
-        self._check_architecture()
+        stored = storage.read_json(os.path.join(folder, CONFIG))
+        self.family = families.family_of(stored, name)
+        self.config = self.family.t5_config(stored)
+        self._is_tied = self.family.is_tied(self.config)
+        self._check_config()
 
     def bindings(self, macro: Callable[[str], Any]) -> dict[str, Any]:
-        """Returns `bindings_for` its config, as far as any weights at hand bear that out."""
-        untied = {"tie_word_embeddings": False, "scale_decoder_outputs": False}
-        has_weights = _is_tied(self.config) and huggingface_weights.file_names(self.folder)
-        has_own_head = has_weights and LOGITS in self._entries
-        return bindings_for(self.config | untied if has_own_head else self.config, macro)
+        """Returns the model's gin bindings. A head with weights of its own is never tied."""
+        has_weights = self._is_tied and huggingface_weights.file_names(self.folder)
+        untied = {_TIED: False} if has_weights and LOGITS in self._entries else {}
+        return bindings_for(self.config, macro) | untied
 
     @functools.cached_property
     def _entries(self) -> dict[str, Tensor]:
-        entries = {variable_name(key) or key: tensor for key, tensor in self._tensors().items()}
+        tensors = {self.family.weight_name(key): one for key, one in self._tensors().items()}
+        entries = {variable_name(key) or key: tensor for key, tensor in tensors.items()}
         self._drop_copies(entries)
         return entries
 
@@ -148,19 +119,24 @@ class HuggingFaceModel:
 
     @property
     def identity(self) -> str:
-        """From the first row of every weight, which tells any two trained models apart."""
+        """A hash of every weight's first row, which tells any two trained models apart."""
         digest = hashlib.sha256()
         for variable in sorted(self._entries):
             digest.update(self._entries[variable].read(1).tobytes())
         return digest.hexdigest()
 
+    @functools.cached_property
+    def digest(self) -> str:
+        """A hash of every value. It reads the whole model, whose files hold no checksums."""
+        return digests.of_all_values(self)
+
     @property
     def rescales_head(self) -> bool:
-        """Transformers scales what goes into a head that is called tied, even if it differs.
+        """Whether `read` multiplies the head by the factor that Transformers applies to its inputs.
 
-        Mesh-TF scales only what goes into a shared table, so the factor moves into the weights.
+        Transformers scales a head that is called tied even if it differs. Mesh-TF does not.
         """
-        return _is_tied(self.config) and not _is_mt5(self.config) and LOGITS in self._entries
+        return self._is_tied and self.family.scales_own_head and LOGITS in self._entries
 
     def read(self, variable: str) -> np.ndarray:
         value = self._entries[variable].read()
@@ -168,33 +144,19 @@ class HuggingFaceModel:
             value = np.asarray(value, np.float32) * np.float32(self.config["d_model"] ** -0.5)
         return value if variable == EMBEDDING else value.T
 
-    def _check_architecture(self) -> None:
-        config = self.config
-        kind = _OTHER_MODELS.get(str(config.get("model_type")))
-        for name in config.get("architectures") or ():
-            if head := _OTHER_HEADS.get(str(name).partition("T5")[2]):
-                kind = kind or f"{head} ({name})"
-        if config.get("quantization_config"):
-            kind = kind or "quantized"
-        fix = "Choose a T5 1.0 or 1.1, Flan-T5, mT5 or ByT5 that writes text."
-        if kind:
-            raise UsageError(f"{self.name} is {kind}, and meshrun cannot run it. {fix}")
+    def _check_config(self) -> None:
         with blame_input(f"{self.name} has a bad feed_forward_proj in its {CONFIG}"):
-            found = config | {"feed_forward_proj": _activation(config)}
-        for setting, supported in (
-            ("model_type", ("t5", "mt5")),
-            ("feed_forward_proj", tuple(ACTIVATIONS)),
-            ("relative_attention_max_distance", (MAX_DISTANCE,)),
-            ("decoder_start_token_id", (0,)),
-            ("pad_token_id", (0,)),
-            ("eos_token_id", (1, [1])),
-            ("is_encoder_decoder", (True,)),
-        ):
-            if found.get(setting) not in (None, *supported):
-                raise UsageError(
-                    f"{self.name} has {setting} {found[setting]!r}, and meshrun imports only "
-                    f"{' or '.join(map(repr, supported))}. {fix}"
-                )
+            found = self.config | {"feed_forward_proj": _activation(self.config)}
+        supported: dict[str, list[Any]] = {
+            "feed_forward_proj": list(ACTIVATIONS),
+            "relative_attention_max_distance": [MAX_DISTANCE],
+            **{key: [number] for key, number in self.family.special_ids.items()},
+            "is_encoder_decoder": [True],
+        }
+        supported["eos_token_id"].append([self.family.special_ids["eos_token_id"]])
+        for key, values in supported.items():
+            if found.get(key) not in (None, *values):
+                raise families.unsupported_value(self.name, key, found[key], values)
 
     def _tensors(self) -> dict[str, Tensor]:
         names = huggingface_weights.file_names(self.folder)
@@ -210,22 +172,13 @@ class HuggingFaceModel:
         tensors: dict[str, Tensor] = {}
         for name in names:
             with blame_input(f"Cannot read the weights of {self.name} in {name}", fix):
-                tensors |= huggingface_weights.tensors_in(
-                    self._local(name), f"{self.name}'s {name}"
-                )
+                # Only local files can be mapped into memory.
+                path = storage.local_copy(os.path.join(self.folder, name), owner=self)
+                tensors |= huggingface_weights.tensors_in(path, f"{self.name}'s {name}")
         return tensors
 
-    def _local(self, name: str) -> str:
-        path = os.path.join(self.folder, name)
-        if storage.is_local(path):
-            return storage.absolute(path)
-        folder = tempfile.mkdtemp(prefix="meshrun-")  # Only local files can be mapped.
-        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
-        storage.download(path, os.path.join(folder, name))
-        return os.path.join(folder, name)
-
     def _drop_copies(self, entries: dict[str, Tensor]) -> None:
-        """A file may hold the embedding under any of the names that share it."""
+        """Keeps one entry for the embedding, which a file may hold under several names."""
         for alias in filter(entries.__contains__, _COPIES):
             copy = entries.pop(alias)
             if not np.array_equal(entries.setdefault(EMBEDDING, copy).read(1), copy.read(1)):
@@ -233,12 +186,12 @@ class HuggingFaceModel:
                     f"{self.name} stores different weights for {alias} and for the shared "
                     "embedding. meshrun imports only models whose encoder and decoder share one."
                 )
-        if _is_tied(self.config) and LOGITS in entries:
+        if self._is_tied and LOGITS in entries:
             head = entries.pop(LOGITS)
             table = entries.setdefault(EMBEDDING, head)
             if table is not head and not np.array_equal(table.read(), head.read()):
                 entries[LOGITS] = head  # Transformers 5 then leaves the two apart.
-        shares_unscaled = self.config.get("tie_word_embeddings") and not _is_tied(self.config)
+        shares_unscaled = self.config.get("tie_word_embeddings") and not self._is_tied
         if shares_unscaled and EMBEDDING in entries and LOGITS not in entries:
             # Transformers 5 ties a T5 1.1 that it makes from a config. Mesh-TF has no such form.
             console.say(

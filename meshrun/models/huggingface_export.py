@@ -12,7 +12,7 @@ from meshrun.data.tokenizers.vocabulary import Vocabulary
 from meshrun.errors import UsageError
 from meshrun.io import storage
 from meshrun.layout.tensors import TensorSpec
-from meshrun.models import generation_config, huggingface, huggingface_tokenizer
+from meshrun.models import families, huggingface, huggingface_tokenizer
 from meshrun.models.huggingface import EMBEDDING, LOGITS
 
 _IN_LAYER = re.compile(r"(encoder|decoder)/block_(\d+)/layer_(\d+)/(.+?)(/kernel)?")
@@ -45,7 +45,7 @@ def configs_for(
 
     config = {
         "architectures": ["T5ForConditionalGeneration"],
-        "model_type": "t5",
+        "model_type": families.T5.model_type,
         "is_encoder_decoder": True,
         "vocab_size": variables[EMBEDDING].shape[0],
         "d_model": variables[EMBEDDING].shape[1],
@@ -59,7 +59,7 @@ def configs_for(
         "tie_word_embeddings": LOGITS not in variables,
         "dropout_rate": dropout_rate,
         "layer_norm_epsilon": epsilon,
-        **generation_config.SPECIAL_IDS,
+        **families.T5.special_ids,
     }
     kinds = (kind for kind in huggingface.ACTIVATIONS if kind.startswith("gated-") == is_gated)
     return [config | {"feed_forward_proj": kind} for kind in kinds]

@@ -10,10 +10,7 @@ import functools
 import hashlib
 import os
 import re
-import shutil
 import sys
-import tempfile
-import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -134,12 +131,7 @@ class OrbaxCheckpoint:
 
     @functools.cached_property
     def _reachable_path(self) -> str:
-        if not is_staged(self._path):
-            return self._path
-        folder = tempfile.mkdtemp(prefix="meshrun-")
-        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
-        storage.download(self._path, os.path.join(folder, "checkpoint"))
-        return os.path.join(folder, "checkpoint")
+        return storage.local_copy(self._path, owner=self) if is_staged(self._path) else self._path
 
     def _verify(self, checksums: Mapping[str, int]) -> None:
         for name, value in checksums.items():

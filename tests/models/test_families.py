@@ -1,0 +1,59 @@
+"""A row in the table of families is all that a new kind of folder needs."""
+
+import json
+
+import pytest
+import safetensors.numpy
+from test_hub_models import HUB, cases, copy, opened, scores
+
+from meshrun.checkpoints import digests
+from meshrun.errors import UsageError
+from meshrun.models import families
+from meshrun.models.family import Family
+
+TOY = Family(
+    "toy_t5",
+    config_names={"width": "d_model"},
+    weight_name=lambda name: name.removeprefix("toy."),
+)
+
+
+def toy_folder(tmp_path):
+    folder = copy("5_t5_1_0", tmp_path, model_type="toy_t5")
+    config = json.loads((folder / "config.json").read_text())
+    config["width"] = config.pop("d_model")
+    (folder / "config.json").write_text(json.dumps(config))
+    path = folder / "model.safetensors"
+    weights = safetensors.numpy.load(path.read_bytes())
+    safetensors.numpy.save_file({f"toy.{name}": one for name, one in weights.items()}, path)
+    return folder
+
+
+@pytest.fixture
+def table():
+    before = list(families.FAMILIES)
+    yield families.FAMILIES
+    families.FAMILIES[:] = before
+
+
+def test_an_appended_family_scores_as_transformers_does(table, tmp_path):
+    folder = toy_folder(tmp_path)
+    with pytest.raises(UsageError, match="model_type 'toy_t5', and meshrun imports only 't5' or"):
+        opened(folder)
+    table.append(TOY)
+    expected = cases("5_t5_1_0")
+    found = scores(f"--pretrained={folder}", [case["texts"] for case in expected], tmp_path)
+    assert found == pytest.approx([case["score"] for case in expected], abs=1e-3)
+
+
+def test_a_row_lifts_a_refusal_and_its_bindings_replace_t5s(table, tmp_path):
+    every_layer = {"SelfAttention.relative_attention_type": "bias"}
+    table.append(Family("umt5", bindings=every_layer))
+    bindings = opened(copy("5_t5_1_0", tmp_path, model_type="umt5")).bindings(str)
+    assert bindings == opened(HUB / "5_t5_1_0").bindings(str) | every_layer
+
+
+def test_the_digest_that_adapters_store_stays_the_same():
+    assert digests.of(opened(HUB / "5_mt5")) == (
+        "all:6cd008d6181eb408c84ae7e94cb2de90b971cfffa837c44cb54fcc34d374bd05"
+    )
