@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from meshrun.errors import MeshrunError, UsageError, summarize
 from meshrun.io.observations import observed
 from meshrun.models import huggingface_tokenizer, huggingface_weights
+from meshrun.models.huggingface import CONFIG
 from meshrun.models.huggingface_weights import INDEX, PICKLE, SAFETENSORS
 
-_CONFIG = "config.json"
-_ON_USE = ("generation_config.json", "meshrun_usage.json", "meshrun_base.json")
+_USAGE_FILES = ("generation_config.json", "meshrun_usage.json", "meshrun_base.json")
 _ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 # In Transformers' order of choice. Many models have both kinds, and one is enough.
 _WEIGHTS = (SAFETENSORS, SAFETENSORS + INDEX, PICKLE, PICKLE + INDEX)
@@ -27,8 +27,9 @@ def download(name: str, with_weights: bool) -> str:
     """Returns the local folder of a model on the hub."""
     from huggingface_hub import errors  # Slow to import, and most runs do not need it.
 
+    repository, revision = split_revision(name)
     try:
-        return _fetch_model(*split_revision(name), with_weights)
+        return _fetch_model(repository, revision, with_weights)
     except MeshrunError:
         raise
     except errors.GatedRepoError as error:
@@ -36,17 +37,13 @@ def download(name: str, with_weights: bool) -> str:
             f"{name} is gated. Accept its terms on its page on the Hugging Face hub, and {_LOG_IN}."
         ) from error
     except errors.RevisionNotFoundError as error:
-        repository, revision = split_revision(name)
         raise UsageError(
             f"{repository} has no branch, tag or commit {revision!r}. Check the revision."
         ) from error
     except Exception as error:
-        is_unknown = isinstance(error, errors.RepositoryNotFoundError)
-        fix = (
-            f"Check the name. If it is private, {_LOG_IN}."
-            if is_unknown
-            else "Check the name and the connection. HF_HUB_OFFLINE=1 uses a cached copy as it is."
-        )
+        fix = "Check the name and the connection. HF_HUB_OFFLINE=1 uses a cached copy as it is."
+        if isinstance(error, errors.RepositoryNotFoundError):
+            fix = f"Check the name. If it is private, {_LOG_IN}."
         raise UsageError(
             f"{name} is not a local path, and the Hugging Face hub did not supply it "
             f"({summarize(error)[:160]}). {fix}"
@@ -54,24 +51,23 @@ def download(name: str, with_weights: bool) -> str:
 
 
 def _fetch_model(repository: str, revision: str | None, with_weights: bool) -> str:
-    first = _first_of(
-        repository, revision, (_CONFIG, _ADAPTER_CONFIG, *huggingface_tokenizer.FILES)
-    )
+    small = (_ADAPTER_CONFIG, *huggingface_tokenizer.FILES)
+    first = _fetch_first(repository, revision, (CONFIG, *small))
     if first is None:
-        raise FileNotFoundError(f"it has no {_CONFIG}, or is not in the cache")
+        raise FileNotFoundError(f"it has no {CONFIG}, or is not in the cache")
     folder = os.path.dirname(first)
     commit = os.path.basename(folder)  # So that all files are of one version.
-    for name in (_ADAPTER_CONFIG, *_ON_USE, *huggingface_tokenizer.FILES):
+    for name in (*small, *_USAGE_FILES):
         _fetch(repository, commit, name)
     if with_weights and os.path.exists(os.path.join(folder, _ADAPTER_CONFIG)):
         _fetch(repository, commit, _ADAPTER_WEIGHTS)
-    elif with_weights and _first_of(repository, commit, _WEIGHTS):
+    elif with_weights and _fetch_first(repository, commit, _WEIGHTS):
         for name in huggingface_weights.file_names(folder):
             _fetch(repository, commit, name)
     return folder
 
 
-def _first_of(repository: str, revision: str | None, names: Iterable[str]) -> str | None:
+def _fetch_first(repository: str, revision: str | None, names: Iterable[str]) -> str | None:
     return next(filter(None, (_fetch(repository, revision, name) for name in names)), None)
 
 
@@ -80,7 +76,7 @@ def _fetch(repository: str, revision: str | None, name: str) -> str | None:
     import huggingface_hub
     from huggingface_hub import errors
 
-    # The library notes which files a commit lacks, and leaves it to its callers not to ask again.
+    # hf_hub_download would ask again for each absent file, and fail while the hub is down.
     cached = huggingface_hub.try_to_load_from_cache(repository, name, revision=revision)
     if cached is huggingface_hub._CACHED_NO_EXIST:
         return None
@@ -89,11 +85,8 @@ def _fetch(repository: str, revision: str | None, name: str) -> str | None:
     except errors.RemoteEntryNotFoundError:
         return None
     except errors.LocalEntryNotFoundError as error:
-        # Mirrors deny a file in words of their own. A failed connection says nothing of the file.
-        cause = error.__cause__
-        is_denied = isinstance(cause, errors.HfHubHTTPError) and (
-            cause.response.status_code in (403, 404)
-        )
-        if is_denied or isinstance(cause, errors.OfflineModeIsEnabled):
+        cause = error.__cause__  # A mirror may answer a plain 403 or 404 for an absent file.
+        status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None
+        if status in (403, 404) or isinstance(cause, errors.OfflineModeIsEnabled):
             return None
         raise

@@ -28,6 +28,8 @@ class Files(http.server.BaseHTTPRequestHandler):
         repository, _, rest = self.path[1:].partition("/resolve/")
         revision, _, name = rest.partition("/")
         folders = state.branches | {commit_of(one): one for one in state.branches.values()}
+        if state.is_down:
+            return self.answer(503, {})
         if repository != NAME:
             return self.answer(401, {"X-Error-Code": "RepoNotFound"})
         if state.is_gated:
@@ -70,7 +72,7 @@ def mock_hub(tmp_path, monkeypatch):
     }.items():
         monkeypatch.setattr(constants, name, value)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    server.state = types.SimpleNamespace(branches={}, sent=[], is_gated=False)
+    server.state = types.SimpleNamespace(branches={}, sent=[], is_gated=False, is_down=False)
     server.state.go_offline = lambda: monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     yield server.state
@@ -120,6 +122,13 @@ def test_a_model_in_the_cache_loads_offline_unless_it_is_partial(name, mock_hub)
     os.remove(os.path.join(folder, min(f for f in os.listdir(folder) if f.endswith(WEIGHTS))))
     with pytest.raises(UsageError, match=r"lacks the shards|has no"):
         identity(NAME)
+
+
+def test_a_model_in_the_cache_loads_while_the_hub_is_down(mock_hub):
+    mock_hub.branches = {"main": HUB / "5_t5_1_0"}
+    expected = identity(NAME)
+    mock_hub.is_down = True
+    assert identity(NAME) == expected
 
 
 def test_of_two_kinds_of_weights_only_safetensors_are_fetched(mock_hub, tmp_path):
