@@ -20,7 +20,7 @@ class UsageError(MeshrunError, ValueError):
 
 
 class ProblemAndFixError(UsageError):
-    """Keeps the two apart, for a caller that knows of a better fix."""
+    """Keeps the problem and the fix apart, so that a caller can give a better fix."""
 
     def __init__(self, problem: str, fix: str) -> None:
         super().__init__(problem, fix)
@@ -56,7 +56,7 @@ def not_finite(precision: str) -> MeshrunError:
 
 
 def summarize(error: BaseException) -> str:
-    """A library's message without the call stack and graph details that it appends."""
+    """Returns a library's message without the call stack and graph details that it appends."""
     text = str(getattr(error, "message", None) or error)
     text = re.sub(r"\{\{.*?\}\} ?|\[\[.*?\]\]|\[Op:\w+\]( name: ?)?", "", text)
     text = re.split(r"\n\s*In call to configurable|\nTraceback|\nStack trace", text)[0]
@@ -66,7 +66,7 @@ def summarize(error: BaseException) -> str:
 
 @contextlib.contextmanager
 def blame_input(what: str, fix: str = "") -> Iterator[None]:
-    """Reports a failure in code that the user's config chose as the user's to mend."""
+    """Turns any failure in the block into a UsageError, since the user's input caused it."""
     try:
         yield
     except (MeshrunError, MemoryError):
@@ -76,6 +76,6 @@ def blame_input(what: str, fix: str = "") -> Iterator[None]:
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """' Did you mean ...?' for the closest known name, or nothing."""
+    """Returns " Did you mean ...?" with the closest known name, or "" if none is close."""
     matches = difflib.get_close_matches(name, sorted(known), n=1)
     return f" Did you mean {matches[0]}?" if matches else ""

@@ -20,12 +20,12 @@ ROWS = "lora_rows"  # [new tokens, d_model], under their table's name.
 # hardly move at the adapters' rate.
 ROW_GAIN = 16.0
 RECORD_KEY = "lora"
-_USUAL_DIVISOR = 128
+_VOCAB_DIVISOR = 128
 
 
 @dataclasses.dataclass(frozen=True)
 class AdapterRecord:
-    """What is saved beside adapters."""
+    """The settings that are saved beside adapters."""
 
     base: str | None
     base_identity: str | None  # None for an adapter that PEFT wrote.
@@ -50,12 +50,12 @@ def table_size(variables: Mapping[str, Variable]) -> int | None:
 
 
 def is_of_adapter(name: str) -> bool:
-    """True for its two matrices, for new tokens' rows, and for their optimizer slots."""
+    """Whether a variable is an adapter's matrix, new tokens' rows, or an optimizer slot of one."""
     return any(f"/{part}" in name for part in (DOWN, UP, ROWS))
 
 
 def _token_axis(table: str) -> int:
-    """An embedding has a row for each token, and the output layer a column."""
+    """Returns 0 for an embedding, which has a row per token, and 1 for the output layer."""
     return int(table.endswith("/kernel"))
 
 
@@ -64,12 +64,12 @@ def _by_token(table: str, value: Any) -> Any:
 
 
 class Adapted:
-    """Reads as the merged model. The base is opened and checked on first use."""
+    """Adapters and their base, read as the merged model. The base is opened on first use."""
 
     def __init__(
         self, adapters: Weights, record: AdapterRecord, open_base: Callable[[bool], Weights]
     ) -> None:
-        """`open_base` takes whether the weights are needed, or only the config."""
+        """`open_base(True)` opens the base with its weights, and `False` with only its config."""
         self.adapters = adapters
         self.record = record
         self.open_base = open_base
@@ -112,7 +112,7 @@ class Adapted:
         for table in tables_with_rows(self.adapters.shapes):
             sizes, needed = list(shapes[table]), max(self.record.token_ids) + 1
             if needed > sizes[_token_axis(table)]:
-                rounded = needed + -needed % _USUAL_DIVISOR
+                rounded = needed + -needed % _VOCAB_DIVISOR
                 sizes[_token_axis(table)] = self.record.table_size or rounded
             shapes[table] = tuple(sizes)
         return shapes
@@ -148,7 +148,7 @@ class Adapted:
 
 
 class FirstRows:
-    """The rows that a new LoRA run begins its new tokens with. Those already trained go on."""
+    """The initial rows of a new LoRA run's added tokens. Rows that were trained are kept."""
 
     step = 0
 
@@ -177,7 +177,7 @@ class FirstRows:
 def merged_on_devices(
     state: Mapping[str, Any], scale: float, token_ids: tuple[int, ...]
 ) -> dict[str, Any]:
-    """A training run's weights as inference takes them."""
+    """Returns a training run's weights with the adapters merged in, for inference."""
     merged = {name: value for name, value in state.items() if not is_of_adapter(name)}
     for name in tables_with_rows(state):
         put = _row_setter(state[name].sharding, name, token_ids)

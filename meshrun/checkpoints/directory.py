@@ -1,4 +1,4 @@
-"""The checkpoints of a model directory, and their records: found, and saved atomically."""
+"""Finds the checkpoints and records of a model directory, and saves them atomically."""
 
 import contextlib
 import os
@@ -27,8 +27,8 @@ DATA_FOLDER = "data"  # Copies of the lists and DataFrames that `meshrun.train` 
 # Keys of a checkpoint's record.
 ONLY_AS_BEST = "only_as_best"
 ONLY_AS_NEWEST = "only_as_newest"
-WRITTEN_IN = "model_dir"  # Where the directory was then.
-STEPS_TO_REPLAY = "steps_to_replay"  # Only in a stand-in: the steps since its `data`.
+WRITTEN_IN = "model_dir"  # The directory's path when the record was written.
+STEPS_TO_REPLAY = "steps_to_replay"  # Only in a rebuilt record: the steps since its `data`.
 _RECORD = re.compile(r"model\.ckpt-(\d+)\.meshrun\.json")
 _SAVING = ".saving-"
 _ABANDONED_SECONDS = 3600
@@ -39,16 +39,16 @@ class ModelDirectory:
         self.path = path
         if storage.is_file(path):
             raise UsageError(f"The model directory {path} is a file. Name a folder.")
-        if stamp := self._stamp():
-            version = stamp.get("format_version")
+        if stored := self._read_format_file():
+            version = stored.get("format_version")
             if not isinstance(version, int) or version > FORMAT_VERSION:
                 raise UsageError(
                     f"{path} has format version {version}, and this meshrun reads up to "
                     f"{FORMAT_VERSION}. Upgrade meshrun."
                 )
 
-    def _stamp(self) -> dict[str, Any]:
-        """Empty where a power cut emptied the file. The next training writes it again."""
+    def _read_format_file(self) -> dict[str, Any]:
+        """Returns meshrun.json's content. Nothing if it is absent, or a power cut emptied it."""
         path = self.file(FORMAT_FILE)
         return storage.read_json(path) if self.is_meshruns and not storage.is_blank(path) else {}
 
@@ -95,9 +95,9 @@ class ModelDirectory:
         return content.strip(b"\0").decode(errors="replace") or None
 
     def record(self, step: int) -> dict[str, Any] | None:
-        """What meshrun saved beside the weights; None for a checkpoint of the original's.
+        """Returns what meshrun saved beside a checkpoint, or None if meshrun did not save it.
 
-        Whole weights must not be lost with a damaged record, so an earlier one stands in for it.
+        A damaged record is rebuilt from an earlier one, so that the weights remain usable.
         """
         if not storage.is_file(self.prefix(step) + stores.RECORD_SUFFIX):
             return None
@@ -110,7 +110,7 @@ class ModelDirectory:
         return of_run | position | {STEPS_TO_REPLAY: step - since}
 
     def own_record(self, step: int) -> dict[str, Any]:
-        """Empty if it is absent or damaged."""
+        """Returns the record as it is stored. It is empty if the file is absent or damaged."""
         try:
             return storage.read_json(self.prefix(step) + stores.RECORD_SUFFIX)
         except storage.UnreadableError:
@@ -123,14 +123,14 @@ class ModelDirectory:
         return next(((step, record) for step, record in records if record), (0, {}))
 
     def run_record(self) -> dict[str, Any]:
-        """Stands in for `record` where the estimator engine saved the checkpoint."""
-        if (stamp := self._stamp()) or not self.is_meshruns:
-            return dict(stamp.get("run", {}))
+        """Returns the latest launch's record, which serves for checkpoints that have none."""
+        if (stored := self._read_format_file()) or not self.is_meshruns:
+            return dict(stored.get("run", {}))
         record = self._newest_record(self.steps())[1]
         return {k: v for k, v in record.items() if k not in ("data", ONLY_AS_BEST, ONLY_AS_NEWEST)}
 
     def prepare_for_training(self, run_record: Mapping[str, Any]) -> None:
-        """Stamps the format, and clears what a killed run left half written."""
+        """Writes meshrun.json, and removes what a killed run left half written."""
         steps = self.steps()
         storage.write_json(
             self.file(FORMAT_FILE),
@@ -145,7 +145,7 @@ class ModelDirectory:
                     self._clear_orphan(int(record[1]), max(steps, default=0))
 
     def _is_abandoned(self, name: str) -> bool:
-        """A young partial file may be the output of a command that is still running."""
+        """Whether this is a partial file too old to be a running command's output."""
         if name.startswith(storage.PARTIAL) and storage.is_local(self.path):
             with contextlib.suppress(FileNotFoundError):
                 written = os.path.getmtime(storage.absolute(self.file(name)))
@@ -153,7 +153,7 @@ class ModelDirectory:
         return False
 
     def _clear_orphan(self, step: int, newest: int) -> None:
-        """For a record whose checkpoint is absent."""
+        """Removes a record whose checkpoint is absent, unless weights may be lost with it."""
         pruning_was_cut_short = step < newest
         if pruning_was_cut_short or not any(".data-" in name for name in self._files(step)):
             self.remove(step)  # An Orbax save begins with the record, and may not have ended.
@@ -163,7 +163,7 @@ class ModelDirectory:
     def save_bundle(
         self, step: int, arrays: Mapping[str, np.ndarray], record: Mapping[str, Any] | None
     ) -> None:
-        """For a checkpoint that no `Retention` looks after."""
+        """Writes a bundle and lists it, in a directory that no `Retention` prunes."""
         self.write_bundle(step, arrays, record)
         self.list_bundles([s for s in self.steps() if s <= step and not self.is_orbax(s)])
 
@@ -174,7 +174,7 @@ class ModelDirectory:
         record: Mapping[str, Any] | None,
         check_owner: Callable[[], None] = lambda: None,
     ) -> None:
-        """A bundle exists once its index does, so that file is moved into place last.
+        """Writes a bundle atomically: it counts only once its index is moved into place, last.
 
         Single files are moved, because a bucket has no atomic rename of a folder.
         """
@@ -190,7 +190,7 @@ class ModelDirectory:
 
     @contextlib.contextmanager
     def staging(self, step: int) -> Iterator[str]:
-        """A local folder in which to write a checkpoint before it is moved into place."""
+        """Yields a local folder in which to write a checkpoint before it is moved into place."""
         parent = self.path if storage.is_local(self.path) else tempfile.gettempdir()
         folder = os.path.join(storage.absolute(parent), f"{_SAVING}{uuid.uuid4().hex}")
         try:
@@ -220,7 +220,7 @@ class ModelDirectory:
         storage.write_json(self.prefix(step) + stores.RECORD_SUFFIX, final)
 
     def _files(self, step: int) -> list[str]:
-        """The index first, so that it stops being a checkpoint at once; the record last."""
+        """Returns a step's files in the safe order of removal: index first, record last."""
         start = os.path.basename(self.prefix(step)) + "."
         names = storage.names_starting(self.path, start)
         return sorted(names, key=lambda n: (not n.endswith(".index"), bool(_RECORD.fullmatch(n))))
@@ -231,14 +231,14 @@ class ModelDirectory:
             storage.remove(self.file(name))
 
     def _set_aside(self, step: int) -> None:
-        """Files of this step can only be a damaged checkpoint that was passed over. Keeps them."""
+        """Moves a step's files to damaged/, since only a damaged checkpoint is saved over."""
         folder = self.file(f"damaged/{uuid.uuid4().hex[:8]}")
         for name in self._files(step):
             storage.make_folder(folder)
             storage.move(self.file(name), os.path.join(folder, name))
 
     def list_bundles(self, steps: Sequence[int]) -> None:
-        """The `checkpoint` file, for TensorFlow's tools and the original, which read bundles."""
+        """Writes the `checkpoint` file, which TensorFlow's tools and the original read."""
         if steps:
             lines = [f'model_checkpoint_path: "model.ckpt-{steps[-1]}"']
             lines += [f'all_model_checkpoint_paths: "model.ckpt-{step}"' for step in steps]

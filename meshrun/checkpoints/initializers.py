@@ -1,4 +1,4 @@
-"""A variable's first value, where no checkpoint supplies one."""
+"""Computes a variable's initial value, where no checkpoint supplies one."""
 
 import io
 import random
@@ -18,12 +18,12 @@ _LARGEST_SEED = 2**31 - 1
 
 
 def seed_of(name: str, seed: int) -> int:
-    """By name, so that a weight does not depend on the mesh or on the other weights."""
+    """Returns a seed from the name, so that neither the mesh nor other weights affect a weight."""
     return zlib.crc32(name.encode()) << 31 | seed
 
 
 def initial_value(name: str, variable: Variable, initializer: Initializer, seed: int) -> np.ndarray:
-    """What TensorFlow's initializer gives after `tf.random.set_seed(seed_of(name, seed))`."""
+    """Returns what TensorFlow's initializer gives under the global seed `seed_of(name, seed)`."""
     if initializer.values:
         return np.asarray(np.load(io.BytesIO(initializer.values.content), allow_pickle=False))
     if initializer.distribution == "constant":

@@ -45,7 +45,7 @@ def refusal(folder: str, owner: str) -> UsageError:
 
 class Lease:
     def __init__(self, folder: str) -> None:
-        """Waits out a dead owner, and is refused by a live one."""
+        """Takes the folder. Waits if its last owner has died, and raises if that one is alive."""
         self._folder = folder
         self._token = uuid.uuid4().hex
         self._loss: TakenOverError | None = None
@@ -56,11 +56,12 @@ class Lease:
         if not storage.create(self._path(self._number), self._content()) or not self._is_newest():
             raise refusal(folder, _owner_in(self._newest()[1]))
         with storage.writing(folder):
-            for number in filter(self._number.__gt__, self._numbers()):
-                storage.remove(self._path(number))
+            for number in self._numbers():
+                if number < self._number:
+                    storage.remove(self._path(number))
 
-    def check(self, asks: bool) -> None:
-        if asks and not self._loss and not self._is_newest():
+    def check(self, refresh: bool) -> None:
+        if refresh and not self._loss and not self._is_newest():
             self._loss = TakenOverError.by(self._folder, _owner_in(self._newest()[1]))
         if self._loss:
             raise self._loss
@@ -70,7 +71,7 @@ class Lease:
         storage.write(self._path(self._number), self._content())
 
     def release(self) -> None:
-        """The file stays, so that no number is used twice."""
+        """Marks the lease as released. Its file stays, so that no number is used twice."""
         self.check(True)
         storage.write(self._path(self._number), _RELEASED)
 
@@ -85,7 +86,7 @@ class Lease:
                 raise refusal(self._folder, _owner_in(content))
 
     def _is_newest(self) -> bool:
-        """The token counts too, for a server that lets two runs create one object."""
+        """Whether this run is the owner. The token decides if a server let two create a file."""
         number, content = self._newest()
         return number == self._number and self._token.encode() in content
 
@@ -103,7 +104,7 @@ class Lease:
         return os.path.join(self._folder, FOLDER, str(number))
 
     def _content(self) -> bytes:
-        """Other at each beat."""
+        """Returns the file's content, which changes at each heartbeat."""
         return json.dumps([this_process(), self._token, uuid.uuid4().hex]).encode()
 
 

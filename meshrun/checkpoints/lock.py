@@ -1,4 +1,4 @@
-"""Keeps a second trainer out of a model directory, and lets a dead one's lock go."""
+"""Keeps a second trainer out of a model directory. A dead trainer's lock does not last."""
 
 import contextlib
 import os
@@ -23,8 +23,10 @@ Check = Callable[[bool], None]  # See `DirectoryLock.check`.
 
 
 class DirectoryLock:
-    """Held until `cleanup` unwinds. A new local folder is locked only by `take`, so that a run
-    which is refused creates none."""
+    """A lock that is held until `cleanup` unwinds.
+
+    A new local folder is locked only by `take`, so that a refused run creates no folder.
+    """
 
     def __init__(self, directory: ModelDirectory, cleanup: contextlib.ExitStack) -> None:
         self._directory = directory
@@ -47,8 +49,7 @@ class DirectoryLock:
         self.check()
 
     def check(self, asks: bool = True) -> None:
-        """Raises if another run has taken the directory over. Unless it `asks`, it is free, and
-        goes by what was last seen."""
+        """Raises if another run has taken over. `asks=False` uses cached state, without I/O."""
         self._check(asks)
 
     def _acquire(self) -> None:
@@ -58,7 +59,7 @@ class DirectoryLock:
 
 
 def _refuse_links(directory: ModelDirectory) -> None:
-    """A downloaded directory may hold links to anywhere."""
+    """Refuses links that training would write through. A download's may point anywhere."""
     paths = [storage.absolute(directory.file(name)) for name in _WRITTEN_THROUGH]
     if links := list(filter(os.path.islink, paths)):
         raise UsageError(
@@ -76,7 +77,7 @@ def exclusive(folder: str) -> Iterator[Check]:
 
 
 def _take_file_lock(folder: str, stack: contextlib.ExitStack) -> Check | None:
-    """The system drops this lock with its process. None if the file system has no locks."""
+    """Takes a lock that ends with the process. Returns None if the file system has no locks."""
     path = Path(folder, LOCK_FILE)
     with storage.writing(folder):
         storage.make_folder(folder)
@@ -93,10 +94,10 @@ def _take_file_lock(folder: str, stack: contextlib.ExitStack) -> Check | None:
         path.write_text(lease.this_process())
     locked = path.stat()
 
-    def check(asks: bool) -> None:
-        """People delete a lock file that is in their way, and the next run locks a new one."""
+    def check(refresh: bool) -> None:
+        """Raises if someone deleted the lock file, and another run has locked a new one."""
         with contextlib.suppress(OSError):
-            if asks and not os.path.samestat(locked, path.stat()):
+            if refresh and not os.path.samestat(locked, path.stat()):
                 raise lease.TakenOverError.by(folder, path.read_text()[:200])
 
     return check

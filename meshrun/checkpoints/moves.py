@@ -10,12 +10,12 @@ from meshrun.io import storage
 
 
 def data_file(directory: ModelDirectory, path: str) -> str:
-    """Returns where a file that the directory's saved config names is now."""
+    """Returns the present path of a data file that the directory's saved config names."""
     folder, name = os.path.split(path)
     copy = storage.absolute(directory.file(os.path.join(DATA_FOLDER, name)))
     if os.path.basename(folder) == DATA_FOLDER and storage.is_file(copy) and is_gone(path):
         return copy
-    return _moved_along(path, directory, directory.run_record()) if is_gone(path) else path
+    return _path_after_move(path, directory, directory.run_record()) if is_gone(path) else path
 
 
 def adapter_record(directory: ModelDirectory, record: Mapping[str, Any]) -> adapters.AdapterRecord:
@@ -24,7 +24,7 @@ def adapter_record(directory: ModelDirectory, record: Mapping[str, Any]) -> adap
     if is_gone(stated["base"]):
         # The latest launch may have been told where the base went.
         places = [
-            _moved_along(one[adapters.RECORD_KEY]["base"], directory, one)
+            _path_after_move(one[adapters.RECORD_KEY]["base"], directory, one)
             for one in (record, directory.run_record())
             if adapters.RECORD_KEY in one
         ]
@@ -43,8 +43,8 @@ def is_gone(path: str | None) -> bool:
     return bool(path and os.path.isabs(path) and not (storage.exists(path) or stores.exists(path)))
 
 
-def _moved_along(path: str, directory: ModelDirectory, record: Mapping[str, Any]) -> str:
-    """Looks for `path` where it would be had it moved together with the directory."""
+def _path_after_move(path: str, directory: ModelDirectory, record: Mapping[str, Any]) -> str:
+    """Returns where `path` is if it moved together with the directory, and else `path`."""
     before, now = record.get(WRITTEN_IN), storage.absolute(directory.path)
     if not (before and is_gone(path) and storage.is_local(before) and storage.is_local(now)):
         return path

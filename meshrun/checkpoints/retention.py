@@ -1,4 +1,4 @@
-"""Decides which checkpoints stay."""
+"""Decides which checkpoints to keep, and removes the others."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -16,8 +16,7 @@ _BASE_MARK = ".lora_base"
 
 
 class Retention:
-    """For the directory's owner. It reads each record once, so a late save costs no more than an
-    early one."""
+    """Prunes a directory for its owner. It reads each record once, so saves do not slow down."""
 
     def __init__(self, directory: ModelDirectory, keep: int | None) -> None:
         self._directory = directory
@@ -42,7 +41,7 @@ class Retention:
             counted.append(newest)
         with storage.writing(self._directory.path):
             for step in extra.union(counted[: -self._keep] if self._keep else []) - spare:
-                # Looked for only now, since adapters may be begun while this run goes on.
+                # Checked only now, since a LoRA run may start on it while this run goes on.
                 if storage.is_file(self._directory.prefix(step) + _BASE_MARK):
                     self._reasons[step] = _FOREIGN
                     continue

@@ -38,7 +38,7 @@ class Saver:
         self._orbax: OrbaxWriter | None = None
         self._thread = ThreadPoolExecutor(1, "meshrun-save")
         self._pending: Future[None] | None = None
-        self.whole_step: int | None = None  # The last that this saver has written.
+        self.whole_step: int | None = None  # The last step that this saver wrote in full.
 
     def start(
         self,
@@ -48,16 +48,16 @@ class Saver:
         spare: frozenset[int],
         is_last: bool = False,
     ) -> None:
-        """Begins a save, on all hosts. Pruning leaves the `spare` steps.
+        """Starts a save on all hosts, and then prunes. The `spare` steps are never pruned.
 
-        The next step may then overwrite `state`. With `is_last` there is none, which saves a copy.
+        It copies `state`, which the next step may overwrite, unless this step `is_last`.
         """
         self.finish()  # So that the host holds one copy of the model at most.
         self._check_owner()  # The last save may have taken long.
         if self._uses_orbax:
             complete = self._begin_orbax(step, state, record)
         else:
-            complete = self._begin_bundle(step, state, record, to_host if is_last else copy_to_host)
+            complete = self._begin_bundle(step, state, record, is_last)
 
         def complete_and_prune() -> None:
             complete()
@@ -69,12 +69,9 @@ class Saver:
         self._pending = self._thread.submit(complete_and_prune)
 
     def _begin_bundle(
-        self,
-        step: int,
-        state: Mapping[str, Any],
-        record: Mapping[str, Any],
-        fetch: Callable[[Any], np.ndarray],
+        self, step: int, state: Mapping[str, Any], record: Mapping[str, Any], is_last: bool
     ) -> Callable[[], None]:
+        fetch = to_host if is_last else copy_to_host
         arrays = {}
         for name, dtype in self._dtypes.items():
             whole = fetch(state[name])
@@ -142,7 +139,7 @@ class Saver:
 
 
 class DivergedError(MeshrunError):
-    """The state must not be saved."""
+    """A loss or a weight is not finite, so the state must not be saved."""
 
 
 def diverged(what: str, step: int) -> MeshrunError:
@@ -158,7 +155,7 @@ def _is_finite(values: jax.Array) -> jax.Array:
 
 
 def _require_finite(is_finite: Mapping[str, Any], step: int) -> None:
-    """An update can overflow from a finite gradient."""
+    """Raises for a variable that is not finite. Even a finite gradient can overflow one."""
     for name, verdict in is_finite.items():
         if not verdict:
             raise diverged(f"the variable {name}", step)

@@ -22,10 +22,11 @@ POLL_SECONDS = 2.0
 
 
 def is_selection(value: Any) -> bool:
-    steps = value if isinstance(value, list | tuple) else [value]
-    return value in (None, "all", BEST, AUTO) or (
-        len(steps) > 0 and all(type(step) is int for step in steps)
-    )
+    return value in (None, "all", BEST, AUTO) or set(map(type, _as_list(value))) == {int}
+
+
+def _as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def default_step(directory: ModelDirectory) -> int | None:
@@ -46,7 +47,7 @@ def default_checkpoint(folder: str) -> str:
 
 
 def last_checkpoint(name: str) -> str:
-    """Takes a folder for its last checkpoint, as the original does. Other names stay."""
+    """Returns a folder's last checkpoint, as the original does, and any other name unchanged."""
     folder = os.path.expanduser(name)
     steps = stores.steps_in(folder)
     return stores.prefix_of(folder, steps[-1]) if steps else name
@@ -59,7 +60,7 @@ def present_steps(directory: ModelDirectory, selection: Any) -> list[int]:
         return present
     if selection in (AUTO, BEST):
         selection = default_step(directory) if selection == AUTO else directory.best_step()
-    wanted = selection if isinstance(selection, list | tuple) else [selection]
+    wanted = _as_list(selection)
     takes_last = LATEST in wanted or selection is None
     return [step for step in present if step in wanted or (takes_last and step == present[-1])]
 
@@ -91,8 +92,7 @@ def select(
     if selection == "all":
         steps = [step for step in present if step > skip_until]
     else:
-        wanted = selection if isinstance(selection, list | tuple) else [selection]
-        steps = sorted({present[-1] if step == LATEST else step for step in wanted})
+        steps = sorted({present[-1] if step == LATEST else step for step in _as_list(selection)})
     absent = [step for step in steps if step not in present]
     if absent or not steps:
         which = f"at step {console.listed(absent)}" if absent else f"after step {skip_until}"
@@ -118,7 +118,7 @@ def _best_or_default(directory: ModelDirectory, selection: str, last: int) -> in
 
 
 def _follow(directory: ModelDirectory, seen: int, stop_after: int | None) -> Iterator[int]:
-    """The newest checkpoint, each time there is a newer one, until the run has finished."""
+    """Yields the newest step each time there is a newer one, until the run has finished."""
     is_waiting = False
     while True:
         newer = [step for step in hosts.from_first(directory.steps()) if step > seen]

@@ -15,20 +15,16 @@ Line = tuple[bytes, dict[str, Any] | None]
 
 def lines(path: str) -> Iterator[Line]:
     """Yields each line, with its record if it is one."""
-    # The parts first, so that a run which joins them meanwhile hides no line.
-    parts = storage.at_once(_content, _parts(path))
+    # The parts are read first, so that no line is missed if a run joins them meanwhile.
+    paths = [os.path.join(path + PARTS, name) for name in storage.names_in(path + PARTS)]
+    parts = storage.at_once(_content, paths)
     last_step = -1
     for number, content in enumerate([_content(path), *parts]):
-        for line, record in _parsed(content):
+        for line, record in _parse_lines(content):
             # A kill may have left parts that had been joined already.
             if not (number and record and record["step"] <= last_step):
                 last_step = record["step"] if record else last_step
                 yield line, record
-
-
-def _parts(path: str) -> list[str]:
-    folder = path + PARTS
-    return [os.path.join(folder, name) for name in storage.names_in(folder)]
 
 
 def _content(path: str) -> bytes:
@@ -37,8 +33,8 @@ def _content(path: str) -> bytes:
     return b""
 
 
-def _parsed(content: bytes) -> Iterator[Line]:
-    """Each line and its record, but for a last one that a kill or a live run left unfinished."""
+def _parse_lines(content: bytes) -> Iterator[Line]:
+    """Yields each line and its record. Skips a last line that its writer has not finished."""
     for line in content.splitlines(keepends=True):
         try:
             record = json.loads(line)

@@ -24,7 +24,7 @@ def step_of(prefix: str) -> int | None:
 
 
 def steps_in(folder: str) -> list[int]:
-    """From the files themselves: people copy checkpoints without the `checkpoint` file."""
+    """Returns the steps that have checkpoints. It ignores `checkpoint`, which copies often lack."""
     found = filter(None, map(_CHECKPOINT.fullmatch, storage.names_in(folder)))
     return sorted(
         {int(m[1]) for m in found if m[2] == "index" or is_orbax(prefix_of(folder, int(m[1])))}
@@ -32,7 +32,7 @@ def steps_in(folder: str) -> list[int]:
 
 
 def refuse_if_index_is_missing(folder: str, prefix: str = "") -> None:
-    """For a folder, or a prefix in it, in which no checkpoint was found."""
+    """Raises for data files without an index. Call it where no checkpoint was found."""
     names = (re.fullmatch(r"(.+)\.data-\d+-of-\d+", name) for name in storage.names_in(folder))
     stems = sorted({m[1] for m in names if m and m[1] == (os.path.basename(prefix) or m[1])})
     if stems:

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-_SPREAD = 0.5  # Of the stored rows' own, so that a new token is no likelier than a rare one.
+_SPREAD = 0.5  # Times the stored rows' deviation, so a new token is no likelier than a rare one.
 
 
 def grown(table: np.ndarray, size: int) -> np.ndarray:
-    """Returns a float32 copy with `size` rows. One at the mean gets the mean logit."""
+    """Returns a float32 copy padded to `size` rows with the mean row, which gets the mean logit."""
     widths = [(0, size - len(table)), *[(0, 0)] * (table.ndim - 1)]
     return np.pad(np.asarray(table, np.float32), widths, mode="mean")
 

@@ -1,4 +1,4 @@
-"""What every store of weights offers."""
+"""The interface that every source of weights has."""
 
 import re
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ _SLOT = re.compile(r"(_slot_(v|vr|vc|m)|/adamw?_[mv]|/adamw_step|_momentum_v)$")
 
 
 def is_slot(name: str) -> bool:
-    """Whether a stored array is an optimizer's."""
+    """Whether a stored array is optimizer state."""
     return bool(_SLOT.search(name))
 
 
@@ -31,7 +31,7 @@ class Weights(Protocol):
 
     @property
     def identity(self) -> str:
-        """The same for a copy, and another for other weights."""
+        """A hash that is the same for a copy of these weights, and differs for others."""
 
     def read(self, variable: str) -> np.ndarray: ...
 

@@ -39,7 +39,7 @@ def share() -> Share:
 
 
 def is_first() -> bool:
-    """The host that prints and writes."""
+    """Whether this is the host that prints and writes."""
     return _index == 0
 
 
@@ -51,7 +51,7 @@ def cluster_arguments(
     tpu_chips: int,
     gpus: int,
 ) -> dict[str, Any] | None:
-    """For `jax.distributed.initialize`, or None for a single host.
+    """Returns the arguments of `jax.distributed.initialize`, or None for a single host.
 
     jax's own detection would ask a cloud metadata server even on a laptop.
     """
@@ -76,7 +76,7 @@ def cluster_arguments(
 def join(
     address: str | None, count: int | None, index: int | None, tpu_chips: int, gpus: int
 ) -> None:
-    """Must come before XLA's runtime starts."""
+    """Connects to the other hosts, if there are any. Call it before XLA's runtime starts."""
     import jax
 
     arguments = cluster_arguments(address, count, index, os.environ, tpu_chips, gpus)
@@ -100,19 +100,19 @@ def note_runtime_started() -> None:
 
 
 def is_lost_contact(error: BaseException) -> bool:
-    """True where the cause lies with another host or the network, and not with this process."""
+    """Whether the error's cause is another host or the network, and not this process."""
     return isinstance(error, RuntimeError | ValueError) and bool(_LOST_CONTACT.search(str(error)))
 
 
 def act_for(host: Share, gather_there: Callable[[Any], list[Any]]) -> None:
-    """For a child process, which reaches the other hosts through its parent."""
+    """Makes a child process act as `host`, and reach the other hosts through its parent."""
     global _index, _count, _gather_elsewhere
     _index, _count = host.index, host.count
     _gather_elsewhere = gather_there
 
 
 def gather(value: Value) -> list[Value]:
-    """Every host's value, which must be JSON. All hosts call this at the same point."""
+    """Returns every host's value, which must be JSON. All hosts call it at the same point."""
     if _count == 1:
         return [value]
     if _gather_elsewhere:
@@ -128,5 +128,6 @@ def gather(value: Value) -> list[Value]:
 
 
 def from_first(value: Value) -> Value:
+    """Returns the first host's value on every host."""
     gathered: list[Any] = gather(value if is_first() else None)
     return value if is_first() else gathered[0]

@@ -15,7 +15,7 @@ _jaxs_action: bytes | None = None
 
 @contextlib.contextmanager
 def kept_from_jax() -> Iterator[None]:
-    """For the call that installs the handler."""
+    """Saves the handler that the block installs, and puts the earlier one back."""
     global _jaxs_action
     before = _exchange(None)
     try:
@@ -26,7 +26,7 @@ def kept_from_jax() -> Iterator[None]:
 
 @contextlib.contextmanager
 def handled_by_jax() -> Iterator[None]:
-    """Changes nothing if the user's own program joined the hosts: the handler is in place."""
+    """Installs jax's saved handler for the block. Without one, it changes nothing."""
     before = _exchange(_jaxs_action)
     try:
         yield
@@ -35,7 +35,7 @@ def handled_by_jax() -> Iterator[None]:
 
 
 def _exchange(action: bytes | None) -> bytes:
-    """Returns what SIGTERM did until now. None leaves it so."""
+    """Sets SIGTERM's action, unless `action` is None, and returns the previous one."""
     previous = ctypes.create_string_buffer(_ACTION_BYTES)
     ctypes.CDLL(None).sigaction(signal.SIGTERM, action, previous)
     return previous.raw

@@ -1,4 +1,4 @@
-"""What Slurm's variables say about this task."""
+"""Reads this task's place in a Slurm job from the environment."""
 
 import re
 from collections.abc import Mapping
@@ -15,12 +15,12 @@ def is_job(environment: Mapping[str, str]) -> bool:
 
 
 def has_several_tasks(environment: Mapping[str, str]) -> bool:
-    """Only under `srun`. A batch script has the job's count too, but is one process."""
+    """Whether `srun` started several tasks. A batch script has their count, but runs alone."""
     return int(environment.get("SLURM_NTASKS", 1)) > 1 and "SLURM_STEP_NODELIST" in environment
 
 
 def gpus_of_task(environment: Mapping[str, str], gpus_on_node: int) -> list[int]:
-    """Numbered as CUDA does it: from 0, among those that the task can see.
+    """Returns this task's GPUs, numbered as CUDA does: from 0, among those that it can see.
 
     jax would take the one with the task's own number, which a task with bound GPUs does not have.
     """
@@ -39,7 +39,7 @@ def gpus_of_task(environment: Mapping[str, str], gpus_on_node: int) -> list[int]
 
 
 def _has_own_gpus(environment: Mapping[str, str], visible: int) -> bool:
-    """--gpus-per-task binds them, unless --gpu-bind says otherwise."""
+    """Whether the visible GPUs are bound to this task, by --gpus-per-task or --gpu-bind."""
     binding = next(filter(None, map(environment.get, _BINDINGS)), "")
     if "none" in binding:
         return False
@@ -48,7 +48,7 @@ def _has_own_gpus(environment: Mapping[str, str], visible: int) -> bool:
 
 
 def _tasks_on_node(environment: Mapping[str, str]) -> int:
-    """Slurm writes 2, 2, 2 and 1 as "2(x3),1"."""
+    """Returns the number of tasks on this node. Slurm writes 2, 2, 2 and 1 as "2(x3),1"."""
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", environment.get("SLURM_STEP_TASKS_PER_NODE", ""))
     counts = [int(count) for count, repeats in runs for _ in range(int(repeats or 1))]
     node = int(environment.get("SLURM_NODEID", 0))

@@ -1,4 +1,4 @@
-"""What is particular to buckets: their errors, their rate limit, and whether they exist."""
+"""Handles what is particular to buckets: their errors, their rate limit and their existence."""
 
 import contextlib
 import errno
@@ -38,7 +38,7 @@ _writing = threading.Lock()
 
 
 def kind_of(path: str) -> str | None:
-    """Either "gs" or "s3" for a path in a bucket."""
+    """Returns "gs" or "s3" for a path in a bucket, and None for any other."""
     protocol, separator, _ = path.partition("://")
     return {"gs": "gs", "gcs": "gs", "s3": "s3", "s3a": "s3"}.get(protocol) if separator else None
 
@@ -59,7 +59,7 @@ def root_of(path: str) -> str:
 
 @functools.cache
 def require(system: Any, root: str) -> None:
-    """fsspec gives the same error for a missing bucket as for a missing object."""
+    """Checks that the bucket exists. fsspec gives the same error as for a missing object."""
     name = root.partition("://")[2]
     try:
         if kind_of(root) == "gs":
@@ -89,7 +89,7 @@ def lacks_credentials(error: BaseException) -> bool:
 
 
 def may_pass(error: BaseException) -> bool:
-    """Whether the same request could succeed a moment later, in a bucket or on a disk."""
+    """Whether the error is transient, so that a retry could succeed, in a bucket or on a disk."""
     if is_denied(error) or lacks_credentials(error):
         return False
     if isinstance(error, FileNotFoundError):
@@ -110,7 +110,7 @@ def _is_from_client(error: BaseException) -> bool:
 
 
 def explained(path: str, error: BaseException) -> str:
-    """The cause and the fix, as the end of a message."""
+    """Returns the error's cause and its fix, as the end of a message."""
     kind, cause = kind_of(path) or "", summarize(error)[:300].rstrip(".")
     if lacks_credentials(error):
         return f"the credentials are missing or were refused ({cause}). {_SIGN_IN[kind]}"

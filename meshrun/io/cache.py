@@ -29,16 +29,17 @@ _has_warned: list[bool] = []
 
 
 def folder(kind: str) -> Path:
+    """Returns the local folder for one kind of entry, or a temporary one if it is not writable."""
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     named = os.environ.get("MESHRUN_CACHE_DIR", "")
     path = Path(named if named and storage.is_local(named) else Path(home, "meshrun"), kind)
     with contextlib.suppress(OSError):
         path.mkdir(parents=True, exist_ok=True)
-    return path if path.is_dir() and os.access(path, os.W_OK) else _temporary(path)
+    return path if path.is_dir() and os.access(path, os.W_OK) else _temporary_folder(path)
 
 
 def shared_folder(kind: str) -> str | None:
-    """The folder in a bucket, if the cache lies in one that can be reached."""
+    """Returns the cache's folder in a bucket, if it has one that can be reached."""
     named = os.environ.get("MESHRUN_CACHE_DIR", "")
     if storage.is_local(named) or not _is_reachable(named):
         return None
@@ -46,9 +47,9 @@ def shared_folder(kind: str) -> str | None:
 
 
 def fetch(entry: Path) -> bool:
-    """Copies an entry of a local `folder` from the bucket. False if that has none."""
+    """Copies an entry from the bucket to its local folder. Returns False if the bucket has none."""
     shared = shared_folder(entry.parent.name)
-    with _tolerating_bucket():
+    with _ignore_bucket_errors():
         if shared and storage.is_file(source := os.path.join(shared, entry.name)):
             with storage.writing(str(entry)), tempfile.TemporaryDirectory(dir=entry.parent) as new:
                 storage.download(source, os.path.join(new, entry.name))
@@ -58,21 +59,22 @@ def fetch(entry: Path) -> bool:
 
 
 def publish(entry: Path) -> None:
+    """Copies a local entry to the bucket, if the cache has one."""
     if shared := shared_folder(entry.parent.name):
-        with _tolerating_bucket(), storage.writing(shared):
+        with _ignore_bucket_errors(), storage.writing(shared):
             storage.upload(str(entry), os.path.join(shared, entry.name))
 
 
 @functools.cache
 def _is_reachable(bucket_folder: str) -> bool:
-    with _tolerating_bucket():
+    with _ignore_bucket_errors():
         return not storage.is_file(bucket_folder)
     return False
 
 
 @contextlib.contextmanager
-def _tolerating_bucket() -> Iterator[None]:
-    """What the cache holds is no input of a job, and its failure costs only time."""
+def _ignore_bucket_errors() -> Iterator[None]:
+    """Warns once of a failure, which costs only time. Reads here are not a job's inputs."""
     try:
         with observations.recording(None):
             yield
@@ -84,16 +86,15 @@ def _tolerating_bucket() -> Iterator[None]:
 
 
 def remembered(kind: str, key: str, make: Callable[[], bytes]) -> bytes:
-    """What `make` returned for this key before, or else now."""
-    content = read(kind, key)
-    if content is None:
+    """Returns the cached content for this key. On a miss, it calls `make` and stores the result."""
+    if (content := read(kind, key)) is None:
         content = make()
         write(kind, key, content)
     return content
 
 
 def read(kind: str, key: str) -> bytes | None:
-    """None for an entry that is absent or damaged."""
+    """Returns an entry's content, or None if it is absent or damaged."""
     path = _path(kind, key)
     if not path.exists():
         fetch(path)
@@ -135,7 +136,7 @@ def trim(kind: str, keep: Path | None = None) -> None:
 
 
 @functools.cache
-def _temporary(unwritable: Path) -> Path:
+def _temporary_folder(unwritable: Path) -> Path:
     console.notice(f"Cannot write to {unwritable}, so nothing is kept. Set MESHRUN_CACHE_DIR.")
     path = tempfile.mkdtemp(prefix="meshrun-")
     atexit.register(shutil.rmtree, path, ignore_errors=True)

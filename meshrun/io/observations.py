@@ -28,14 +28,13 @@ _log: set[Observation] | None = None
 
 
 def observed(function: Callable[Parameters, Answer]) -> Callable[Parameters, Answer]:
-    """For functions whose arguments are positional, and are text, numbers or booleans."""
+    """Makes a function log its calls. Its arguments must be positional text, numbers or bools."""
     name = function.__name__
     _functions[name] = function
 
     @functools.wraps(function)
     def logged(*arguments: Parameters.args, **named: Parameters.kwargs) -> Answer:
-        log = _log
-        if log is None:
+        if (log := _log) is None:
             return function(*arguments, **named)
         digest = _FAILED
         try:
@@ -51,7 +50,7 @@ def observed(function: Callable[Parameters, Answer]) -> Callable[Parameters, Ans
 
 @contextlib.contextmanager
 def recording(log: set[Observation] | None) -> Iterator[None]:
-    """Adds to `log` meanwhile. None suspends an outer recording."""
+    """Adds the block's observations to `log`. None suspends an outer recording."""
     global _log
     outer, _log = _log, log
     try:

@@ -26,7 +26,7 @@ PARTIAL = ".partial-"
 RETRY_PAUSES = (1.0, 4.0)  # In seconds. A bucket's client has tried several times by then.
 _REQUESTS_AT_ONCE = 16
 _HUB = "hf://"
-Answer = TypeVar("Answer")
+Result = TypeVar("Result")
 
 
 class MissingFileError(UsageError):
@@ -34,7 +34,7 @@ class MissingFileError(UsageError):
 
 
 class UnreadableError(UsageError):
-    """The file could not be reached, which says nothing of its content."""
+    """The file could not be reached. Its content may well be intact."""
 
 
 def is_local(path: str) -> bool:
@@ -47,7 +47,7 @@ def absolute(path: str) -> str:
 
 def _file_system(path: str) -> Any:
     try:
-        # Other processes write to a model directory too, so no listing may be remembered.
+        # Other processes write to a model directory too, so listings must not be cached.
         if buckets.has_unwanted_gcsfs(path):
             from gcsfs.core import GCSFileSystem
 
@@ -58,7 +58,11 @@ def _file_system(path: str) -> Any:
         raise UsageError(f"Cannot open {path}: {summarize(error)}.") from error
 
 
-def retried(request: Callable[[], Answer]) -> Answer:
+def retried(request: Callable[[], Result]) -> Result:
+    """Returns the request's result, and tries again after a transient error.
+
+    The clients' own retries cover neither disks, TensorStore's reads nor a lost resumable upload.
+    """
     for pause in RETRY_PAUSES:
         try:
             return request()
@@ -69,18 +73,18 @@ def retried(request: Callable[[], Answer]) -> Answer:
     return request()
 
 
-def _ask(path: str, method: str, *arguments: Any, **named: Any) -> Any:
+def _request(path: str, method: str, *arguments: Any, **named: Any) -> Any:
     with reading(path):
         return retried(lambda: getattr(_file_system(path), method)(path, *arguments, **named))
 
 
 def _type_of(path: str) -> str | None:
-    """fsspec's `isfile` answers no after any error, and a run would then start over."""
+    """Returns "file", "directory" or None. fsspec's `isfile` would take any error for absence."""
     if is_local(path):
         path = absolute(path)
         return "file" if os.path.isfile(path) else "directory" if os.path.isdir(path) else None
     if not buckets.kind_of(path):
-        with _asking_hub(path):
+        with _explain_hub_errors(path):
             system = _file_system(path)
             return "file" if system.isfile(path) else "directory" if system.isdir(path) else None
     with reading(path):
@@ -88,7 +92,7 @@ def _type_of(path: str) -> str | None:
     if path.rstrip("/") == buckets.root_of(path):
         return "directory"
     with contextlib.suppress(MissingFileError):
-        return str(_ask(path, "info")["type"])
+        return str(_request(path, "info")["type"])
     return None
 
 
@@ -108,11 +112,11 @@ def exists(path: str) -> bool:
 
 @observed
 def names_in(folder: str) -> list[str]:
-    """The names in a folder; none if it does not exist."""
+    """Returns the names in a folder, or none if it does not exist."""
     if not is_folder(folder):
         return []
     try:
-        paths = _ask(folder, "ls", detail=False)
+        paths = _request(folder, "ls", detail=False)
     except MissingFileError:
         return []
     # A bucket may list a placeholder for the folder itself.
@@ -121,27 +125,24 @@ def names_in(folder: str) -> list[str]:
 
 
 def names_starting(folder: str, start: str) -> list[str]:
-    """Those of `names_in`. A bucket lists no others, however many it holds."""
+    """Returns a folder's names with this prefix. In a bucket, only those are listed."""
     if not buckets.kind_of(folder):
         return [name for name in names_in(folder) if name.startswith(start)]
     own = _file_system(folder)._strip_protocol(folder).rstrip("/") + "/"
-    names = {path.removeprefix(own).split("/")[0] for path in _ask(folder, "find", prefix=start)}
+    names = {p.removeprefix(own).split("/")[0] for p in _request(folder, "find", prefix=start)}
     return sorted(name for name in names if name.startswith(start))
 
 
 def holds_objects(path: str) -> bool:
-    """Whether a path in a bucket is an object, or has any below it.
-
-    A hierarchical bucket keeps a folder after its last object has gone.
-    """
+    """Whether a path in a bucket is an object or has any below it. An empty folder has none."""
     kind = _type_of(path)
-    return kind == "file" or (kind == "directory" and bool(_ask(path, "find")))
+    return kind == "file" or (kind == "directory" and bool(_request(path, "find")))
 
 
 @observed
 def files_matching(pattern: str) -> list[str]:
     system = _file_system(pattern)
-    found = _ask(pattern, "glob")
+    found = _request(pattern, "glob")
     if not is_local(pattern):
         found = map(system.unstrip_protocol, found)
     elif not os.path.isabs(os.path.expanduser(pattern)):
@@ -150,25 +151,25 @@ def files_matching(pattern: str) -> list[str]:
 
 
 def open_binary(path: str) -> Any:
-    return _ask(path, "open", "rb")
+    return _request(path, "open", "rb")
 
 
 def size_of(path: str) -> int:
-    return int(_ask(path, "size"))
+    return int(_request(path, "size"))
 
 
 @observed
 def read_bytes(path: str) -> bytes:
-    return bytes(_ask(path, "cat_file"))
+    return bytes(_request(path, "cat_file"))
 
 
 def read_range(path: str, start: int, size: int) -> bytes:
-    """Shorter than `size` where the file ends first."""
-    return bytes(_ask(path, "cat_file", start=start, end=start + size))
+    """Returns `size` bytes from `start`, or fewer if the file ends first."""
+    return bytes(_request(path, "cat_file", start=start, end=start + size))
 
 
 def is_blank(path: str) -> bool:
-    """A power cut can leave a small file empty, or full of zeros."""
+    """Whether a file is empty or all zeros, as a power cut can leave a small one."""
     return not read_bytes(path).strip(b"\0")
 
 
@@ -184,9 +185,9 @@ def read_json(path: str) -> dict[str, Any]:
 
 @observed
 def digest(path: str) -> bytes:
-    """The SHA-256 of a file of any size. A process reads each version of a file once for it."""
+    """Returns the SHA-256 of a file of any size. A process reads each version of it once."""
     with reading(path):
-        info = _ask(path, "info")
+        info = _request(path, "info")
         if path.startswith(_HUB) and info.get("lfs"):  # The Hub lists it, which saves a download.
             return bytes.fromhex(info["lfs"]["sha256"])
         return _digest_of_version(path, str(info))
@@ -194,17 +195,14 @@ def digest(path: str) -> bytes:
 
 @functools.cache
 def _digest_of_version(path: str, _version: str) -> bytes:
-    sha256 = hashlib.sha256()
     with open_binary(path) as file:
-        while chunk := file.read(2**22):
-            sha256.update(chunk)
-    return sha256.digest()
+        return hashlib.file_digest(file, "sha256").digest()
 
 
 def download(path: str, local_path: str) -> None:
-    """A file, or a folder with all that is in it."""
+    """Copies a file, or a whole folder, to a local path."""
     if not is_folder(path):
-        _ask(path, "get_file", local_path)
+        _request(path, "get_file", local_path)
         return
     os.makedirs(local_path, exist_ok=True)
     for name in names_in(path):
@@ -222,8 +220,8 @@ def local_copy(path: str, owner: object) -> str:
 
 
 @contextlib.contextmanager
-def _asking_hub(path: str) -> Iterator[None]:
-    """The Hub's client has errors of its own for a bad name, a refusal and a lost connection."""
+def _explain_hub_errors(path: str) -> Iterator[None]:
+    """Turns the Hub client's errors for a bad name, a refusal or an outage into one message."""
     try:
         yield
     except Exception as error:
@@ -240,12 +238,12 @@ def _asking_hub(path: str) -> Iterator[None]:
 def reading(path: str) -> Iterator[None]:
     """Turns a missing file or a failed connection into one message."""
     try:
-        with _asking_hub(path):
+        with _explain_hub_errors(path):
             yield
     except FileNotFoundError as error:
         raise MissingFileError(f"{path} does not exist. Check the path.") from error
     except Exception as error:
-        if not _is_of_storage(path, error):
+        if not _is_storage_error(path, error):
             raise
         cause = buckets.explained(path, error) if buckets.kind_of(path) else f"{summarize(error)}."
         raise UnreadableError(f"Cannot read {path}: {cause}") from error
@@ -257,27 +255,27 @@ def writing(path: str, what: str = "") -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if not _is_of_storage(path, error):
+        if not _is_storage_error(path, error):
             raise
-        raise MeshrunError(f"Cannot write {what or path}: {_why_unwritten(path, error)}") from error
+        raise MeshrunError(f"Cannot write {what or path}: {_write_failure(path, error)}") from error
 
 
 def as_os_error(error: Exception) -> OSError:
-    """For TensorFlow and TensorStore, which report a full disk as text."""
+    """Returns an OSError for TensorFlow's or TensorStore's error, which has no error number."""
     if os.strerror(errno.ENOSPC) in str(error):
         return OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     return OSError(summarize(error))
 
 
-def _is_of_storage(path: str, error: Exception) -> bool:
-    """A bucket's client raises errors of many libraries."""
-    is_clients = buckets.may_pass(error) or buckets.lacks_credentials(error)
+def _is_storage_error(path: str, error: Exception) -> bool:
+    """Whether the error came from a disk, or from any library in a bucket's client."""
+    is_client = buckets.may_pass(error) or buckets.lacks_credentials(error)
     libraries = ("gcsfs", "botocore", "google.auth", "google.api_core")
-    is_clients |= type(error).__module__.startswith(libraries)
-    return isinstance(error, OSError) or (bool(buckets.kind_of(path)) and is_clients)
+    is_client |= type(error).__module__.startswith(libraries)
+    return isinstance(error, OSError) or (bool(buckets.kind_of(path)) and is_client)
 
 
-def _why_unwritten(path: str, error: Exception) -> str:
+def _write_failure(path: str, error: Exception) -> str:
     number = getattr(error, "errno", None)
     if number in (errno.ENOSPC, errno.EDQUOT):
         staged = "" if is_local(path) else f" in {tempfile.gettempdir()}, or set TMPDIR"
@@ -290,7 +288,7 @@ def _why_unwritten(path: str, error: Exception) -> str:
 
 
 def check_writable(folder: str) -> None:
-    """So that a bucket refuses before the work is done, and not when its result is uploaded."""
+    """Checks that a bucket accepts writes, so that it refuses before the work is done."""
     if buckets.kind_of(folder) and hosts.is_first():
         probe = os.path.join(folder, f"{PARTIAL}{uuid.uuid4().hex}")
         is_file(probe)  # For its message about a missing bucket.
@@ -305,10 +303,7 @@ def check_writable(folder: str) -> None:
 
 @contextlib.contextmanager
 def replacing(path: str) -> Iterator[Any]:
-    """A binary file that takes the place of `path` only once it is complete.
-
-    With several hosts, only the first writes.
-    """
+    """Yields a binary file that replaces `path` once it is complete. Only host 0 writes it."""
     if not hosts.is_first():
         with open(os.devnull, "wb") as nowhere:
             yield nowhere
@@ -339,13 +334,13 @@ def create(path: str, content: bytes) -> bool:
     """Writes a small file only if there is none. Of several callers at once, one gets True."""
     with writing(path), contextlib.suppress(FileExistsError):
         make_folder(os.path.dirname(path))
-        _put(path, lambda: _file_system(path).pipe_file(path, content, mode="create"))
+        _write_paced(path, "pipe_file", path, content, mode="create")
     # The content decides, since a request that is sent again finds its own object.
     return read_bytes(path) == content
 
 
 def append(path: str, content: bytes) -> None:
-    """To a local file. An object in a bucket can only be replaced."""
+    """Appends to a local file. An object in a bucket can only be replaced."""
     with writing(path), open(absolute(path), "ab") as file:
         file.write(content)
 
@@ -357,22 +352,19 @@ def make_folder(path: str) -> None:
 
 def move(source: str, destination: str) -> None:
     """Moves a file or a folder within a file system, or from the local one to any other."""
-    system = _file_system(destination)
     if is_local(destination):
         os.replace(absolute(source), absolute(destination))
     elif is_folder(source):
         for name in names_in(source):
             move(os.path.join(source, name), os.path.join(destination, name))
-    elif is_local(source):
-        upload(source, destination)
-        remove(source)
     else:
-        _put(destination, lambda: system.cp_file(source, destination))
+        method = "put_file" if is_local(source) else "cp_file"
+        _write_paced(destination, method, source, destination)
         remove(source)
 
 
 def move_durably(source: str, destination: str) -> None:
-    """From a local path. A power cut then leaves the old content or the new, never nothing."""
+    """Moves a local file so that a power cut leaves either the old content or the new."""
     if is_local(destination):
         flush_to_disk(source)
     move(source, destination)
@@ -381,18 +373,18 @@ def move_durably(source: str, destination: str) -> None:
 
 
 def upload(local_path: str, path: str) -> None:
-    _put(path, lambda: _file_system(path).put_file(local_path, path))
+    _write_paced(path, "put_file", local_path, path)
 
 
 def put(path: str, content: bytes) -> None:
-    """An object in a bucket, from any host."""
-    _put(path, lambda: _file_system(path).pipe_file(path, content))
+    """Writes an object to a bucket from any host, where `write` does so only from the first."""
+    _write_paced(path, "pipe_file", path, content)
 
 
-def _put(path: str, request: Callable[[], object]) -> None:
+def _write_paced(path: str, method: str, *arguments: Any, **named: Any) -> None:
     def once() -> None:
         with buckets.paced(path) if buckets.kind_of(path) else contextlib.nullcontext():
-            request()
+            getattr(_file_system(path), method)(*arguments, **named)
 
     retried(once)
 
@@ -413,14 +405,14 @@ def remove(path: str) -> None:
     at_once(remove_one, [path] if is_file(path) else retried(lambda: system.find(path)))
 
 
-def at_once(request: Callable[[str], Answer], paths: Sequence[str]) -> list[Answer]:
-    """For many small requests, whose time in a bucket is all waiting."""
+def at_once(request: Callable[[str], Result], paths: Sequence[str]) -> list[Result]:
+    """Returns the results of many small requests, made in parallel to hide a bucket's latency."""
     with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
         return list(pool.map(request, paths))
 
 
 def flush_to_disk(path: str) -> None:
-    """A local file, or a folder with all that is in it."""
+    """Syncs a local file, or a whole folder, to the disk."""
     if is_local(path):
         for name in names_in(path):
             flush_to_disk(os.path.join(path, name))

@@ -19,7 +19,7 @@ class ReaderGoneError(BaseException):
 
 @contextlib.contextmanager
 def dropped_if_unread(stream: TextIO) -> Iterator[None]:
-    """For a write. Once the reader is gone, this and all later ones go nowhere."""
+    """Ignores a write that fails because the reader is gone, and discards all later ones."""
     try:
         yield
     except OSError as error:
@@ -35,23 +35,23 @@ def _discard(stream: Any) -> None:
 
 
 def escape_unencodable() -> None:
-    """Messages quote data, whose characters a locale may lack."""
+    """Makes stdout escape characters that the locale lacks, since messages quote data."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def outlive_readers() -> None:
-    """For the command, so that a library's or a user's own `print` is as harmless as ours."""
-    sys.stdout = sys.stdout and _Lenient(sys.stdout)
-    sys.stderr = sys.stderr and _Lenient(sys.stderr)
+    """Makes any `print`, even a library's or a user's, harmless once its reader is gone."""
+    sys.stdout = sys.stdout and _MessageStream(sys.stdout)
+    sys.stderr = sys.stderr and _MessageStream(sys.stderr)
 
 
-class _Lenient:
-    """A stream of messages. Results are written to its `buffer`."""
+class _MessageStream:
+    """A text stream that drops what nobody reads. Results are written to its `buffer`."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
-        self.buffer = _Results(stream.buffer)
+        self.buffer = _ResultStream(stream.buffer)
 
     def write(self, text: str) -> int:
         with dropped_if_unread(self._stream):
@@ -66,25 +66,25 @@ class _Lenient:
         return getattr(self._stream, name)
 
 
-class _Results:
+class _ResultStream:
     """Ends the command when a write fails, since its results would be lost."""
 
     def __init__(self, buffer: Any) -> None:
         self._buffer = buffer
 
     def write(self, content: bytes) -> int:
-        with self._ending_on_failure():
+        with self._stop_on_failure():
             return int(self._buffer.write(content))
 
     def flush(self) -> None:
-        with self._ending_on_failure():
+        with self._stop_on_failure():
             self._buffer.flush()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._buffer, name)
 
     @contextlib.contextmanager
-    def _ending_on_failure(self) -> Iterator[None]:
+    def _stop_on_failure(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:

@@ -74,30 +74,25 @@ __all__ = [
     "transformer",
     "transformer_layers",
 ]
+Patch = contextlib.AbstractContextManager[Any]  # A change that lasts for one `with` block.
 
 
-def tfds_may_use_gcs(allowed: bool) -> contextlib.AbstractContextManager[Any]:
-    """TFDS looks every data set up on GCS, even one that is already on disk."""
+def tfds_may_use_gcs(allowed: bool) -> Patch:
+    """Allows or forbids TFDS's look-ups on GCS, which it makes even for data on disk."""
     return mock.patch.object(gcs_utils, "_is_gcs_disabled", not allowed)
 
 
-@contextlib.contextmanager
-def seqio_folders(tfds_data_dir: str | None, cache_dirs: Sequence[str]) -> Iterator[None]:
-    """seqio keeps these for the whole process, and one call must not change a later one."""
-    utils = seqio.utils
-    with (
-        mock.patch.object(
-            utils, "_TFDS_DATA_DIR_OVERRIDE", tfds_data_dir or utils._TFDS_DATA_DIR_OVERRIDE
-        ),
-        mock.patch.object(
-            utils, "_GLOBAL_CACHE_DIRECTORIES", [*utils._GLOBAL_CACHE_DIRECTORIES, *cache_dirs]
-        ),
-    ):
-        yield
+def seqio_folders(tfds_data_dir: str | None, cache_dirs: Sequence[str]) -> Patch:
+    """Sets seqio's data and cache folders for the block only. seqio keeps them for good."""
+    return mock.patch.multiple(
+        seqio.utils,
+        _TFDS_DATA_DIR_OVERRIDE=tfds_data_dir or seqio.utils._TFDS_DATA_DIR_OVERRIDE,
+        _GLOBAL_CACHE_DIRECTORIES=[*seqio.utils._GLOBAL_CACHE_DIRECTORIES, *cache_dirs],
+    )
 
 
-def default_vocabulary_from(replacement: Any) -> contextlib.AbstractContextManager[Any]:
-    """t5's tasks have a gs:// vocabulary built in. Makes it act as `replacement`."""
+def default_vocabulary_from(replacement: Any) -> Patch:
+    """Makes the gs:// vocabulary that t5's tasks have built in act as `replacement`."""
     load = seqio.SentencePieceVocabulary._model_context
 
     def load_instead(vocabulary: Any) -> Any:
@@ -112,14 +107,13 @@ def is_default_vocabulary(vocabulary: Any) -> bool:
 
 @contextlib.contextmanager
 def recorded_checkpoint_loads() -> Iterator[list[tuple[str, dict[str, Any]]]]:
-    """Collects what `model.initialize()` would load into TensorFlow variables; we have none."""
+    """Yields a list of the loads that `model.initialize()` asks for, and performs none."""
     loads: list[tuple[str, dict[str, Any]]] = []
     with mock.patch.object(tf1.train, "init_from_checkpoint", lambda *call: loads.append(call)):
         yield loads
 
 
-@contextlib.contextmanager
-def counted_while_loops(iterations: list[Any]) -> Iterator[None]:
+def counted_while_loops(iterations: list[Any]) -> Patch:
     """Keeps the counters of the enclosing loops in `iterations` while a loop body is traced.
 
     Mesh-TF's loops have no counter, and a stateless random draw without one repeats itself.
@@ -136,16 +130,14 @@ def counted_while_loops(iterations: list[Any]) -> Iterator[None]:
 
         return while_loop(lambda _, state: cond(*state), counted_body, (0, start))[1]
 
-    with mock.patch.object(tf1, "while_loop", counted):
-        yield
+    return mock.patch.object(tf1, "while_loop", counted)
 
 
 # Mesh-TF's default schedule calls float() on the run's length, which is an input of our step.
 learning_rate_schedules.float = lambda value: value if tf.is_tensor(value) else float(value)
 
 
-@contextlib.contextmanager
-def shared_constants() -> Iterator[None]:
+def shared_constants() -> Patch:
     """Makes each small constant once in a graph. They would be a third of its ops."""
     create, made = ops._create_graph_constant, {}
 
@@ -158,8 +150,7 @@ def shared_constants() -> Iterator[None]:
             made[key] = create(value, dtype, shape, *rest, **named)
         return made[key]
 
-    with mock.patch.object(ops, "_create_graph_constant", create_once):
-        yield
+    return mock.patch.object(ops, "_create_graph_constant", create_once)
 
 
 BY_HEAD = ["heads", "memory_length", "d_kv"]
@@ -180,7 +171,7 @@ def attention_caches_by_head() -> Iterator[None]:
             return state
         return mtf.transpose(state, state.shape.dims[:-3] + [dims[name] for name in BY_HEAD])
 
-    def patched(kind: Any) -> Any:
+    def patch(kind: Any) -> Any:
         plain = kind.call
 
         def call(layer: Any, context: Any, *arguments: Any, **named: Any) -> Any:
@@ -194,7 +185,7 @@ def attention_caches_by_head() -> Iterator[None]:
 
         return mock.patch.object(kind, "call", call)
 
-    with patched(transformer_layers.SelfAttention), patched(transformer_layers.EncDecAttention):
+    with patch(transformer_layers.SelfAttention), patch(transformer_layers.EncDecAttention):
         yield
 
 
@@ -205,17 +196,16 @@ def arithmetic_replaced(
     call_sublayers: Callable[..., Any],
     dense_product: Callable[..., Any],
 ) -> Iterator[None]:
-    """Layers call these by name, and gin has no setting for any of them."""
+    """Replaces the functions that layers call by name, for which gin has no settings."""
 
     def compute_bias(layer: Any, *arguments: Any, **named: Any) -> Any:
         return attention.self_attention_bias(layer, *arguments, **named)
 
+    cross_bias = attention.cross_attention_bias
     with (
         mock.patch.object(mtf_attention, "attention", attention.attention),
         mock.patch.object(transformer_layers.SelfAttention, "compute_bias", compute_bias),
-        mock.patch.object(
-            transformer_layers, "enc_dec_attention_bias", attention.cross_attention_bias
-        ),
+        mock.patch.object(transformer_layers, "enc_dec_attention_bias", cross_bias),
         mock.patch.object(transformer.Unitransformer, "_compute_loss", compute_loss),
         mock.patch.object(transformer.LayerStack, "_call_sublayers", call_sublayers),
         mock.patch.object(mtf.layers, "dense_product", dense_product),
@@ -225,23 +215,20 @@ def arithmetic_replaced(
 
 @contextlib.contextmanager
 def attention_layers_replaced(cached: Any) -> Iterator[None]:
-    """Their own way of decoding blends the whole KV cache, and reads one for each beam."""
+    """Replaces attention in decoding. Mesh-TF's rewrites a whole KV cache for each beam."""
 
-    def replaced(kind: Any, call: Callable[..., Any]) -> Any:
+    def patch(kind: Any, call: Callable[..., Any]) -> Any:
         return mock.patch.object(kind, "call", lambda layer, context, x: call(layer, context, x))
 
     with (
-        replaced(transformer_layers.SelfAttention, cached.self_attention),
-        replaced(transformer_layers.EncDecAttention, cached.cross_attention),
+        patch(transformer_layers.SelfAttention, cached.self_attention),
+        patch(transformer_layers.EncDecAttention, cached.cross_attention),
     ):
         yield
 
 
-def weight_products_followed_by(
-    follow: Callable[[Any, Any, Any], Any],
-) -> contextlib.AbstractContextManager[Any]:
-    """`follow` takes the result, the activations and the weights of attention's and dense layers'
-    products, and gives the result to go on with."""
+def weight_products_followed_by(follow: Callable[[Any, Any, Any], Any]) -> Patch:
+    """Replaces each weight product of a layer with `follow(result, activations, weights)`."""
     plain = mtf.layers.us_einsum
 
     def product(operands: list[Any], *arguments: Any, **named: Any) -> Any:
@@ -252,10 +239,8 @@ def weight_products_followed_by(
     return mock.patch.object(mtf.layers, "us_einsum", product)
 
 
-def layer_weights_followed_by(
-    follow: Callable[[Any], Any],
-) -> contextlib.AbstractContextManager[Any]:
-    """`follow` takes the weights of each embedding and dense layer, and gives those to use."""
+def layer_weights_followed_by(follow: Callable[[Any], Any]) -> Patch:
+    """Replaces the weights of each embedding and dense layer with `follow(weights)`."""
     plain = mtf.layers.mtf.get_variable
     return mock.patch.object(
         mtf.layers.mtf, "get_variable", lambda *given, **named: follow(plain(*given, **named))
@@ -263,7 +248,7 @@ def layer_weights_followed_by(
 
 
 def recompute_layers(network: Any) -> None:
-    """Sets `LayerStack.recompute_grads` for one model. Bound in gin, it would be saved for good."""
+    """Sets `LayerStack.recompute_grads` for one model. A gin binding would be saved for good."""
     if hasattr(network, "layer_stack"):
         network.layer_stack._recompute_grads = True
     for part in ("student", "encoder", "decoder"):
@@ -271,8 +256,8 @@ def recompute_layers(network: Any) -> None:
             recompute_layers(getattr(network, part))
 
 
-def estimators_with(hooks: list[Any], session: Any) -> contextlib.AbstractContextManager[Any]:
-    """`utils.run` builds its own TPUEstimator, with no way to add hooks or a session's config."""
+def estimators_with(hooks: list[Any], session: Any) -> Patch:
+    """Adds hooks and a session config to the TPUEstimator that `utils.run` builds itself."""
     plain = mtf_utils.tpu_estimator.TPUEstimator
 
     def build(config: Any, **arguments: Any) -> Any:
@@ -291,18 +276,17 @@ def estimators_with(hooks: list[Any], session: Any) -> contextlib.AbstractContex
     return mock.patch.object(mtf_utils.tpu_estimator, "TPUEstimator", build)
 
 
-def gin_config_not_saved() -> contextlib.AbstractContextManager[Any]:
-    """Mesh-TF would write its operative config over meshrun's, which holds more."""
+def gin_config_not_saved() -> Patch:
+    """Stops Mesh-TF from writing its operative config over meshrun's, which holds more."""
     return mock.patch.object(
         gin.tf, "GinConfigSaverHook", lambda *_, **__: tf1.train.SessionRunHook()
     )
 
 
-@contextlib.contextmanager
-def estimator_saves_nothing(listeners: list[Any]) -> Iterator[None]:
-    """TensorFlow's saver cannot spare a checkpoint, and rewrites the one that it resumes from.
+def estimator_saves_nothing(listeners: list[Any]) -> Patch:
+    """Disables TensorFlow's saver, which cannot spare a checkpoint and rewrites the resumed one.
 
-    `listeners` gets Mesh-TF's, whose `before_save` gathers each variable from its slices.
+    `listeners` gets Mesh-TF's listeners, whose `before_save` gathers each variable's slices.
     """
 
     # A class, since Estimator adds a saver of its own unless it finds an instance of this name.
@@ -310,26 +294,23 @@ def estimator_saves_nothing(listeners: list[Any]) -> Iterator[None]:
         def __init__(self, *_: Any, **named: Any) -> None:
             listeners.extend(named["listeners"])
 
-    with mock.patch.object(tf1.train, "CheckpointSaverHook", Idle):
-        yield
+    return mock.patch.object(tf1.train, "CheckpointSaverHook", Idle)
 
 
 @contextlib.contextmanager
 def reads_before_writes() -> Iterator[None]:
-    """Mesh-TF's step lets TensorFlow update a variable that another op has yet to read.
+    """Orders a step so that TensorFlow cannot update a variable before all ops have read it.
 
-    Here each variable is read once, so its update depends on that read, and the step is counted
-    after all updates, which have then read it for their rates.
+    Each variable is read once, so its update depends on that read. The step is counted after all
+    updates, which have then read it for their rates.
     """
     lower, lowered, assign_add = mtf.Variable.lower, mtf.Lowering.lowered_operation, tf1.assign_add
     updates: list[Any] = []
 
     def read_once(variable: Any, lowering: Any) -> None:
         lower(variable, lowering)
-        slices = lowering.tensors[variable.value]
-        lowering.tensors[variable.value] = lowering.mesh_impl(variable).slicewise(
-            tf.identity, slices
-        )
+        slices, mesh = lowering.tensors[variable.value], lowering.mesh_impl(variable)
+        lowering.tensors[variable.value] = mesh.slicewise(tf.identity, slices)
 
     def note_update(lowering: Any, operation: Any) -> Any:
         updates.append(lowered(lowering, operation))
@@ -348,7 +329,6 @@ def reads_before_writes() -> Iterator[None]:
         yield
 
 
-def eagerly() -> contextlib.AbstractContextManager[Any]:
-    """Estimator's hooks run in graph mode, and no public function leaves it."""
-    mode: contextlib.AbstractContextManager[Any] = eager_context.eager_mode()
-    return mode
+def eagerly() -> Patch:
+    """Leaves the graph mode that Estimator's hooks run in. No public function does so."""
+    return eager_context.eager_mode()

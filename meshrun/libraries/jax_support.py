@@ -9,7 +9,7 @@ from meshrun.cluster import hosts
 from meshrun.errors import MeshrunError, UsageError, summarize
 from meshrun.libraries import versions
 
-# It exports every program, and so is also the oldest that is sure to read them.
+# This version exports every program, and so is also the oldest that is sure to read them.
 PREPARING = "0.10.2"
 FIRST_UNTESTED = "0.12"  # It has no Pallas Triton, which the fused kernels are written for.
 _CUDA_EXTRAS = ("cuda13", "cuda12")
@@ -53,7 +53,7 @@ def require_for_preparing() -> None:
 
 
 def refuse_if_too_old() -> None:
-    """Must come before the runtime starts, since an XLA that lacks a flag ends the process."""
+    """Refuses an old jax. Call it before XLA starts, since an unknown flag ends the process."""
     if _is_too_old():
         raise UsageError(f"This cannot run, since {problem()}. Run: {install_command()}")
 
@@ -81,11 +81,9 @@ def running_a_job() -> Iterator[None]:
 def unreadable_program(error: Exception) -> UsageError:
     """Returns the error for an exported program that this jax cannot read."""
     found = versions.installed("jax")
-    fix = (
-        "Prepare the job again with this meshrun."
-        if found == PREPARING
-        else f"Install the jax that prepared it: {install_command()}"
-    )
+    fix = f"Install the jax that prepared it: {install_command()}"
+    if found == PREPARING:
+        fix = "Prepare the job again with this meshrun."
     reason = summarize(error).split(". ")[0][:200].rstrip(".")
     return UsageError(f"jax {found} cannot read the job's program ({reason}). {fix}")
 
@@ -96,7 +94,7 @@ def _is_too_old() -> bool:
 
 
 def _jax_with_plugin() -> str:
-    """Without its extra, pip would change jax and leave the accelerator's plugin behind."""
+    """Returns jax's name with its extras, so that pip changes the accelerator's plugin too."""
     extras = [extra for extra in _CUDA_EXTRAS if versions.installed(f"jax-{extra}-plugin")]
     extras += ["tpu"] if versions.installed("libtpu") else []
     return f"jax[{','.join(extras)}]" if extras else "jax"

@@ -19,7 +19,7 @@ _owns_process = False  # A caller from Python keeps its own garbage collector an
 
 
 def silence(verbose: bool) -> None:
-    """For the command. It must come before the libraries load."""
+    """Silences the libraries for the whole command, unless `verbose`. Call it before they load."""
     global _is_quiet, _owns_process
     _is_quiet = not verbose
     _owns_process = True
@@ -37,7 +37,7 @@ def silence(verbose: bool) -> None:
 
 @contextlib.contextmanager
 def silenced() -> Iterator[None]:
-    """For a call from Python, which gets its loggers and its environment back afterwards."""
+    """Silences the libraries for one call from Python, then restores loggers and environment."""
     global _is_quiet
     was_quiet, _is_quiet = _is_quiet, True
     levels = {logger: logger.level for logger in _loggers()}
@@ -60,12 +60,13 @@ def is_verbose() -> bool:
 
 @contextlib.contextmanager
 def importing() -> Iterator[None]:
-    """For the import of a large library, which it makes quiet and a little faster."""
+    """Makes the import of a large library quiet, and a little faster."""
     if not _is_quiet:
         yield
         return
+    is_outermost = _owns_process and gc.isenabled()  # An outer import has disabled the collector.
     try:
-        with _faster() if _owns_process else contextlib.nullcontext(), stderr_held_back():
+        with _fast_import() if is_outermost else contextlib.nullcontext(), stderr_held_back():
             yield
     finally:
         _silence_loggers()
@@ -78,10 +79,7 @@ def imported(name: str) -> Any:
 
 
 @contextlib.contextmanager
-def _faster() -> Iterator[None]:
-    if not gc.isenabled():  # An outer import is at work.
-        yield
-        return
+def _fast_import() -> Iterator[None]:
     # Keras, which TensorFlow imports, spends a third of a second on matplotlib if it finds it.
     modules: dict[str, Any] = sys.modules
     hides_matplotlib = modules.setdefault("matplotlib", None) is None
@@ -108,7 +106,7 @@ def _silence_loggers() -> None:
 
 @contextlib.contextmanager
 def stderr_held_back() -> Iterator[None]:
-    """C++ libraries write before they have read their log level. It is shown after a failure."""
+    """Hides stderr unless the block fails. C++ libraries write before they read a log level."""
     if not _is_quiet:
         yield
         return

@@ -16,7 +16,7 @@ def _on_google_cloud() -> bool:
 
 
 def _load_jaxs_cuda_libraries() -> None:
-    """The first CUDA library of a name serves the whole process, and TensorFlow would load any."""
+    """Loads jax's CUDA libraries before TensorFlow can load others: the first of a name wins."""
     for version in ("13", "12"):
         with contextlib.suppress(ImportError, AttributeError):
             importlib.import_module(f"jax_plugins.xla_cuda{version}")._load_nvidia_libraries()

@@ -1,4 +1,4 @@
-"""Which libraries are installed, found without importing them."""
+"""Finds which libraries are installed, without importing them."""
 
 import functools
 import hashlib
@@ -18,7 +18,7 @@ def folder_of(package: str) -> Path | None:
 
 
 def can_prepare() -> bool:
-    """False where only what running needs is installed."""
+    """Whether the libraries that build a job are installed. Running one needs none of them."""
     return all(map(folder_of, _PREPARING_MODULES))
 
 
@@ -27,14 +27,14 @@ def has_tensorflow() -> bool:
 
 
 def has_estimator() -> bool:
-    """Estimator left TensorFlow in 2.16."""
+    """Whether TensorFlow is installed and has Estimator, which it lost in 2.16."""
     version = installed("tensorflow")
     return bool(version) and tuple(map(int, version.split(".")[:2])) < (2, 16)
 
 
 @functools.cache
 def code_digest() -> str:
-    """Changes with any code that preparing runs."""
+    """Returns a hash that changes with any code that preparing runs."""
     digest = hashlib.sha256(repr([sys.version, *map(installed, _DISTRIBUTIONS)]).encode())
     for package in ("meshrun", "mesh_tensorflow"):  # People patch Mesh-TF in place.
         folder = folder_of(package)
@@ -44,7 +44,7 @@ def code_digest() -> str:
 
 
 def installed(distribution: str) -> str:
-    """Returns its version, or "" if it is not installed."""
+    """Returns a distribution's version, or "" if it is not installed."""
     try:
         return importlib.metadata.version(distribution)
     except importlib.metadata.PackageNotFoundError:

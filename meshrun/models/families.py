@@ -1,5 +1,7 @@
 """The table of model families, which Hugging Face folders name by `model_type`."""
 
+from typing import Any
+
 from meshrun.errors import UsageError
 from meshrun.models.family import Config, Family
 
@@ -47,6 +49,6 @@ def family_of(config: Config, name: str = "The model") -> Family:
     return family
 
 
-def unsupported_value(name: str, key: str, value: object, supported: list) -> UsageError:
+def unsupported_value(name: str, key: str, value: object, supported: list[Any]) -> UsageError:
     choices = " or ".join(map(repr, supported))
     return UsageError(f"{name} has {key} {value!r}, and meshrun imports only {choices}. {_FIX}")

@@ -22,10 +22,10 @@ from meshrun.settings import sections
 FILE = "generation_config.json"
 _Count = Annotated[int, msgspec.Meta(ge=0, le=sections.MOST_TOKENS)]
 _Length = Annotated[int, msgspec.Meta(ge=1, le=sections.MOST_TOKENS)]
-_WAY_ON = "To decode without the model's settings, give --generation_config='{}'."
+_FIX = "To decode without the model's settings, give --generation_config='{}'."
 
 
-class _Honoured(msgspec.Struct):
+class _Supported(msgspec.Struct):
     """The keys that meshrun follows, with Transformers' defaults."""
 
     num_beams: _Length = 1
@@ -60,7 +60,7 @@ _UNSUPPORTED_IN_SAMPLING = {
     "typical_p": 1,
     "top_h": None,
 }
-_NEUTRAL = msgspec.structs.asdict(_Honoured()) | _UNSUPPORTED | _UNSUPPORTED_IN_SAMPLING
+_DEFAULTS = msgspec.structs.asdict(_Supported()) | _UNSUPPORTED | _UNSUPPORTED_IN_SAMPLING
 
 
 def read(folder: str, for_training: bool) -> str | None:
@@ -69,30 +69,30 @@ def read(folder: str, for_training: bool) -> str | None:
     A model that is trained further will write other texts, so it takes no limits on their length.
     """
     paths = (os.path.join(folder, name) for name in (FILE, huggingface.CONFIG))
-    keys = _effective(storage.read_json(next(filter(storage.is_file, paths))))
+    keys = _without_defaults(storage.read_json(next(filter(storage.is_file, paths))))
     kept = {key: value for key, value in keys.items() if not (for_training and key in _LENGTHS)}
     return json.dumps(kept, separators=(",", ":"), sort_keys=True) if kept else None
 
 
-def _effective(keys: Mapping[str, Any]) -> dict[str, Any]:
-    """Old configs list every default, among them the 20 tokens that nobody chose."""
+def _without_defaults(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the keys that change a result. Old configs list every default, even max_length."""
     return {
         key: value
         for key, value in keys.items()
-        if key in _NEUTRAL and value not in (None, [], _NEUTRAL[key], [_NEUTRAL[key]])
+        if key in _DEFAULTS and value not in (None, [], _DEFAULTS[key], [_DEFAULTS[key]])
     }
 
 
 def default_search(text: str | None, max_length: int, cuts_at_limit: bool) -> Search:
-    """Returns the search that the settings describe. The limit is for where they have none."""
-    keys = _parsed(text)
+    """Returns the search that the settings describe. `max_length` applies if they set none."""
+    keys = _parse(text)
     try:
-        given = msgspec.convert(keys, _Honoured, strict=False)
+        given = msgspec.convert(keys, _Supported, strict=False)
     except msgspec.ValidationError as error:
-        raise UsageError(f"The model's {FILE} has a bad value ({error}). {_WAY_ON}") from error
+        raise UsageError(f"The model's {FILE} has a bad value ({error}). {_FIX}") from error
     _refuse_unsupported(keys, given)
     stated = given.max_new_tokens or (given.max_length - 1 if "max_length" in keys else None)
-    if stated:  # An export states meshrun's default too, which is still nobody's choice.
+    if stated:  # An export also writes meshrun's default limit, which the user did not choose.
         max_length, cuts_at_limit = stated, stated != DEFAULT_OUTPUT_LIMIT
     fewest = given.min_length - 1 if given.min_new_tokens is None else given.min_new_tokens
     ranks_beams = keys.keys() & {"num_beams", "length_penalty", "early_stopping"}
@@ -112,7 +112,8 @@ def default_search(text: str | None, max_length: int, cuts_at_limit: bool) -> Se
 
 
 def announce(text: str | None) -> None:
-    keys = _parsed(text)
+    """Tells the user which defaults for decoding come from the model."""
+    keys = _parse(text)
     if keys.get("max_length") == DEFAULT_OUTPUT_LIMIT + 1:
         del keys["max_length"]
     if keys:
@@ -120,9 +121,9 @@ def announce(text: str | None) -> None:
         console.notice(f"The model's {FILE} gives the defaults for decoding: {listed}.")
 
 
-def _parsed(text: str | None) -> dict[str, Any]:
+def _parse(text: str | None) -> dict[str, Any]:
     try:
-        return _effective(msgspec.json.decode(text or "{}", type=dict))
+        return _without_defaults(msgspec.json.decode(text or "{}", type=dict))
     except msgspec.MsgspecError as error:
         raise UsageError(
             "--generation_config must be a JSON object, such as '{\"num_beams\": 4}', "
@@ -130,19 +131,19 @@ def _parsed(text: str | None) -> dict[str, Any]:
         ) from error
 
 
-def _refuse_unsupported(keys: Mapping[str, Any], given: _Honoured) -> None:
-    lacking = _UNSUPPORTED | (_UNSUPPORTED_IN_SAMPLING if given.do_sample else {})
-    names = [key for key in keys if key in lacking]
+def _refuse_unsupported(keys: Mapping[str, Any], given: _Supported) -> None:
+    unsupported = _UNSUPPORTED | (_UNSUPPORTED_IN_SAMPLING if given.do_sample else {})
+    names = [key for key in keys if key in unsupported]
     if given.do_sample and given.num_beams > 1:
         names.append("do_sample with num_beams")
     if names:
         raise UsageError(
-            f"The model's {FILE} sets {console.listed(names)}, which meshrun cannot follow. "
-            f"{_WAY_ON}"
+            f"The model's {FILE} sets {console.listed(names)}, which meshrun cannot follow. {_FIX}"
         )
 
 
 def check_expressible(search: Search) -> None:
+    """Checks that Transformers can decode as `search` does."""
     if search.beam_size > 1 and search.length_penalty is None:
         raise UsageError(
             "Transformers does not have the original's beam search. Add --length_penalty=1 for "
@@ -165,5 +166,5 @@ def write(folder: str, search: Search) -> None:
         keys["top_k"] = max(0, search.top_k)
     # A max_length of 20 would be taken for Transformers' default.
     limit = {"max_length": search.max_length + 1}
-    limit = _effective(limit) or {"max_new_tokens": search.max_length}
-    storage.write_json(os.path.join(folder, FILE), T5_SPECIAL_IDS | _effective(keys) | limit)
+    limit = _without_defaults(limit) or {"max_new_tokens": search.max_length}
+    storage.write_json(os.path.join(folder, FILE), T5_SPECIAL_IDS | _without_defaults(keys) | limit)

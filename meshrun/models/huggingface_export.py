@@ -6,20 +6,23 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
 
 from meshrun.data.tokenizers.vocabulary import Vocabulary
 from meshrun.errors import UsageError
 from meshrun.io import storage
 from meshrun.layout.tensors import TensorSpec
-from meshrun.models import families, huggingface, huggingface_tokenizer
+from meshrun.models import families, huggingface, huggingface_tokenizer, huggingface_weights
 from meshrun.models.huggingface import EMBEDDING, LOGITS
 
+NOT_A_T5 = (
+    "Transformers has only T5 1.0 and 1.1 with one vocabulary, and this model is neither. "
+    "Export it with --format=saved_model."
+)
 _IN_LAYER = re.compile(r"(encoder|decoder)/block_(\d+)/layer_(\d+)/(.+?)(/kernel)?")
 
 
 def key_of(variable: str) -> str | None:
-    """Hugging Face's name for a variable, in today's spelling or 2019's."""
+    """Returns Hugging Face's name for a variable, which may have Mesh-TF's spelling of 2019."""
     variable = re.sub(r"(final_)?layer_norm/", "rms_norm/", variable)
     if match := _IN_LAYER.fullmatch(variable):
         stack, block, layer, rest, _ = match.groups()
@@ -65,22 +68,12 @@ def configs_for(
     return [config | {"feed_forward_proj": kind} for kind in kinds]
 
 
-NOT_A_T5 = (
-    "Transformers has only T5 1.0 and 1.1 with one vocabulary, and this model is neither. "
-    "Export it with --format=saved_model."
-)
-
-
 def write(
     folder: str, config: Mapping[str, Any], weights: Mapping[str, np.ndarray], words: Vocabulary
 ) -> None:
     if words.spec is None:
         raise UsageError(NOT_A_T5)
     huggingface_tokenizer.write(folder, words.spec, config["vocab_size"])
-    tensors = {
-        str(key_of(name)): np.ascontiguousarray(value if name == EMBEDDING else value.T, np.float32)
-        for name, value in weights.items()
-    }
-    content = safetensors.numpy.save(tensors, metadata={"format": "pt"})
-    storage.write(os.path.join(folder, "model.safetensors"), content)
+    tensors = {str(key_of(n)): value if n == EMBEDDING else value.T for n, value in weights.items()}
+    huggingface_weights.write(os.path.join(folder, huggingface_weights.SAFETENSORS), tensors)
     storage.write_json(os.path.join(folder, huggingface.CONFIG), config)

@@ -33,24 +33,22 @@ _BYT5 = "ByT5Tokenizer"
 _BYT5_EXTRA_IDS = 125
 # With these values, Transformers splits text otherwise than the tokenizer's own file says.
 _UNSUPPORTED = {"split_special_tokens": True, "add_prefix_space": False}
-_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_NO_FLAGS = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
 
 
 def is_in(folder: str) -> bool:
+    """Whether the folder has a tokenizer."""
     has_file = any(storage.is_file(os.path.join(folder, n)) for n in (SENTENCEPIECE, TOKENIZER))
     return has_file or _json(folder, _CONFIG).get("tokenizer_class") == _BYT5
 
 
 def read(folder: str, pieces: Vocabulary | None) -> Vocabulary | None:
-    """`pieces` is the folder's spiece.model, which stands unless the other files add to it."""
+    """Returns the folder's vocabulary: `pieces`, from its spiece.model, if no file adds to it."""
     config = _json(folder, _SPECIAL) | _json(folder, _CONFIG)
     fix = "Save it again with Transformers, or name another with --vocabulary."
     with blame_input(f"Cannot read the tokenizer of {folder}", fix):
         added = _added_tokens(folder, config)
-        if _BYT5 in (
-            config.get("tokenizer_class"),
-            _json(folder, "config.json").get("tokenizer_class"),
-        ):
+        if _BYT5 in [one.get("tokenizer_class") for one in (config, _json(folder, "config.json"))]:
             return _byt5(config, added)
         if described := _json(folder, TOKENIZER):
             _check_settings(config, described)
@@ -82,7 +80,7 @@ def extra_ids(folder: str, default: int | None) -> int | None:
 
 
 def write(folder: str, spec: VocabularySpec, rows: int) -> None:
-    """`rows` is the size of the model's table."""
+    """Writes the tokenizer's files, for a model whose embedding has `rows` rows."""
     config: dict[str, Any] = {"clean_up_tokenization_spaces": False, **_ROLES}
     if spec.tokenizer:
         # Transformers 5's T5Tokenizer would put its own steps in the place of the file's.
@@ -92,11 +90,10 @@ def write(folder: str, spec: VocabularySpec, rows: int) -> None:
         storage.write(os.path.join(folder, TOKENIZER), spec.tokenizer.content)
     elif spec.sentencepiece:
         config |= {"tokenizer_class": "T5Tokenizer", "extra_ids": spec.extra_ids}
-        storage.write(os.path.join(folder, SENTENCEPIECE), spec.sentencepiece.content)
-        if tokenizer_json.can_describe(spec.sentencepiece.content):
-            described = tokenizer_json.from_sentencepiece(
-                spec.sentencepiece.content, spec.extra_ids
-            )
+        model_file = spec.sentencepiece.content
+        storage.write(os.path.join(folder, SENTENCEPIECE), model_file)
+        if tokenizer_json.can_describe(model_file):
+            described = tokenizer_json.from_sentencepiece(model_file, spec.extra_ids)
             storage.write(os.path.join(folder, TOKENIZER), tokenizer_json.as_file(described))
     elif spec.added:
         config |= {"tokenizer_class": _BYT5, "extra_ids": 0, **_byt5_tokens(spec)}
@@ -112,7 +109,7 @@ def _json(folder: str, name: str) -> dict[str, Any]:
 
 
 def _check_settings(config: Mapping[str, Any], described: Mapping[str, Any]) -> None:
-    """A class of T5's applies its config over its files. The general class follows the file."""
+    """Refuses settings that would override the tokenizer's file, as T5's classes let them."""
     follows_file = described and "T5" not in str(config.get("tokenizer_class", "T5"))
     for name, value in _UNSUPPORTED.items():
         if config.get(name) is value and not (follows_file and name == "add_prefix_space"):
@@ -120,7 +117,7 @@ def _check_settings(config: Mapping[str, Any], described: Mapping[str, Any]) -> 
 
 
 def _check_roles(config: Mapping[str, Any], vocabulary: Vocabulary) -> None:
-    """Pad and EOS must be ids 0 and 1. A SentencePiece model may have its own names for them."""
+    """Checks that pad and EOS are ids 0 and 1. A SentencePiece model may name them otherwise."""
     names = (_content(config.get(role) or _ROLES[role]) for role in ("pad_token", "eos_token"))
     ids = list(map(vocabulary.id_of, names))
     if not (None in ids and isinstance(vocabulary, SentencePieces)):
@@ -137,12 +134,12 @@ def _further_tokens(
     special = dict.fromkeys(map(_content, listed.values() if isinstance(listed, dict) else listed))
     unnumbered = [text for text in special if text not in known and not SENTINEL.fullmatch(text)]
     first = max([len(names), *(token["id"] + 1 for token in further)])
-    flags = dict.fromkeys(_FLAGS, False) | {"special": True}
+    flags = _NO_FLAGS | {"special": True}
     return further + [{"id": n, "content": t, **flags} for n, t in enumerate(unnumbered, first)]
 
 
 def _from_description(described: dict[str, Any], pieces: Vocabulary | None) -> Vocabulary:
-    """T5's usual tokenizer becomes a SentencePiece model, which tasks and SavedModels can use."""
+    """Returns a tokenizer.json's vocabulary, if possible as SentencePiece, which tasks can use."""
     sentinels = tokenizer_json.sentinels_if_usual(described)
     if sentinels is None:
         return from_spec(VocabularySpec(None, 0, Blob(tokenizer_json.as_file(described))))
@@ -155,13 +152,12 @@ def _from_description(described: dict[str, Any], pieces: Vocabulary | None) -> V
 
 
 def _added_tokens(folder: str, config: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """In tokenizer.json's form. Transformers before 4.34 kept them in a file of their own."""
-    plain = dict.fromkeys(_FLAGS, False)
+    """Returns the added tokens in tokenizer.json's form, from the config or added_tokens.json."""
     found = {n: {"content": text, "normalized": True} for text, n in _json(folder, _ADDED).items()}
     found |= {int(n): token for n, token in config.get("added_tokens_decoder", {}).items()}
     for number, token in found.items():
         check_id(_content(token), number)
-    return [{"id": n, **plain, **found[n]} for n in sorted(found)]
+    return [{"id": n, **_NO_FLAGS, **found[n]} for n in sorted(found)]
 
 
 def _content(token: Any) -> str:
@@ -172,14 +168,13 @@ def _byt5(config: Mapping[str, Any], added: list[dict[str, Any]]) -> Vocabulary:
     tokens = {}
     for number, (role, text) in enumerate(_ROLES.items()):
         given = config.get(role)  # Given as plain text, it swallows the spaces around it.
-        strips = [given.get(s, False) if isinstance(given, dict) else True for s in _FLAGS[1:3]]
-        tokens[number] = AddedToken(number, text, *strips)
+        flags = _NO_FLAGS | given if isinstance(given, dict) else {"lstrip": True, "rstrip": True}
+        tokens[number] = AddedToken(number, text, flags["lstrip"], flags["rstrip"])
     for token in added:
+        number, text = token["id"], token["content"]
         if token["single_word"]:
-            raise ValueError(
-                f"its token {token['content']!r} is single_word, which ByT5 here lacks"
-            )
-        tokens[token["id"]] = AddedToken(*(token[k] for k in ("id", "content", "lstrip", "rstrip")))
+            raise ValueError(f"its token {text!r} is single_word, which ByT5 here lacks")
+        tokens[number] = AddedToken(number, text, token["lstrip"], token["rstrip"])
     present = {token.text for token in tokens.values()}
     count = config.get("extra_ids", _BYT5_EXTRA_IDS)
     check_extra_ids(count)
@@ -196,7 +191,7 @@ def _byt5_tokens(spec: VocabularySpec) -> dict[str, Any]:
     tokens = {token.id: token for token in [*sentinels, *spec.added]}
     return {
         "added_tokens_decoder": {
-            str(number): dict.fromkeys(_FLAGS, False)
+            str(number): _NO_FLAGS
             | {"content": token.text, "special": token.text in special}
             | {"lstrip": token.takes_space_before, "rstrip": token.takes_space_after}
             for number, token in sorted(tokens.items())

@@ -2,10 +2,11 @@
 
 import os
 import re
+from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-import safetensors
+import safetensors.numpy
 
 from meshrun.errors import blame_input
 from meshrun.io import storage
@@ -20,7 +21,7 @@ class Tensor(Protocol):
     def shape(self) -> tuple[int, ...]: ...
 
     def read(self, rows: int | None = None) -> np.ndarray:
-        """All of it, or only its first rows."""
+        """Returns the whole tensor, or only its first `rows`."""
 
 
 class _Safetensor(NamedTuple):
@@ -41,7 +42,7 @@ class _Safetensor(NamedTuple):
 
 
 def file_names(folder: str) -> list[str]:
-    """The files that make up the model, in Transformers' order of choice. Some may be absent."""
+    """Returns the names of the weight files that Transformers would choose. Some may be absent."""
     present = storage.names_in(folder)
     return (
         _whole_or_indexed(folder, SAFETENSORS, present)
@@ -52,13 +53,19 @@ def file_names(folder: str) -> list[str]:
 
 
 def tensors_in(path: str, name: str) -> dict[str, Tensor]:
-    """Of one local file, which messages call `name`."""
+    """Returns the tensors of a local file without reading their values. Messages call it `name`."""
     if not path.endswith(".safetensors"):
         return dict(torch_pickle.tensors_in(path, name))
     import ml_dtypes  # noqa: F401  It lets safetensors read bfloat16, and is slow to import.
 
     file = safetensors.safe_open(path, "numpy")
     return {key: _Safetensor(path, file, key) for key in file.keys()}  # noqa: SIM118  No dict.
+
+
+def write(path: str, tensors: Mapping[str, np.ndarray]) -> None:
+    """Writes a float32 safetensors file that PyTorch's libraries accept."""
+    arrays = {key: np.ascontiguousarray(value, np.float32) for key, value in tensors.items()}
+    storage.write(path, safetensors.numpy.save(arrays, metadata={"format": "pt"}))
 
 
 def _whole_or_indexed(folder: str, name: str, present: list[str]) -> list[str]:
@@ -72,7 +79,7 @@ def _whole_or_indexed(folder: str, name: str, present: list[str]) -> list[str]:
 
 
 def _by_name(pattern: str, present: list[str]) -> list[str]:
-    """Without an index, a shard's name still says how many there are."""
+    """Returns the files that match, and any further shards that their names imply."""
     names = {name for name in present if re.fullmatch(pattern, name)}
     for name in sorted(names):
         if shard := re.fullmatch(r"(.+-)(\d{1,5})(-of-(\d{1,5})\.\w+)", name):

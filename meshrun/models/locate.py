@@ -11,21 +11,22 @@ from meshrun.errors import UsageError, blame_input
 from meshrun.io import console, storage
 from meshrun.models import huggingface, huggingface_tokenizer, peft
 from meshrun.models.hub import download
+from meshrun.models.huggingface import HuggingFaceModel
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?(@[\w./-]+)?")
 _CHECKPOINT_FILE = re.compile(r"\.(index|meta|orbax/?|data-\d+-of-\d+)$")
 
 
 def open_weights(name: str, with_weights: bool = True, base: str | None = None) -> Weights:
-    """Without `with_weights`, only the config and the vocabulary of a hub model are fetched.
+    """Opens the weights that `name` stands for. `base` is the new place of LoRA adapters' base.
 
-    `base` is where the model lies now that LoRA adapters were trained on.
+    Without `with_weights`, only the config and the vocabulary of a hub model are fetched.
     """
     return with_base(_open_stored(name, with_weights), base)
 
 
 def with_base(stored: Weights, moved_to: str | None = None) -> Weights:
-    """Joins LoRA adapters to their base. Other weights are whole as they are."""
+    """Returns LoRA adapters joined to their base, and any other weights as they are."""
     record = _adapter_record(stored)
     if record is None:
         return stored
@@ -51,7 +52,7 @@ def with_base(stored: Weights, moved_to: str | None = None) -> Weights:
 
 
 def owner_of_config(weights: Weights | None) -> Weights | None:
-    """PEFT's adapters leave the vocabulary to their base, unless they have a tokenizer."""
+    """Returns the weights whose folder has the vocabulary. For PEFT's that may be the base."""
     if isinstance(weights, Adapted) and isinstance(weights.adapters, peft.PeftAdapters):
         return weights if huggingface_tokenizer.is_in(weights.folder) else weights.open_base(False)
     return weights
@@ -60,9 +61,7 @@ def owner_of_config(weights: Weights | None) -> Weights | None:
 def _adapter_record(stored: Weights) -> AdapterRecord | None:
     if isinstance(stored, peft.PeftAdapters):
         return stored.record
-    if isinstance(stored, huggingface.HuggingFaceModel):
-        return None
-    if not adapters.adapted_matrices(stored.shapes):
+    if isinstance(stored, HuggingFaceModel) or not adapters.adapted_matrices(stored.shapes):
         return None
     directory = ModelDirectory(stored.folder)
     record = directory.record(stored.step) or directory.run_record()
@@ -71,9 +70,9 @@ def _adapter_record(stored: Weights) -> AdapterRecord | None:
         return moves.adapter_record(directory, record)
 
 
-def _in_huggingface_format(folder: str, name: str) -> Weights:
+def _open_huggingface(folder: str, name: str) -> Weights:
     if not storage.is_file(os.path.join(folder, peft.CONFIG)):
-        return huggingface.HuggingFaceModel(folder, name)
+        return HuggingFaceModel(folder, name)
     if is_hub_name(name):  # Adapters are small, and say themselves which matrices they adapt.
         folder = download(name, True)
     return peft.PeftAdapters(folder, name)
@@ -88,11 +87,11 @@ def _open_stored(name: str, with_weights: bool) -> Weights:
         if stores.steps_in(path):
             return stores.open_checkpoint(selection.default_checkpoint(path))
         if {huggingface.CONFIG, peft.CONFIG} & set(storage.names_in(path)):
-            return _in_huggingface_format(path, name)
+            return _open_huggingface(path, name)
         stores.refuse_if_index_is_missing(path)
         raise UsageError(f"{name} holds no model.ckpt-* files and no config.json. Check the path.")
     if is_hub_name(name):
-        return _in_huggingface_format(download(name, with_weights), name)
+        return _open_huggingface(download(name, with_weights), name)
     stores.refuse_if_index_is_missing(os.path.dirname(path) or ".", prefix)
     steps = stores.steps_in(os.path.dirname(path) or ".")
     present = f" That folder has steps {console.listed(steps, 20)}." if steps else ""
@@ -100,7 +99,7 @@ def _open_stored(name: str, with_weights: bool) -> Weights:
 
 
 def absolute_name(name: str) -> str:
-    """A name for the same weights from any working folder."""
+    """Returns a name that finds the same weights from any working folder."""
     is_path = storage.is_local(name) and (stores.exists(name) or storage.exists(name))
     return storage.absolute(name) if is_path else name
 

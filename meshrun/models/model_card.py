@@ -32,7 +32,7 @@ model.generation_config = GenerationConfig.from_pretrained(".")
 model = PeftModel.from_pretrained(model, ".")
 """
 _LOCAL_BASE = '"BASE", None  # Name the folder of the model that these adapters were trained on.'
-_WHOLE = """\
+_ENCODE = """\
     text = "".join(pieces).strip()
     ids = tokenizer(text).input_ids
 """
@@ -52,7 +52,7 @@ _GENERATE = """\
 
 
 def write_with_usage(folder: str, checkpoint: Weights, used: Settings, search: Search) -> None:
-    """Adds to an exported model all that says how to use it: its settings, and its card."""
+    """Writes an exported model's settings for decoding, and its card."""
     usage.write(folder, used, search)
     is_adapter = storage.is_file(os.path.join(folder, peft.CONFIG))
     base = _base_model(checkpoint)
@@ -78,7 +78,7 @@ def write_with_usage(folder: str, checkpoint: Weights, used: Settings, search: S
 
 
 def _code(folder: str, used: Settings, is_adapter: bool) -> str:
-    """The user's texts appear as Python's literals, which have no line breaks."""
+    """Returns the card's example. The user's texts go in as literals, so they add no lines."""
     load = _code_to_load_adapters(folder) if is_adapter else _LOAD_MODEL
     template = Template.parse(used.model.input_template or "{text}", "input_template")
     pieces = [repr(template.texts[0])]
@@ -87,11 +87,9 @@ def _code(folder: str, used: Settings, is_adapter: bool) -> str:
         pieces += [f"str({value}).strip()", repr(text)]
     example = {name.removesuffix("?"): f"your {name.removesuffix('?')}" for name in template.fields}
     code = [f"import torch\n{load}\n\ndef predict(row):\n    pieces = [{', '.join(pieces)}]\n"]
-    code += [
-        _WHOLE,
-        _CUT.format(limit=used.model.cut_inputs_at) if used.model.cut_inputs_at else "",
-    ]
-    code += [_GENERATE, f"\n\nprediction = predict({example!r})\n"]
+    limit = used.model.cut_inputs_at
+    code += [_ENCODE, _CUT.format(limit=limit) if limit else "", _GENERATE]
+    code += [f"\n\nprediction = predict({example!r})\n"]
     if not used.model.labels:
         return "".join([*code, "print(prediction)"])
     classes = {word: label for label, word in parse_labels(used.model.labels).items()}
@@ -108,11 +106,10 @@ def _code_to_load_adapters(folder: str) -> str:
 
 
 def _base_model(checkpoint: Weights) -> str | None:
-    """Only a name on the hub, since a card is published and a local path should not be."""
+    """Returns the base's name on the hub. A card is published, so it never names a local path."""
     if isinstance(checkpoint, HuggingFaceModel):
         name = checkpoint.name
     else:
-        name = (ModelDirectory(checkpoint.folder).record(checkpoint.step) or {}).get(
-            "started_from", ""
-        )
+        record = ModelDirectory(checkpoint.folder).record(checkpoint.step) or {}
+        name = record.get("started_from", "")
     return hub.split_revision(name)[0] if name and locate.is_hub_name(name) else None

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import safetensors
-import safetensors.numpy
 
 from meshrun.checkpoints import adapters, digests
 from meshrun.checkpoints.adapters import DOWN, ROW_GAIN, ROWS, UP, Adapted, AdapterRecord
@@ -17,13 +16,13 @@ from meshrun.checkpoints.weights import Weights
 from meshrun.data.tokenizers.token_ids import PAD, check_id
 from meshrun.errors import UsageError, blame_input
 from meshrun.io import console, storage
-from meshrun.models import hub, huggingface
+from meshrun.models import hub, huggingface, huggingface_weights
 from meshrun.models.huggingface import EMBEDDING, LOGITS
 from meshrun.models.huggingface_export import NOT_A_T5, key_of
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
-_BASE_RECORD = "meshrun_base.json"  # Apart, since PEFT warns of keys that it does not know.
+_BASE_RECORD = "meshrun_base.json"  # Its own file, as PEFT warns of unknown keys.
 _KEY = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
 _PREFIX = "base_model.model."
 _TOKENS = "trainable_token_indices"
@@ -44,8 +43,8 @@ _KNOWN_SETTINGS = (
     *("peft_version", "runtime_config", "megatron_core", "qalora_group_size", "eva_config"),
     *("fan_in_fan_out", "merge_weights", "ensure_weight_tying"),
 )
-# Other starts move a part of the base into the adapter, and the folder does not hold that base.
-_SAFE_STARTS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
+# Other initializations change the base too, and the folder does not hold the changed base.
+_SUPPORTED_INITS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 _ADVICE = "Merge it in PEFT with merge_and_unload, and give the merged model to meshrun."
 
 
@@ -88,12 +87,12 @@ class PeftAdapters:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """Those that go on training these adapters."""
-        modules = sorted(_modules(self.shapes))
+        """The settings with which to go on training these adapters."""
+        modules = sorted(m.removesuffix("/kernel") for m in adapters.adapted_matrices(self.shapes))
         named = self._config.get("target_modules")
-        is_narrowed = any(self._config.get(n) for n in ("layers_to_transform", "exclude_modules"))
+        skips_some = any(map(self._config.get, ("layers_to_transform", "exclude_modules")))
         ends = {module.rpartition("/")[2] for module in modules}
-        if isinstance(named, list) and set(named) == ends and not is_narrowed:
+        if isinstance(named, list) and set(named) == ends and not skips_some:
             modules = sorted(ends)
         return {
             "lora_rank": self.record.rank,
@@ -107,7 +106,7 @@ class PeftAdapters:
         used = [name for name, value in config.items() if value and name not in _KNOWN_SETTINGS]
         used += ["bias"] if config.get("bias", "none") != "none" else []
         start = config.get("init_lora_weights", True)
-        used += [] if str(start).lower() in _SAFE_STARTS else [f"the start {start}"]
+        used += [] if str(start).lower() in _SUPPORTED_INITS else [f"the start {start}"]
         if config.get("peft_type", "LORA") != "LORA":
             used = [str(config["peft_type"])]
         if used:
@@ -159,7 +158,7 @@ def _token_indices(model: Adapted) -> dict[str, list[int]]:
 
 
 def check_head(base: Weights, variables: Iterable[str]) -> None:
-    """A head that was rescaled in loading has other units than PEFT's adapters for it."""
+    """Refuses adapters for a head that loading rescaled, since PEFT's are in other units."""
     is_rescaled = isinstance(base, huggingface.HuggingFaceModel) and base.rescales_head
     if is_rescaled and any(name.startswith(LOGITS) for name in variables):
         raise UsageError(
@@ -176,11 +175,8 @@ def _as_array(tensor: Mapping[str, Any]) -> np.ndarray:
     return values.astype(np.float32).reshape(tensor["shape"])
 
 
-def _modules(variables: Mapping[str, Any]) -> list[str]:
-    return [name.removesuffix("/kernel") for name in adapters.adapted_matrices(variables)]
-
-
 def write(folder: str, model: Adapted) -> None:
+    """Writes the model's adapters as a folder that PEFT loads."""
     modules = {}
     for matrix in adapters.adapted_matrices(model.adapters.shapes):
         if model.record.token_ids and matrix == LOGITS:
@@ -192,9 +188,7 @@ def write(folder: str, model: Adapted) -> None:
             raise UsageError(NOT_A_T5)
         modules[matrix] = key.removesuffix(".weight")
     tensors = {
-        f"{_PREFIX}{module}.lora_{letter}.weight": np.ascontiguousarray(
-            model.adapters.read(f"{matrix}/{half}").T, np.float32
-        )
+        f"{_PREFIX}{module}.lora_{letter}.weight": model.adapters.read(f"{matrix}/{half}").T
         for matrix, module in modules.items()
         for letter, half in (("A", DOWN), ("B", UP))
     }
@@ -203,9 +197,8 @@ def write(folder: str, model: Adapted) -> None:
     for module, ids in indices.items():
         table = model.read(_TABLES[module])
         rows = (table if _TABLES[module] == EMBEDDING else table.T)[ids]
-        tensors[f"{_PREFIX}{module}{_ROWS_SUFFIX}"] = np.ascontiguousarray(rows, np.float32)
-    content = safetensors.numpy.save(tensors, metadata={"format": "pt"})
-    storage.write(os.path.join(folder, WEIGHTS), content)
+        tensors[f"{_PREFIX}{module}{_ROWS_SUFFIX}"] = rows
+    huggingface_weights.write(os.path.join(folder, WEIGHTS), tensors)
     is_huggingface = isinstance(model.base, huggingface.HuggingFaceModel)
     if is_huggingface:
         storage.write_json(os.path.join(folder, _BASE_RECORD), {"identity": digests.of(model.base)})
@@ -215,7 +208,7 @@ def write(folder: str, model: Adapted) -> None:
         )
     ends = {module.rpartition(".")[2] for module in modules.values()}
     others = (key_of(name) or "" for name in model.shapes.keys() - modules.keys())
-    ends_say_it = not any(key.endswith(tuple(f".{e}.weight" for e in ends)) for key in others)
+    ends_suffice = not any(key.endswith(tuple(f".{e}.weight" for e in ends)) for key in others)
     # An export is for sharing, so it names a base on the hub and never a path.
     base = model.record.base or ""
     is_on_hub = is_huggingface and storage.is_local(base) and not os.path.isabs(base)
@@ -228,7 +221,7 @@ def write(folder: str, model: Adapted) -> None:
         "r": model.record.rank,
         "lora_alpha": model.record.alpha,
         "lora_dropout": model.record.dropout,
-        "target_modules": sorted(ends if ends_say_it else modules.values()),
+        "target_modules": sorted(ends if ends_suffice else modules.values()),
         "inference_mode": True,
         _TOKENS: indices or None,
     }

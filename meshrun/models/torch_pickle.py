@@ -47,10 +47,10 @@ class PickledTensor(NamedTuple):
         return tuple(self.view.shape)
 
     def read(self, rows: int | None = None) -> np.ndarray:
-        return np.array(self.mapped()[:rows], order="C")
+        return np.array(self.memory_map()[:rows], order="C")
 
-    def mapped(self) -> np.ndarray:
-        """numpy refuses a view that reaches beyond its storage, or a storage beyond the file."""
+    def memory_map(self) -> np.ndarray:
+        """Returns the values without reading them. numpy checks that they lie in the file."""
         dtype = np.dtype(self.view.storage.dtype)
         content = np.memmap(self.path, np.uint8, "r", self.start, self.size)
         strides = [stride * dtype.itemsize for stride in self.view.strides]
@@ -85,42 +85,42 @@ class _Unpickler(pickle.Unpickler):
 
 
 def tensors_in(path: str, name: str) -> dict[str, PickledTensor]:
-    """Only their places are read. `name` is what messages call the file."""
+    """Returns a file's tensors without reading their values. Messages call the file `name`."""
     import ml_dtypes  # noqa: F401  It gives numpy bfloat16, and is slow to import.
 
     with open(path, "rb") as file:
         is_zip = file.read(2) == b"PK"
         file.seek(0)
-        views, places = (_from_zip if is_zip else _from_legacy)(file, name)
+        views, spans = (_from_zip if is_zip else _from_legacy)(file, name)
     if not isinstance(views, dict) or not all(isinstance(v, _View) for v in views.values()):
         raise ValueError("it holds something other than named tensors")
-    tensors = {k: PickledTensor(path, *places[view.storage.key], view) for k, view in views.items()}
+    tensors = {k: PickledTensor(path, *spans[view.storage.key], view) for k, view in views.items()}
     for tensor in tensors.values():
-        tensor.mapped()  # So that a file which was cut short shows now.
+        tensor.memory_map()  # So that a file which was cut short shows now.
     return tensors
 
 
 def _from_zip(file: IO[bytes], name: str) -> tuple[Any, dict[str, tuple[int, int]]]:
-    """The format of PyTorch 1.6 and later: one uncompressed member for each storage."""
+    """Reads the format of PyTorch 1.6 and later: one uncompressed member for each storage."""
     archive = zipfile.ZipFile(file)
     members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
     if "byteorder" in members and archive.read(members["byteorder"]) != b"little":
         raise ValueError("it was saved on a big-endian machine")
     unpickler = _Unpickler(archive.open(members["data.pkl"]), name)
     views = unpickler.load()
-    places = {}
+    spans = {}
     for key in unpickler.storages:
         member = members[f"data/{key}"]
         if member.compress_type != zipfile.ZIP_STORED:
             raise ValueError("it was compressed after PyTorch saved it")
         file.seek(member.header_offset)
         skipped = sum(_ZIP_HEADER.unpack(file.read(_ZIP_HEADER.size)))
-        places[key] = (file.tell() + skipped, member.file_size)
-    return views, places
+        spans[key] = (file.tell() + skipped, member.file_size)
+    return views, spans
 
 
 def _from_legacy(file: IO[bytes], name: str) -> tuple[Any, dict[str, tuple[int, int]]]:
-    """The earlier format: five pickles in a row, and then each storage after its length."""
+    """Reads the earlier format: five pickles in a row, then each storage after its length."""
     if _Unpickler(file, name).load() != _LEGACY_MAGIC:
         raise ValueError("PyTorch did not write it")
     _Unpickler(file, name).load()  # The format's version.
@@ -128,10 +128,10 @@ def _from_legacy(file: IO[bytes], name: str) -> tuple[Any, dict[str, tuple[int, 
         raise ValueError("it was saved on a big-endian machine")
     unpickler = _Unpickler(file, name)
     views = unpickler.load()
-    places = {}
+    spans = {}
     for key in _Unpickler(file, name).load():
         (count,) = struct.unpack("<q", file.read(8))
         size = count * np.dtype(unpickler.storages[key].dtype).itemsize
-        places[key] = (file.tell(), size)
+        spans[key] = (file.tell(), size)
         file.seek(size, 1)
-    return views, places
+    return views, spans

@@ -21,7 +21,7 @@ _T5_EXTRA_IDS = 100
 
 
 def named(name: str, extra_ids: int | None, weights: Weights | None) -> Vocabularies:
-    """What --vocabulary and --extra_ids stand for. `weights` are those that it must fit."""
+    """Returns the vocabularies that --vocabulary and --extra_ids name, fitted to `weights`."""
     if name == BYTES:
         return Vocabularies.shared(Bytes(extra_ids or 0))
     if locate.is_hub_name(name) and "/" in name:
@@ -30,31 +30,30 @@ def named(name: str, extra_ids: int | None, weights: Weights | None) -> Vocabula
         return _from_file(name, extra_ids, weights)
     if found := in_folder(name, extra_ids, weights):
         return found
-    raise UsageError(
-        f"{name} holds no {SENTENCEPIECE} or {TOKENIZER}. Name the .model file itself."
-    )
+    fix = "Name the .model file itself."
+    raise UsageError(f"{name} holds no {SENTENCEPIECE} or {TOKENIZER}. {fix}")
 
 
 def in_folder(folder: str, extra_ids: int | None, weights: Weights | None) -> Vocabularies | None:
+    """Returns the vocabularies of a model directory or a Hugging Face folder, if it has any."""
     if saved := load(folder):
         return saved
     path, pieces = os.path.join(folder, SENTENCEPIECE), None
     if storage.is_file(path) and not storage.is_blank(path):
-        pieces = _from_file(
-            path, huggingface_tokenizer.extra_ids(folder, extra_ids), weights
-        ).targets
+        extra_ids = huggingface_tokenizer.extra_ids(folder, extra_ids)
+        pieces = _from_file(path, extra_ids, weights).targets
     found = huggingface_tokenizer.read(folder, pieces)
     return Vocabularies.shared(found) if found else None
 
 
 def load(folder: str) -> Vocabularies | None:
-    """The vocabularies that a run saved in this folder."""
+    """Returns the vocabularies that a run saved in this folder, if any."""
     path = os.path.join(folder, RECORD)
-    if not storage.is_file(path) or _is_lost(path):
+    if not storage.is_file(path) or _warn_if_blank(path):
         return None
     record = storage.read_json(path)
 
-    def opened(entry: dict[str, Any]) -> Vocabulary:
+    def open_entry(entry: dict[str, Any]) -> Vocabulary:
         if entry["file"] is None:
             return Bytes(entry["extra_ids"])
         file = os.path.join(folder, entry["file"])
@@ -69,21 +68,21 @@ def load(folder: str) -> Vocabularies | None:
         if outside := [e["file"] for e in record.values() if "/" in (e["file"] or "")]:
             raise ValueError(f"{outside[0]} is not a file of its folder")
         files = {os.path.join(folder, e["file"]) for e in record.values() if e["file"]}
-        if any(storage.is_file(file) and _is_lost(file) for file in files):
+        if any(storage.is_file(file) and _warn_if_blank(file) for file in files):
             return None
-        return Vocabularies(opened(record["inputs"]), opened(record["targets"]))
+        return Vocabularies(open_entry(record["inputs"]), open_entry(record["targets"]))
 
 
-def _is_lost(path: str) -> bool:
-    if is_lost := storage.is_blank(path):
+def _warn_if_blank(path: str) -> bool:
+    if is_blank := storage.is_blank(path):
         console.warn(f"{path} is empty, so the saved vocabulary is passed over.")
-    return is_lost
+    return is_blank
 
 
 def save(specs: tuple[VocabularySpec, VocabularySpec], folder: str) -> None:
     record = {}
     for feature, spec in zip(Vocabularies._fields, specs, strict=True):
-        name, content = _file_of(spec)
+        name, content = _name_and_content(spec)
         if name:
             name = name if specs[0] == specs[1] else f"{feature}.{name}"
             storage.write(os.path.join(folder, name), content)
@@ -91,8 +90,8 @@ def save(specs: tuple[VocabularySpec, VocabularySpec], folder: str) -> None:
     storage.write_json(os.path.join(folder, RECORD), record)
 
 
-def _file_of(spec: VocabularySpec) -> tuple[str | None, bytes]:
-    """Releases without added tokens take any file for SentencePiece's, and so refuse these."""
+def _name_and_content(spec: VocabularySpec) -> tuple[str | None, bytes]:
+    """Returns the file that stores a vocabulary. Plain bytes need none, and have no name."""
     if spec.tokenizer:
         return TOKENIZER, spec.tokenizer.content
     if spec.sentencepiece:

@@ -15,7 +15,7 @@ from meshrun.io import storage
 
 # TensorFlow copies what it saves, so a shard's size bounds the extra memory.
 _SHARD_BYTES = 2**29
-_SMALL_SHARD_BYTES = 2**26  # A smaller model is cut in eight, but into no less than this.
+_SMALL_SHARD_BYTES = 2**26  # A smaller model is split in eight, down to shards of this size.
 
 
 class Bundle:
@@ -55,7 +55,7 @@ class Bundle:
         return np.frombuffer(content, entry.dtype).reshape(entry.shape)
 
     def check_sizes(self) -> None:
-        """Finds a missing or a short data file without reading any."""
+        """Checks that no data file is missing or cut short, without reading any."""
         ends: dict[int, int] = {}
         for entry in self._entries.values():
             ends[entry.shard] = max(ends.get(entry.shard, 0), entry.offset + entry.size)
@@ -70,7 +70,7 @@ class Bundle:
 
 
 def write(prefix: str, arrays: Mapping[str, np.ndarray]) -> None:
-    """To a local path. TensorFlow is imported now, so a run's first step does not wait for it."""
+    """Writes a bundle to a local path. TensorFlow loads only now, so as not to delay step 1."""
     tf = importlib.import_module("meshrun.libraries.tensorflow_import").tf
     parts: list[str] = []
     try:

@@ -40,7 +40,7 @@ class Entry:
 
 
 def parse(index: bytes) -> tuple[int, dict[str, Entry]]:
-    """The number of data files, and each tensor's entry."""
+    """Returns the number of data files, and each tensor's entry."""
     if len(index) < _FOOTER_BYTES or not index.endswith(_MAGIC):
         raise ValueError("its index is cut short")
     _, _, *index_block = _varints(index[-_FOOTER_BYTES:], 0, 4)[0]
@@ -55,7 +55,7 @@ def parse(index: bytes) -> tuple[int, dict[str, Entry]]:
 
 
 def masked_checksum(content: bytes) -> int:
-    """CRC-32C, rotated and offset as LevelDB stores it."""
+    """Returns the CRC-32C, rotated and offset as LevelDB stores it."""
     crc = google_crc32c.value(content)
     return int((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
@@ -75,7 +75,7 @@ def _entry(message: bytes) -> Entry:
 
 
 def _fields(message: bytes) -> Iterator[tuple[int, Any]]:
-    """By number, since the message's schema is part of TensorFlow."""
+    """Yields a protocol buffer's fields by number, since only TensorFlow has the schema."""
     position = 0
     while position < len(message):
         (tag,), position = _varints(message, position, 1)
@@ -93,7 +93,7 @@ def _fields(message: bytes) -> Iterator[tuple[int, Any]]:
 
 
 def _block(table: bytes, offset: int, size: int) -> bytes:
-    """A block is followed by a byte for its compression, and by a checksum of both."""
+    """Returns a block's content. A byte for its compression follows it, and then a checksum."""
     content = table[offset : offset + size + 1]
     if masked_checksum(content) != struct.unpack_from("<I", table, offset + size + 1)[0]:
         raise ValueError("its index does not match its checksum")
@@ -103,7 +103,7 @@ def _block(table: bytes, offset: int, size: int) -> bytes:
 
 
 def _pairs(block: bytes) -> Iterator[tuple[bytes, bytes]]:
-    """Each key is stored without the start that it shares with the key before."""
+    """Yields a block's keys and values. A key omits the prefix that it shares with the last."""
     (restarts,) = struct.unpack("<I", block[-4:])
     key, position = b"", 0
     while position < len(block) - 4 * (restarts + 1):
@@ -114,7 +114,7 @@ def _pairs(block: bytes) -> Iterator[tuple[bytes, bytes]]:
 
 
 def _varints(content: bytes, position: int, count: int) -> tuple[list[int], int]:
-    """`count` numbers of seven bits a byte, and the position after them."""
+    """Returns `count` numbers of seven bits a byte, and the position after them."""
     numbers: list[int] = []
     number = shift = 0
     while len(numbers) < count:

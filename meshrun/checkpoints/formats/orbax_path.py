@@ -9,14 +9,13 @@ class BucketPath(gpath.PosixGPath):
     """Makes Orbax's requests through `storage`. Orbax keeps this class for the paths it derives."""
 
     def exists(self) -> bool:
-        """An empty folder does not count, or Orbax would refuse the step of a killed save."""
+        """Ignores an empty folder, or Orbax would refuse the step of a killed save."""
         return storage.holds_objects(str(self))
 
     def mkdir(self, mode: int | None = None, parents: bool = False, exist_ok: bool = False) -> None:
         """Does nothing: a bucket makes an object's folders, and an empty one may be there."""
 
     def write_text(self, data: str, encoding: str | None = None, errors: str | None = None) -> int:
-        """Orbax replaces its metadata twice in quick succession, and by resumable uploads, which
-        it does not start again when the server loses one."""
+        """Writes through `storage`, since Orbax neither paces its writes nor restarts lost ones."""
         storage.put(str(self), data.encode())
         return len(data)

@@ -24,13 +24,13 @@ from meshrun.io import buckets, storage
 SUFFIX = ".orbax"
 _METADATA = "_CHECKPOINT_METADATA"
 _COMMITTED = "commit_success.txt"
-# TensorStore's errors are all ValueError. These codes say nothing of the data.
-_PASSING = re.compile(r"\b(UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED)\b")
+# TensorStore's errors are all ValueError. These codes do not mean that the data is damaged.
+_TRANSIENT = re.compile(r"\b(UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED)\b")
 _DENIED = re.compile(r"\b(PERMISSION_DENIED|UNAUTHENTICATED)\b")
 
 
 def is_staged(path: str) -> bool:
-    """Orbax reaches only disks and gs://. It would take s3://a for a local folder named `s3:`."""
+    """Whether Orbax needs a local copy of this path. It reaches only disks and gs://."""
     return not (storage.is_local(path) or path.startswith("gs://"))
 
 
@@ -43,20 +43,20 @@ def upload(staged: str, prefix: str, check_owner: Callable[[], None]) -> None:
 
 
 def is_committed(prefix: str) -> bool:
-    """Orbax renames a finished folder into place. In a bucket it adds a file in place of that."""
+    """Whether a save finished. Orbax then renames its folder, or in a bucket adds a file."""
     if storage.is_local(prefix):
         return storage.is_folder(prefix + SUFFIX)
     return storage.is_file(os.path.join(prefix + SUFFIX, _COMMITTED))
 
 
 def withdraw(prefix: str) -> None:
-    """Before a removal, so that a kill leaves no half of a checkpoint that counts as whole."""
+    """Marks a checkpoint as unfinished, so that a kill during its removal leaves no valid half."""
     if not storage.is_local(prefix):
         storage.remove(os.path.join(prefix + SUFFIX, _COMMITTED))
 
 
 def checksum(values: Any, numpy: Any = np) -> Any:
-    """A sum of an array's bits, weighted by position, that is the same on any mesh.
+    """Returns a sum of an array's bits, weighted by position, that is the same on any mesh.
 
     Orbax checks its index, but not the arrays. `numpy` is `jax.numpy` for an array on devices.
     """
@@ -69,7 +69,7 @@ def checksum(values: Any, numpy: Any = np) -> Any:
 
 
 def checksums_on_devices(arrays: Mapping[str, Any]) -> dict[str, int]:
-    """Waits for each in turn: on split CPU devices, queued collectives can starve each other."""
+    """Returns the checksums one at a time, as queued collectives can starve on CPU devices."""
     return {name: int(_compiled_checksum()(value)) for name, value in arrays.items()}
 
 
@@ -85,7 +85,7 @@ class OrbaxCheckpoint:
         self.name = prefix
         self.folder = os.path.dirname(prefix) or "."
         self._path = storage.absolute(prefix + SUFFIX)
-        with self._blamed():
+        with self._explain_errors():
             contents = storage.read_json(os.path.join(self._path, _METADATA))["custom_metadata"]
             self.step: int = contents[STEP]
             self._arrays: dict[str, dict[str, Any]] = contents["arrays"]
@@ -100,19 +100,18 @@ class OrbaxCheckpoint:
         return np.asarray(value)
 
     def read_sharded(self, wanted: Mapping[str, Any]) -> dict[str, Any]:
-        """Takes a `jax.ShapeDtypeStruct`, with its sharding, for each. All hosts call it."""
+        """Returns arrays with the dtypes and shardings in `wanted`. All hosts must call it."""
         import orbax.checkpoint as ocp
 
-        arrays = self._restore(
-            {name: ocp.ArrayRestoreArgs(sharding=like.sharding) for name, like in wanted.items()}
-        )
+        how = {name: ocp.ArrayRestoreArgs(sharding=like.sharding) for name, like in wanted.items()}
+        arrays = self._restore(how)
         self._verify(checksums_on_devices(arrays))
         return {name: arrays.pop(name).astype(like.dtype) for name, like in wanted.items()}
 
     def _restore(self, how: Mapping[str, Any]) -> dict[str, Any]:
         import orbax.checkpoint as ocp
 
-        _hush_abandoned_requests()
+        _silence_abandoned_requests()
         keyed = {_key(name): arguments for name, arguments in how.items()}
         restore = ocp.args.PyTreeRestore(dict.fromkeys(keyed, 0), keyed, partial_restore=True)
 
@@ -120,11 +119,11 @@ class OrbaxCheckpoint:
             try:
                 return ocp.PyTreeCheckpointer().restore(self._reachable_path, restore)
             except Exception as error:
-                if any(_PASSING.search(str(cause)) for cause in _causes(error)):
+                if any(_TRANSIENT.search(str(cause)) for cause in _causes(error)):
                     raise OSError(errno.EIO, summarize(error.__cause__ or error)) from error
                 raise
 
-        with self._blamed():
+        with self._explain_errors():
             # Loading is collective, so one host of several cannot try again alone.
             restored = storage.retried(load) if hosts.share().count == 1 else load()
         return {name: restored[_key(name)] for name in how}
@@ -139,28 +138,25 @@ class OrbaxCheckpoint:
                 raise DamagedCheckpointError.of(self.name, f"{name} does not match its checksum")
 
     @contextlib.contextmanager
-    def _blamed(self) -> Iterator[None]:
+    def _explain_errors(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            if isinstance(
-                error, MemoryError | storage.UnreadableError
-            ) or "RESOURCE_EXHAUSTED" in str(error):
+            is_out_of_memory = isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)
+            if is_out_of_memory or isinstance(error, storage.UnreadableError):
                 raise
-            if unreached := next(filter(_says_nothing_of_data, _causes(error)), None):
+            if failure := next(filter(_is_access_failure, _causes(error)), None):
                 raise storage.UnreadableError(
-                    f"Cannot read {self._path}: {summarize(unreached)[:300]}. Check the "
+                    f"Cannot read {self._path}: {summarize(failure)[:300]}. Check the "
                     "connection and the permissions, and run the command again."
                 ) from error
-            raise DamagedCheckpointError.of(
-                self.name, summarize(error.__cause__ or error)
-            ) from error
+            reason = summarize(error.__cause__ or error)
+            raise DamagedCheckpointError.of(self.name, reason) from error
 
 
 @functools.cache
-def _hush_abandoned_requests() -> None:
-    """After one of its requests fails, Orbax closes its event loop, and TensorStore prints a
-    traceback for each of the others as it ends."""
+def _silence_abandoned_requests() -> None:
+    """Hides the tracebacks of requests that end after one has failed and closed Orbax's loop."""
     report = sys.unraisablehook
 
     def report_others(unraisable: Any) -> None:
@@ -176,33 +172,25 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__
 
 
-def _says_nothing_of_data(error: BaseException) -> bool:
+def _is_access_failure(error: BaseException) -> bool:
     is_refused = buckets.is_denied(error) or buckets.lacks_credentials(error)
-    is_of_runtime = type(error).__module__.startswith("jax")  # Such as another host's death.
-    return (
-        buckets.may_pass(error) or is_refused or is_of_runtime or bool(_DENIED.search(str(error)))
-    )
+    is_from_jax = type(error).__module__.startswith("jax")  # Such as another host's death.
+    return buckets.may_pass(error) or is_refused or is_from_jax or bool(_DENIED.search(str(error)))
 
 
 class OrbaxWriter:
     def __init__(self, folder: str) -> None:
         import orbax.checkpoint as ocp
 
-        _hush_abandoned_requests()
+        _silence_abandoned_requests()
         # OCDBT rewrites its manifest many times a second, which Google Cloud Storage throttles.
         handler = ocp.PyTreeCheckpointHandler(use_ocdbt=not folder.startswith("gs://"))
         self._checkpointer = ocp.AsyncCheckpointer(handler)
 
     def start(self, prefix: str, step: int, arrays: Mapping[str, Any]) -> None:
-        """All hosts call it. It returns once each has copied its shards off the devices."""
+        """Starts a save on all hosts, and returns once the shards are copied off the devices."""
         checksums = checksums_on_devices(arrays)
-        contents = {
-            STEP: step,
-            "arrays": {
-                name: {"shape": value.shape, "checksum": checksums[name]}
-                for name, value in arrays.items()
-            },
-        }
+        entries = {n: {"shape": arrays[n].shape, "checksum": checksums[n]} for n in arrays}
         tree = {_key(name): value for name, value in arrays.items()}
         path: Any = storage.absolute(prefix + SUFFIX)
         if buckets.kind_of(path):
@@ -210,7 +198,7 @@ class OrbaxWriter:
 
             path = BucketPath(path)
         with _as_os_error():
-            self._checkpointer.save(path, tree, custom_metadata=contents)
+            self._checkpointer.save(path, tree, custom_metadata={STEP: step, "arrays": entries})
 
     def wait(self) -> None:
         with _as_os_error():
@@ -219,7 +207,7 @@ class OrbaxWriter:
 
 @contextlib.contextmanager
 def _as_os_error() -> Iterator[None]:
-    """So that `storage.writing` explains TensorStore's failures too."""
+    """Turns TensorStore's failures into OSError, which `storage.writing` explains."""
     try:
         yield
     except ValueError as error:
@@ -227,5 +215,5 @@ def _as_os_error() -> Iterator[None]:
 
 
 def _key(variable: str) -> str:
-    """Orbax makes paths of its keys, and a slot's name may extend its weight's by a slash."""
+    """Returns a key without slashes, since Orbax makes paths of keys and a slot's would nest."""
     return variable.replace("/", "|")
