@@ -6,20 +6,23 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
 
 from meshrun.data.tokenizers.vocabulary import Vocabulary
 from meshrun.errors import UsageError
 from meshrun.io import storage
 from meshrun.layout.tensors import TensorSpec
-from meshrun.models import generation_config, huggingface, huggingface_tokenizer
+from meshrun.models import families, huggingface, huggingface_tokenizer, huggingface_weights
 from meshrun.models.huggingface import EMBEDDING, LOGITS
 
+NOT_A_T5 = (
+    "Transformers has only T5 1.0 and 1.1 with one vocabulary, and this model is neither. "
+    "Export it with --format=saved_model."
+)
 _IN_LAYER = re.compile(r"(encoder|decoder)/block_(\d+)/layer_(\d+)/(.+?)(/kernel)?")
 
 
 def key_of(variable: str) -> str | None:
-    """Hugging Face's name for a variable, in today's spelling or 2019's."""
+    """Returns Hugging Face's name for a variable, which may have Mesh-TF's spelling of 2019."""
     variable = re.sub(r"(final_)?layer_norm/", "rms_norm/", variable)
     if match := _IN_LAYER.fullmatch(variable):
         stack, block, layer, rest, _ = match.groups()
@@ -45,7 +48,7 @@ def configs_for(
 
     config = {
         "architectures": ["T5ForConditionalGeneration"],
-        "model_type": "t5",
+        "model_type": families.T5.model_type,
         "is_encoder_decoder": True,
         "vocab_size": variables[EMBEDDING].shape[0],
         "d_model": variables[EMBEDDING].shape[1],
@@ -59,16 +62,10 @@ def configs_for(
         "tie_word_embeddings": LOGITS not in variables,
         "dropout_rate": dropout_rate,
         "layer_norm_epsilon": epsilon,
-        **generation_config.SPECIAL_IDS,
+        **families.T5.special_ids,
     }
     kinds = (kind for kind in huggingface.ACTIVATIONS if kind.startswith("gated-") == is_gated)
     return [config | {"feed_forward_proj": kind} for kind in kinds]
-
-
-NOT_A_T5 = (
-    "Transformers has only T5 1.0 and 1.1 with one vocabulary, and this model is neither. "
-    "Export it with --format=saved_model."
-)
 
 
 def write(
@@ -77,10 +74,6 @@ def write(
     if words.spec is None:
         raise UsageError(NOT_A_T5)
     huggingface_tokenizer.write(folder, words.spec, config["vocab_size"])
-    tensors = {
-        str(key_of(name)): np.ascontiguousarray(value if name == EMBEDDING else value.T, np.float32)
-        for name, value in weights.items()
-    }
-    content = safetensors.numpy.save(tensors, metadata={"format": "pt"})
-    storage.write(os.path.join(folder, "model.safetensors"), content)
+    tensors = {str(key_of(n)): value if n == EMBEDDING else value.T for n, value in weights.items()}
+    huggingface_weights.write(os.path.join(folder, huggingface_weights.SAFETENSORS), tensors)
     storage.write_json(os.path.join(folder, huggingface.CONFIG), config)
