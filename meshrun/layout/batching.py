@@ -8,7 +8,7 @@ _MOST_TOKENS = 2**27  # T5 took 2**20. A host holds several batches at once.
 
 
 def global_batch(spec: BatchSpec, longest: int, replicas: int, exact: bool = True) -> int:
-    """Sequences in a batch. A count of tokens is rounded down unless it must be `exact`."""
+    """Returns the sequences in a batch. Tokens are rounded down unless they must be `exact`."""
     method, amount = spec
     if method.startswith("tokens"):
         if exact and amount % longest:
@@ -28,7 +28,7 @@ def global_batch(spec: BatchSpec, longest: int, replicas: int, exact: bool = Tru
 
 
 def microbatch_count(batch_per_replica: int, longest: int, tokens_per_microbatch: int) -> int:
-    """The fewest equal microbatches that keep within the token limit. 0 means no limit."""
+    """Returns the fewest equal microbatches within the token limit. 0 means no limit."""
     if not tokens_per_microbatch:
         return 1
     limit = max(1, tokens_per_microbatch // longest)

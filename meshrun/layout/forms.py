@@ -34,7 +34,7 @@ class AttentionShape:
 
 
 def choose_forms(attention: str, rewrites: bool, platform: str, has_bfloat16: bool) -> Forms:
-    """On a CPU, the kernels run in Pallas's interpreter, which is good only for rehearsing."""
+    """Returns the forms for a platform. A CPU runs the kernels only if asked, and slowly."""
     if not rewrites or attention == "plain":
         return Forms(rewrites)
     is_ampere_or_later = platform == "gpu" and has_bfloat16
@@ -42,7 +42,7 @@ def choose_forms(attention: str, rewrites: bool, platform: str, has_bfloat16: bo
 
 
 def pays_to_skip_padding(footprint: Footprint, target_fill: float) -> bool:
-    """Whether the loss should gather the real targets first, which full rows would only slow."""
+    """Returns whether the loss should gather the real targets first, which slows full rows."""
     logits = footprint.sliced_logits
     if logits is None or target_fill > _SPARSE_TARGETS:
         return False

@@ -47,7 +47,7 @@ def smaller_pool(is_training: bool) -> str:
 
 @contextlib.contextmanager
 def whole_cards() -> Iterator[None]:
-    """For the start of a runtime that is to train."""
+    """Gives XLA's pool most of each card while a training runtime starts, unless the user chose."""
     if any(os.environ.get(name) for name in _SHARE_VARIABLES):
         memory_share()
         yield
@@ -60,7 +60,7 @@ def whole_cards() -> Iterator[None]:
 
 
 def compiler_options(device_count: int) -> dict[str, Any]:
-    """Options, not XLA_FLAGS: an XLA that has dropped a flag ends the process on reading it."""
+    """Returns XLA's options for GPUs. In XLA_FLAGS, one that XLA has dropped would be fatal."""
     flags = os.environ.get("XLA_FLAGS", "")
     wanted = _FOR_ANY_GPU | (_FOR_SEVERAL_GPUS if device_count > 1 else {})
     return {name: value for name, value in wanted.items() if name not in flags}

@@ -15,7 +15,7 @@ _SLICE_PER_TABLE = 3  # The logits of a slice are at most so many times the tabl
 
 
 def loss_slices(tokens: int, d_model: int) -> int:
-    """Each slice passes over the table's gradient, so slices below the table's size are slow."""
+    """Returns the slices to compute the loss in. Each rewrites the table's gradient: keep few."""
     return -(-tokens // (_SLICE_PER_TABLE * d_model))
 
 
@@ -28,7 +28,7 @@ def parts(
     platform: str,
     forms: Forms = MESH_TFS_OWN,
 ) -> dict[str, int]:
-    """`rows` is the sequences in one replica's microbatch."""
+    """Returns a device's bytes by use. `rows` is the sequences in one replica's microbatch."""
     layers: dict[str, list[int]] = collections.defaultdict(list)
     unfused = () if forms.fused_attention else footprint.fusable
     for layer, tensor in (*unfused, *footprint.activations):
@@ -38,19 +38,18 @@ def parts(
     # Recomputation keeps what each layer hands to the next. A KV cache is about as large.
     keeps_all = footprint.gradients and not recompute
     kept = sum(sum(sizes) if keeps_all else sizes[-1] for sizes in layers.values())
-    scores = max((mesh.shard_bytes(_in_float32(x), is_state=False) for _, x in unfused), default=0)
-    in_a_layer = rows * (
-        _KEPT[platform] * _WORKING_LAYERS * largest + 2 * scores
-    )  # And their gradient.
+    in_float32 = [TensorSpec(tensor.dims, "float32") for _, tensor in unfused]
+    scores = max((mesh.shard_bytes(tensor, is_state=False) for tensor in in_float32), default=0)
+    # The scores count twice, for their gradient.
+    in_a_layer = rows * (_KEPT[platform] * _WORKING_LAYERS * largest + 2 * scores)
     working = max(in_a_layer, _sliced_loss_bytes(footprint, mesh, rows))
     activations = rows * (_KEPT[platform] * kept + outside) + working
     gradients = sum(map(mesh.shard_bytes, footprint.gradients))
     if microbatches > 1:  # Beside the sums, the loop holds bfloat16 weights or fresh gradients.
         gradients += gradients // 2
     elif platform != "cpu":  # With nothing to sum, they stay as narrow as the activations.
-        gradients = (
-            gradients * min((a.item_bytes for _, a in footprint.activations), default=4) // 4
-        )
+        narrowest = min((tensor.item_bytes for _, tensor in footprint.activations), default=4)
+        gradients = gradients * narrowest // 4
     return {
         "state": sum(map(mesh.shard_bytes, footprint.state)),
         "gradients": gradients,
@@ -59,7 +58,7 @@ def parts(
 
 
 def _sliced_loss_bytes(footprint: Footprint, mesh: MeshLayout, rows: int) -> int:
-    """A slice's logits and their gradient, and the float32 gradient of the table."""
+    """Returns the bytes of a slice's logits, their gradient, and the table's float32 gradient."""
     if (logits := footprint.sliced_logits) is None:
         return 0
     sizes = dict(logits.dims)
@@ -67,7 +66,3 @@ def _sliced_loss_bytes(footprint: Footprint, mesh: MeshLayout, rows: int) -> int
     tokens = rows * sizes["length"]
     per_id = 2 * logits.item_bytes * tokens // loss_slices(tokens, d_model) + 4 * d_model
     return per_id * sizes["vocab"] // mesh.parts("vocab")
-
-
-def _in_float32(tensor: TensorSpec) -> TensorSpec:
-    return TensorSpec(tensor.dims, "float32")

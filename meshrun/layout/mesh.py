@@ -27,7 +27,7 @@ class MeshLayout:
         return self.parts("batch") * self.parts("outer_batch")
 
     def axis_of(self, dimension: str) -> str | None:
-        """The mesh axis that really splits this dimension, if any."""
+        """Returns the mesh axis, of more than one device, that splits this dimension."""
         splitting = (name for name, size in self.axes if size > 1)
         return next((axis for axis in splitting if (dimension, axis) in self.rules), None)
 
@@ -37,13 +37,9 @@ class MeshLayout:
     def partition(self, names: Sequence[str]) -> tuple[str | None, ...]:
         axes = [self.axis_of(name) for name in names]
         is_state = not {"batch", "outer_batch"} & set(names)
-        if (
-            self.shard_state
-            and is_state
-            and _STATE_DIMENSION in names
-            and self.axis_of("batch") not in axes
-        ):
-            axes[list(names).index(_STATE_DIMENSION)] = self.axis_of("batch")
+        data_axis = self.axis_of("batch")
+        if self.shard_state and is_state and _STATE_DIMENSION in names and data_axis not in axes:
+            axes[list(names).index(_STATE_DIMENSION)] = data_axis
         return tuple(axes)
 
     def describe_split(self, names: Sequence[str]) -> str:
@@ -60,7 +56,7 @@ class MeshLayout:
         return has_room and all(size % self.parts("batch") == 0 for size in sizes)
 
     def unsupported_reason(self, shapes: Iterable[Dims]) -> str | None:
-        """Why tensors of these shapes cannot be laid out on this mesh; None if they can."""
+        """Returns why tensors of these shapes cannot be laid out on this mesh; None if they can."""
         shapes = sorted(shapes)
         for name, size in sorted({dim for dims in shapes for dim in dims}, key=lambda d: d[::-1]):
             if size % self.parts(name):
@@ -95,7 +91,7 @@ def parse_rules(text: str) -> Rules:
 
 
 def meshes_over(device_count: int, rules: Rules) -> list[MeshLayout]:
-    """Every split of the devices into data and model parallelism, most data parallel first."""
+    """Returns every split into data and model parallelism, the most data parallel first."""
     data_axis = dict(rules).get("batch", "batch")
     others = [axis for name, axis in rules if name in ("d_ff", "heads", "vocab")]
     model_axis = next((axis for axis in others if axis != data_axis), None)

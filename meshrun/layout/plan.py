@@ -58,7 +58,7 @@ class PlanRequest:
 
 
 def make_plan(request: PlanRequest, footprint: Footprint) -> Plan:
-    """The first candidate that fits; if none does, the smallest, marked so."""
+    """Returns the first candidate that fits, or else the smallest, with `fits` False."""
     candidates = list(_candidates(request, footprint))
     first = candidates[0]
     if request.too_large:
@@ -75,9 +75,8 @@ def make_plan(request: PlanRequest, footprint: Footprint) -> Plan:
 
 def refusal(mesh: MeshLayout, shapes: frozenset[Dims]) -> str:
     for count in range(mesh.size, 0, -1):
-        working = [
-            f"'{m}'" for m in meshes_over(count, mesh.rules) if not m.unsupported_reason(shapes)
-        ]
+        meshes = meshes_over(count, mesh.rules)
+        working = [f"'{other}'" for other in meshes if not other.unsupported_reason(shapes)]
         if working:
             break
     devices = f"{count} devices" if count > 1 else "one device"
@@ -88,7 +87,7 @@ def refusal(mesh: MeshLayout, shapes: frozenset[Dims]) -> str:
 
 
 def _candidates(request: PlanRequest, footprint: Footprint) -> Iterator[Plan]:
-    """From the fastest to the most frugal."""
+    """Yields the possible plans, from the fastest to the one that needs least memory."""
     meshes = request.meshes()
     batch = batching.global_batch(
         request.batch, request.longest, meshes[0].replicas, request.batch_is_exact
@@ -109,13 +108,9 @@ def _candidates(request: PlanRequest, footprint: Footprint) -> Iterator[Plan]:
     )
 
     def choices(bound: bool | None, is_possible: bool) -> list[bool]:
-        return (
-            [bound]
-            if bound is not None
-            else [False, True]
-            if may_choose and is_possible
-            else [False]
-        )
+        if bound is not None:
+            return [bound]
+        return [False, True] if may_choose and is_possible else [False]
 
     is_training = bool(footprint.gradients)
     is_fused = request.forms.fused_attention and bool(footprint.fusable)
@@ -125,24 +120,21 @@ def _candidates(request: PlanRequest, footprint: Footprint) -> Iterator[Plan]:
         choices(request.recompute, is_training and not footprint.has_experts),
         working,
     ):
-        laid_out = dataclasses.replace(
-            mesh, shard_state=shard_state and mesh.can_shard_state(shapes)
-        )
+        is_sharded = shard_state and mesh.can_shard_state(shapes)
+        layout = dataclasses.replace(mesh, shard_state=is_sharded)
         for count in _microbatch_counts(request, inner // mesh.parts("batch")):
             rows = batch // mesh.replicas // count
             needed = memory.parts(
-                footprint, laid_out, rows, count, recompute, request.platform, forms
+                footprint, layout, rows, count, recompute, request.platform, forms
             )
-            yield Plan(laid_out, batch, count, recompute, sum(needed.values()), forms=forms)
+            yield Plan(layout, batch, count, recompute, sum(needed.values()), forms=forms)
 
 
 def _microbatch_counts(request: PlanRequest, rows: int) -> list[int]:
     if request.tokens_per_microbatch is None:
         return list(divisors(rows))
     bound = batching.microbatch_count(rows, request.longest, request.tokens_per_microbatch)
-    return [
-        count for count in divisors(rows) if count == bound or (count > bound and request.too_large)
-    ]
+    return [n for n in divisors(rows) if n == bound or (n > bound and request.too_large)]
 
 
 def _reason(request: PlanRequest, first: Plan, plan: Plan) -> str:

@@ -13,9 +13,9 @@ class Precision:
 
 
 def choose_dtype(asked: str | None, is_from_command: bool, has_bfloat16: bool) -> str:
-    """Gin files say bfloat16 because they were written for TPUs, so it holds only where fast."""
-    if asked is None:
-        asked = "bfloat16"
-    if asked == "bfloat16" and not has_bfloat16 and not is_from_command:
-        return "float32"
-    return asked
+    """Returns the activations' dtype. A gin file's bfloat16 holds only where it is fast.
+
+    Gin files say bfloat16 because they were written for TPUs.
+    """
+    dtype = "bfloat16" if asked is None else asked
+    return "float32" if dtype == "bfloat16" and not (has_bfloat16 or is_from_command) else dtype

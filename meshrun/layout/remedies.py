@@ -1,4 +1,4 @@
-"""What would make a training job fit that does not, from the cheapest remedy to the dearest."""
+"""Finds the changes that would make a training job fit in memory, the cheapest first."""
 
 import contextlib
 import dataclasses
@@ -114,7 +114,7 @@ def _on_fewest_devices(request: PlanRequest, footprint: Footprint) -> Plan | Non
 
 
 def _largest_batch(request: PlanRequest, footprint: Footprint, plan: Plan) -> Plan | None:
-    """A batch that is a single microbatch needs no memory for sums of gradients."""
+    """Returns the largest smaller batch that fits. A single microbatch sums no gradients."""
     unit = plan.mesh.replicas * request.outer_batch
     for rows in sorted(divisors(max(1, plan.batch_size // unit)), reverse=True)[1:]:
         batch = ("sequences_per_batch", rows * unit)
@@ -125,7 +125,7 @@ def _largest_batch(request: PlanRequest, footprint: Footprint, plan: Plan) -> Pl
 
 
 def _on_devices(request: PlanRequest, count: int) -> PlanRequest:
-    """As --target would ask for that many."""
+    """Returns the request for `count` devices, as --target would make it."""
     if count == request.device_count or not request.max_model_parallelism:
         return dataclasses.replace(request, device_count=count)
     per_host = min(count, GPUS_PER_HOST)

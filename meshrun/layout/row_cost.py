@@ -13,7 +13,7 @@ class RowCost:
 
     @classmethod
     def of(cls, by_power: Mapping[tuple[int, int], int], lengths: Mapping[str, int]) -> "RowCost":
-        """From one row's FLOPs at these lengths, by the powers of the lengths that they go with."""
+        """Builds the cost from one row's FLOPs at `lengths`, keyed by the lengths' powers."""
         inputs, targets = lengths["inputs"], lengths["targets"]
         # What goes with neither length, such as the relative bias, is shared by all rows.
         terms = [(n / inputs**i / targets**t, i, t) for (i, t), n in by_power.items() if i or t]

@@ -24,7 +24,7 @@ class Gpu:
 
 @dataclasses.dataclass(frozen=True)
 class Chip:
-    """Figures are for one device as XLA counts them."""
+    """An accelerator's data sheet. Figures are for one device as XLA counts them."""
 
     name: str
     kinds: str  # A pattern for the runtime's `device_kind`.
@@ -107,7 +107,7 @@ class Target:
 
 
 def chip_of(kind: str) -> Chip | None:
-    """By the runtime's `device_kind`, or by a target's kind."""
+    """Returns the chip for a runtime's `device_kind` or a target's kind."""
     chips = [*TPUS.values(), *GPUS.values()]
     found = next((chip for chip in chips if re.fullmatch(chip.kinds, kind)), None)
     return found or GPUS.get(kind) or GPUS.get(kind.partition("-")[0])
@@ -119,7 +119,7 @@ def peak_flops(device_kind: str) -> float | None:
 
 
 def target_name(target: Target) -> str | None:
-    """What --target calls these devices; None for hardware that is not in the tables."""
+    """Returns what --target calls these devices; None for hardware that is not in the tables."""
     if target.platform == "cpu":
         return "cpu" if target.count == 1 else f"{target.count}xCPU"
     for name, chip in (TPUS | GPUS).items():
@@ -173,6 +173,5 @@ def _tpu(name: str, generation: str, number: int) -> Target:
         sides = [2, 2, 1]
     count = chips * chip.devices_per_chip
     topology = f"{generation}:{'x'.join(map(str, sides))}"
-    return Target(
-        "tpu", chip.name, count, chip.memory, True, min(count, 4 * chip.devices_per_chip), topology
-    )
+    per_host = min(count, 4 * chip.devices_per_chip)
+    return Target("tpu", chip.name, count, chip.memory, True, per_host, topology)

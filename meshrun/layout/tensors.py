@@ -32,7 +32,7 @@ class TensorSpec:
 
 
 def feature_lengths(features: Iterable[str], lengths: Mapping[str, int]) -> dict[str, int]:
-    """Packing features such as inputs_position have the length of the feature they describe."""
+    """Returns each feature's length. One such as inputs_position has that of inputs."""
     return {name: lengths[name.split("_")[0]] for name in features}
 
 

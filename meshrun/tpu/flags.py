@@ -36,7 +36,7 @@ def split_command(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
 
 
 def _name(text: str) -> str:
-    """scp would read a name with a colon or a slash as a path."""
+    """Checks a TPU's name. scp would read one with a colon or a slash as a path."""
     if not re.fullmatch(r"(\w[\w.-]*@)?\w[\w-]*", text):
         raise argparse.ArgumentTypeError(f"must be like my-tpu or user@my-tpu, not {text!r}")
     return text

@@ -49,7 +49,7 @@ flock lock tail -n 3 log"""
 
 
 def set_up(project: str) -> str:
-    """Installs `project`, a path in the source archive, with the extra that pins jax and libtpu.
+    """Returns a script that installs `project`, a path in the source archive, with its TPU extra.
 
     uv supplies Python 3.11, whichever the image has. pip would skip a wheel whose version is
     installed, even with other code in it, so the last install is removed first.
@@ -69,7 +69,7 @@ venv/bin/python -m pip install --quiet {shlex.quote(f"./source/{project}[tpu]")}
 
 
 def start(command: list[str], has_files: bool, has_token: bool) -> str:
-    """Starts the command in a session of its own, so that it outlives the connection."""
+    """Returns a script that starts the command in its own session, to outlive the connection."""
     supervised = shlex.join(["bash", "-c", _SUPERVISE, "run", *command])
     lines = [
         _TAKE_TOKEN if has_token else "",

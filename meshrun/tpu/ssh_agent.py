@@ -22,7 +22,7 @@ _REPORT_AND_WAIT = 'echo "$SSH_AGENT_PID $SSH_AUTH_SOCK"; exec cat'
 
 
 def key_file() -> Path:
-    """Where gcloud keeps its key, which it makes at the first connection."""
+    """Returns where gcloud keeps its key, which it makes at the first connection."""
     return Path.home() / ".ssh" / "google_compute_engine"
 
 

@@ -133,7 +133,7 @@ def _look_up(flags: argparse.Namespace) -> list[Destination]:
     if not flags.api and ask([*_CLOUD_TPU_API, "describe"], in_zone) is not None:
         return [_cloud_tpu(flags)]
     if (vm := ask(["compute", "instances", "describe"], in_zone)) is not None:
-        return _running(flags, [(name, flags.zone, vm.get("status"))])
+        return _running_vms(flags, [(name, flags.zone, vm.get("status"))])
     members = ask(_LIST_GROUP, in_zone)
     if members is None and flags.zone:
         members = ask(_LIST_GROUP, _place(flags, region=flags.zone.rpartition("-")[0]))
@@ -142,21 +142,21 @@ def _look_up(flags: argparse.Namespace) -> list[Destination]:
             f"Found no TPU, VM or managed instance group named {name}. Check the name, --zone, "
             "--project and `gcloud auth list`. gcloud said:\n  " + "\n  ".join(refusals)
         )
-    return _running(flags, list(map(_name_zone_and_status, members)))
+    return _running_vms(flags, list(map(_name_zone_and_status, members)))
 
 
 def _name_zone_and_status(member: dict[str, Any]) -> tuple[str, str | None, str | None]:
-    """A VM's URL ends in zones/ZONE/instances/NAME. One that is yet to be created may have none."""
+    """Parses a VM's URL, which ends in zones/ZONE/instances/NAME. A pending VM may have none."""
     path = member.get("instance", "").split("/")
     if len(path) < 3:
         return member.get("name", "a VM"), None, None
     return path[-1], path[-3], member.get("instanceStatus")
 
 
-def _running(
+def _running_vms(
     flags: argparse.Namespace, vms: list[tuple[str, str | None, str | None]]
 ) -> list[Destination]:
-    """A run needs every VM. Following or stopping one uses those that are left."""
+    """Returns the running VMs. Starting a run needs all; following or stopping one does not."""
     running = [_vm(flags, name, zone) for name, zone, status in vms if status == "RUNNING"]
     others = [f"{name} is {status or 'absent'}" for name, _, status in vms if status != "RUNNING"]
     if not running or (others and flags.command):

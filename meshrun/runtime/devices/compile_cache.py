@@ -12,7 +12,7 @@ _COMPILE_TOGETHER = ("gpu",)
 
 
 def choose_folder() -> None:
-    """jax keys its entries by program, version and device."""
+    """Points jax at meshrun's cache, unless the user has named a folder."""
     if not jax.config.values[_FOLDER]:
         cache.trim("compiled")
         jax.config.update(_FOLDER, cache.shared_folder("compiled") or str(cache.folder("compiled")))
@@ -23,10 +23,11 @@ def choose_folder() -> None:
 
 
 def avoid_if_hosts_compile_together(platform: str) -> None:
-    """GPU hosts divide a program's autotuning, so one that found it cached would stall the rest.
+    """Switches the cache off on several GPU hosts.
 
-    Only process 0 writes the cache, and a shared folder is no guarantee, since keys can differ
-    between hosts. Nor can each host tune alone: they might order their collectives differently.
+    They divide a program's autotuning, so one that found it cached would stall the rest. Only
+    process 0 writes the cache, and a shared folder is no guarantee, since keys can differ between
+    hosts. Nor can each host tune alone: they might order their collectives differently.
     """
     if hosts.share().count > 1 and platform in _COMPILE_TOGETHER and jax.config.values[_IS_ENABLED]:
         jax.config.update(_IS_ENABLED, False)

@@ -17,17 +17,15 @@ def is_installed() -> bool:
 
 def devices_of(target: specs.Target) -> tuple[Any, ...]:
     hosts = -(-target.count // target.per_host)
+    shape, config = f"1x{hosts}x{target.per_host}", _description(target)
     topology = topologies.get_topology_desc(
-        target.kind,
-        "cuda",
-        target_config=_description(target),
-        topology=f"1x{hosts}x{target.per_host}",
+        target.kind, "cuda", target_config=config, topology=shape
     )
     return tuple(topology.devices)[: target.count]
 
 
 def _description(target: specs.Target) -> str:
-    """XLA's GpuTargetConfigProto, as text."""
+    """Returns XLA's GpuTargetConfigProto for the target, as text."""
     chip = specs.chip_of(target.kind)
     assert chip is not None and chip.gpu is not None
     gpu = chip.gpu

@@ -37,7 +37,7 @@ class Host:
         return self.gpus if kind == "gpu" else self.tpu_chips
 
     def why_unusable(self, kind: str) -> str | None:
-        """The cause and the fix, where the host shows why the runtime cannot use `kind`."""
+        """Returns the cause and the fix, if the host shows why the runtime cannot use `kind`."""
         platforms = self.environment.get("JAX_PLATFORMS", "")
         if not self.count(kind):
             return f"this host has no {kind.upper()}. Run on one that has, or use --device=cpu."
@@ -48,9 +48,8 @@ class Host:
     def _gpu_problem(self) -> str | None:
         visible = self.environment.get("CUDA_VISIBLE_DEVICES", "0")
         first = visible.split(",")[0].strip()
-        if not (
-            first.startswith(("GPU-", "MIG-")) or (first.isdecimal() and int(first) < self.gpus)
-        ):
+        is_index = first.isdecimal() and int(first) < self.gpus
+        if not (is_index or first.startswith(("GPU-", "MIG-"))):
             if slurm.is_job(self.environment):
                 return _NONE_FROM_SLURM
             return f"CUDA_VISIBLE_DEVICES={visible!r} hides it. Unset that variable."
@@ -78,14 +77,14 @@ class Host:
 
 
 def inspect_host(root: Path = Path("/")) -> Host:
+    slots = root.glob("sys/bus/pci/devices/*")
     cards = [
-        (_read(slot / "vendor"), _read(slot / "device"), _read(slot / "class"))
-        for slot in root.glob("sys/bus/pci/devices/*")
+        [read_or_empty(slot / name) for name in ("vendor", "device", "class")] for slot in slots
     ]
     on_bus = sum(v == _NVIDIA and kind.startswith(_DISPLAY_CONTROLLER) for v, _, kind in cards)
     # A container sees every card on the bus, but has device files only for its own.
     gpus = len(list(root.glob("dev/nvidia[0-9]*"))) or on_bus
-    version = re.search(r"\b\d{3,}\.[\d.]+", _read(root / "proc/driver/nvidia/version"))
+    version = re.search(r"\b\d{3,}\.[\d.]+", read_or_empty(root / "proc/driver/nvidia/version"))
     driver = version[0] if version else "unknown" if (root / "dev/nvidiactl").exists() else None
     if (root / "usr/lib/wsl/lib/libcuda.so.1").exists():
         gpus, driver = max(gpus, 1), "WSL"
@@ -121,8 +120,9 @@ def _tpu_holders(root: Path) -> tuple[int, ...]:
     return tuple(sorted(holders - {os.getpid()}))
 
 
-def _read(path: Path) -> str:
+def read_or_empty(path: Path) -> str:
+    """Returns the text of a file in /proc or /sys, or "" if it cannot be read."""
     try:
-        return path.read_text().strip()
+        return path.read_text(errors="replace").strip()
     except OSError:
         return ""

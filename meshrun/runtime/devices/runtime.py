@@ -26,8 +26,6 @@ _CPU_COLLECTIVE_FLAGS = (
     "--xla_cpu_collective_call_warn_stuck_timeout_seconds=3600 "
     "--xla_cpu_collective_call_terminate_timeout_seconds=7200"
 )
-
-
 _started_platforms: list[str] | None = None  # jax starts once in a process.
 
 
@@ -74,7 +72,10 @@ def select(
     strict: bool,
     cluster: tuple[str | None, int | None, int | None] | None = None,
 ) -> Devices:
-    """`wanted` is --device; `names` is mesh_devices. Only with `cluster` are hosts sought."""
+    """Starts the runtime, and returns the devices for --device (`wanted`) and mesh_devices.
+
+    It looks for other hosts only if `cluster` is given.
+    """
     kind, indices = parse_names(names) if names else (None, [])
     if cpu_devices and {wanted, kind} & set(ACCELERATORS):
         raise UsageError(
@@ -94,7 +95,7 @@ def select(
     for name in ACCELERATORS:
         is_expected = wanted == name or (wanted == "auto" and host.count(name))
         if is_expected and not found[name] and not (wanted == "auto" and any(found.values())):
-            _missing(host, name, wanted == name, failure, strict)
+            _report_missing(host, name, wanted == name, failure, strict)
             wanted, kind, indices = "cpu", None, []
     if kind not in (None, wanted):
         raise UsageError(f"--device={wanted} contradicts mesh_devices {names}. Drop one of them.")
@@ -104,11 +105,11 @@ def select(
             console.say("No GPU or TPU on this host: running on the CPU.")
     devices = found.get(wanted) or _cpus(cpu_count)
     compile_cache.avoid_if_hosts_compile_together(devices[0].platform)
-    chosen = _chosen(devices, indices, strict, others=found["tpu"] + found["gpu"])
+    chosen = _pick(devices, indices, strict, others=found["tpu"] + found["gpu"])
     return dataclasses.replace(chosen, failure=failure)
 
 
-def _chosen(
+def _pick(
     devices: tuple[Any, ...], indices: list[int], strict: bool, others: tuple[Any, ...]
 ) -> Devices:
     found = tuple(dict.fromkeys(devices + others))
@@ -145,20 +146,15 @@ def _start(host: hardware.Host, wanted: str, cpu_count: int | None) -> str:
         with contextlib.suppress(RuntimeError):  # Running already; `_cpus` checks the number.
             jax.config.update("jax_num_cpu_devices", cpu_count)
     # Left to try every plugin, jax would have libtpu look for a cloud metadata server.
-    accelerators = {"tpu": "tpu", "gpu": "cuda"}
-    platforms = [
-        platform
-        for kind, platform in accelerators.items()
-        if wanted in ("auto", kind) and host.count(kind) and not _is_ruled_out(host, kind)
-    ]
+    kinds = [kind for kind in ACCELERATORS if wanted in ("auto", kind) and host.count(kind)]
+    platforms = ["cuda" if k == "gpu" else k for k in kinds if not _is_ruled_out(host, k)]
     if _started_platforms is not None and not set(platforms) <= set(_started_platforms):
         return "an earlier call in this process chose the CPU, and jax starts only once"
     _started_platforms = platforms
     jax.config.update("jax_platforms", ",".join([*platforms, "cpu"]))
     # On a host without GPUs, the CUDA plugin says that it finds no driver.
-    hushed = (
-        quiet.stderr_held_back if host.cuda_plugin and not host.gpus else contextlib.nullcontext
-    )
+    is_noisy = host.cuda_plugin and not host.gpus
+    hushed = quiet.stderr_held_back if is_noisy else contextlib.nullcontext
     with _plugin_failures() as failures, hushed():
         try:
             jax.devices()
@@ -170,7 +166,7 @@ def _start(host: hardware.Host, wanted: str, cpu_count: int | None) -> str:
 
 @contextlib.contextmanager
 def _plugin_failures() -> Iterator[list[str]]:
-    """jax only logs why a plugin did not load, and then raises that its backend is unknown."""
+    """Collects why plugins did not load. jax only logs that, and raises a vaguer error."""
     failures: list[str] = []
 
     def keep_reason(record: logging.LogRecord) -> bool:
@@ -190,7 +186,7 @@ def _plugin_failures() -> Iterator[list[str]]:
 
 
 def _is_ruled_out(host: hardware.Host, kind: str) -> bool:
-    """Only by the user's word or a missing plugin. Any other diagnosis might be wrong."""
+    """Returns whether the plugin is missing or the user hid it. Other diagnoses may be wrong."""
     is_installed = host.cuda_plugin if kind == "gpu" else host.has_libtpu
     return not is_installed or "JAX_PLATFORMS" in (host.why_unusable(kind) or "")
 
@@ -212,12 +208,11 @@ def _cpus(count: int | None) -> tuple[Any, ...]:
     return devices if hosts.share().count > 1 else devices[:count]
 
 
-def _missing(host: hardware.Host, kind: str, was_asked: bool, failure: str, strict: bool) -> None:
-    cause = host.why_unusable(kind) or (
-        f"{failure}. Mend that, and start a new process."
-        if failure
-        else "it did not start. Check the driver, and start a new process."
-    )
+def _report_missing(
+    host: hardware.Host, kind: str, was_asked: bool, failure: str, strict: bool
+) -> None:
+    fix = f"{failure}. Mend that" if failure else "it did not start. Check the driver"
+    cause = host.why_unusable(kind) or f"{fix}, and start a new process."
     if was_asked:
         message = f"A {kind.upper()} was asked for, but {cause}"
     else:

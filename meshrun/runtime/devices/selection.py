@@ -13,22 +13,16 @@ def find(
     settings: Settings, mesh_devices: Sequence[str] | None, command: Sequence[str]
 ) -> runtime.Devices:
     """Joins any other hosts, and starts the runtime."""
-    is_strict = settings.launch.placement == "strict"
-    wanted = settings.launch.device
-    if settings.launch.tpu and wanted == "auto" and not settings.launch.cpu_devices:
+    launch = settings.launch
+    wanted, is_strict = launch.device, launch.placement == "strict"
+    if launch.tpu and wanted == "auto" and not launch.cpu_devices:
         wanted = "tpu"
-        if settings.launch.tpu != "local" and is_strict and not hardware.inspect_host().tpu_chips:
+        if launch.tpu != "local" and is_strict and not hardware.inspect_host().tpu_chips:
             raise PlacementError(_remote_tpu_advice(settings, command))
-    elif settings.launch.tpu and wanted != "tpu":
-        console.notice(
-            f"Not using --tpu={settings.launch.tpu}, because other devices were asked for."
-        )
-    cluster = (
-        settings.launch.coordinator_address,
-        settings.launch.num_processes,
-        settings.launch.process_id,
-    )
-    return runtime.select(wanted, settings.launch.cpu_devices, mesh_devices, is_strict, cluster)
+    elif launch.tpu and wanted != "tpu":
+        console.notice(f"Not using --tpu={launch.tpu}, because other devices were asked for.")
+    cluster = (launch.coordinator_address, launch.num_processes, launch.process_id)
+    return runtime.select(wanted, launch.cpu_devices, mesh_devices, is_strict, cluster)
 
 
 def _remote_tpu_advice(settings: Settings, command: Sequence[str]) -> str:

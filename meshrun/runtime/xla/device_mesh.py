@@ -24,9 +24,8 @@ class DeviceMesh:
         arranged = np.array(devices).reshape(sizes)
         if by_topology and self.platform == "tpu":
             # The last axis gets the fastest links, and the model axis needs them most.
-            order = sorted(
-                range(len(names)), key=lambda axis: names[axis] != layout.axis_of("batch")
-            )
+            data_axis = layout.axis_of("batch")
+            order = sorted(range(len(names)), key=lambda axis: names[axis] != data_axis)
             shape = [sizes[axis] for axis in order]
             arranged = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
             arranged = arranged.transpose(np.argsort(order))
@@ -34,18 +33,15 @@ class DeviceMesh:
 
     @classmethod
     def without_devices(cls, layout: MeshLayout, platform: str) -> "DeviceMesh":
-        """Enough to lower and export a program, not to compile it."""
+        """Returns a mesh that is enough to lower and export a program, but not to compile it."""
         self = cls.__new__(cls)
         names, sizes = zip(*layout.axes, strict=True)
-        self.layout, self.platform, self.mesh = (
-            layout,
-            platform,
-            jax.sharding.AbstractMesh(sizes, names),
-        )
+        self.layout, self.platform = layout, platform
+        self.mesh = jax.sharding.AbstractMesh(sizes, names)
         return self
 
     def within_replica(self) -> "DeviceMesh":
-        """The same mesh as code inside `shard_map` over the batch axis sees it."""
+        """Returns the mesh as code inside `shard_map` over the batch axis sees it."""
         inner = copy.copy(self)
         data_axis = self.layout.axis_of("batch")
         axes = tuple((name, 1 if name == data_axis else size) for name, size in self.layout.axes)
@@ -67,7 +63,7 @@ class DeviceMesh:
         )
 
     def transposed(self, matrix: jax.Array, spec: TensorSpec) -> jax.Array:
-        """`spec` is the result's."""
+        """Returns the matrix's transpose, sharded as `spec` says."""
         return jax.device_put(matrix.T, self.sharding(spec.names))
 
     def put_share(self, rows: np.ndarray, spec: TensorSpec) -> jax.Array:
@@ -91,15 +87,18 @@ class DeviceMesh:
 
 
 def to_host(value: jax.Array) -> np.ndarray:
-    """One copy of a whole array. With several hosts, all must call this together."""
+    """Returns a whole array on the host. With several hosts, all must call this together."""
     if value.is_fully_addressable or value.is_fully_replicated:
         return np.asarray(value)
     return np.asarray(multihost_utils.process_allgather(value, tiled=True))
 
 
 def copy_to_host(value: jax.Array) -> np.ndarray:
-    """As `to_host`, for an array that lives on. jax would keep a host copy with it, and on a CPU
-    the result would share the memory that the next step overwrites."""
+    """Does what `to_host` does, for an array that stays in use.
+
+    It copies first: jax would keep a host copy with the array, and on a CPU the result would share
+    the memory that the next step overwrites.
+    """
     if value.is_fully_replicated:
         value = value.addressable_data(0)
     if value.is_fully_addressable:

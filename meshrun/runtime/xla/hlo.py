@@ -1,4 +1,4 @@
-"""Reads the instructions that a compiled program runs off its text."""
+"""Parses a compiled program's text into the instructions that it runs."""
 
 import dataclasses
 import math
@@ -22,7 +22,7 @@ class Array:
 
     @property
     def size(self) -> int:
-        """In bytes."""
+        """Returns the size in bytes."""
         bits = 8 if self.dtype == "pred" else int(re.sub(r"\D", "", self.dtype))
         return bits * math.prod(self.shape) // 8
 
@@ -42,12 +42,12 @@ class Instruction:
 
 
 def kind_of(name: str) -> str:
-    """An instruction's name without the numbers and suffixes that tell its copies apart."""
+    """Returns an instruction's name without the numbers and suffixes that tell its copies apart."""
     return re.sub(r"([._]\d+|\.clone|\.remat\d*)+$", "", name)
 
 
 def executed(text: str, unknown_trips: int = 1, into_fusions: bool = False) -> list[Instruction]:
-    """In the order of the schedule. `unknown_trips` is for loops that state no count."""
+    """Returns the instructions in schedule order. A loop with no count runs `unknown_trips`."""
     computations = _COMPUTATION.findall(text)
     bodies = {name: body for _, name, body in computations}
     enclosing = (*_ENCLOSING, "fusion") if into_fusions else _ENCLOSING

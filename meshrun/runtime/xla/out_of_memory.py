@@ -48,6 +48,6 @@ def smaller_pool_error(error: BaseException, is_training: bool) -> MeshrunError:
 
 
 def _text(error: BaseException) -> str:
-    """Ours are left out, since they can quote the user's text."""
+    """Returns the text of an XLA error. meshrun's own are ignored, as they can quote user text."""
     is_xlas = isinstance(error, ERROR_TYPES) and not isinstance(error, MeshrunError)
     return str(error) if is_xlas else ""

@@ -25,7 +25,7 @@ _OWN_KERNEL = re.compile(r'\bname = "(\w+)".*flops\D*22: \\22(\d+)')
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
-    """Layers repeat, so this stands for all the kernels of one name and shape in a step."""
+    """All the kernels of one name and shape in a step, since layers repeat."""
 
     name: str
     result: str
@@ -35,7 +35,7 @@ class Kernel:
 
 
 def kernels(program_text: str, chip: Chip) -> list[Kernel]:
-    """The costliest first."""
+    """Returns the program's kernels, the costliest first."""
     assert chip.gpu is not None
     alike = collections.defaultdict(list)
     for op in hlo.executed(program_text):
@@ -49,12 +49,12 @@ def kernels(program_text: str, chip: Chip) -> list[Kernel]:
 
 
 def peak_flops(chip: Chip, in_float32: bool) -> float:
-    """Tensor cores take float32, as TF32, at half the rate."""
+    """Returns the chip's peak speed. Tensor cores take float32, as TF32, at half the rate."""
     return chip.peak_flops / (2 if in_float32 and chip.has_bfloat16 else 1)
 
 
 def _cost(op: hlo.Instruction, chip: Chip) -> tuple[str, int, float]:
-    """A name for the kernel, the bytes that it moves, and the seconds that its products take."""
+    """Returns a kernel's name, the bytes that it moves, and the seconds that its products take."""
     moved = sum(array.size for array in (*op.operands, *op.results))
     if op.name.startswith(("wrapped_slice", "wrapped_dynamic_slice")):
         moved = 2 * op.results[0].size

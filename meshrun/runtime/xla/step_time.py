@@ -24,10 +24,10 @@ class StepTime(NamedTuple):
 
 
 def estimate(job: Job, flops: int, product_speed: float | None) -> StepTime | None:
-    """Returns None for an unknown device, unless `product_speed` is its timed FLOP/s."""
+    """Estimates a step's time. An unknown device needs `product_speed`, its timed FLOP/s."""
     chip, per_device = specs.chip_of(job.target.kind), flops / job.plan.mesh.size
     if chip and chip.gpu:
-        return StepTime(_on_a_gpu(job, per_device, chip), "FLOPs and tensors' sizes")
+        return StepTime(_gpu_seconds(job, per_device, chip), "FLOPs and tensors' sizes")
     if chip:
         seconds = per_device / (_TPU_SHARE * chip.peak_flops)
         return StepTime(seconds, "FLOPs, at a share of the peak that is assumed")
@@ -37,10 +37,10 @@ def estimate(job: Job, flops: int, product_speed: float | None) -> StepTime | No
     return StepTime(_TIMES_A_PLAIN_PRODUCT * work / product_speed, "a matrix product timed here")
 
 
-def _on_a_gpu(job: Job, flops: float, chip: specs.Chip) -> float:
+def _gpu_seconds(job: Job, flops: float, chip: specs.Chip) -> float:
     """Adds the time of the products to that of the traffic between them."""
-    assert job.training is not None and chip.gpu is not None
-    footprint, plan = job.training.footprint, job.plan
+    assert chip.gpu is not None
+    footprint, plan = job.training_spec.footprint, job.plan
 
     def size(tensor: TensorSpec) -> int:
         return plan.mesh.shard_bytes(tensor, is_state=False)
