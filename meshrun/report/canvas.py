@@ -1,4 +1,4 @@
-"""Figures as SVG to put in a page, in one style. Users' text in them stays text."""
+"""Makes SVG figures in one style. Users' text in them is never read as markup or math."""
 
 import io
 import re

@@ -1,4 +1,4 @@
-"""Curves, the use of time, and the lengths of the data."""
+"""Draws a report's curves, its use of time, and the lengths of its data."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -45,7 +45,7 @@ def learning(runs: Sequence[RunView]) -> list[Markup]:
 
 
 def always_zero(runs: Sequence[RunView]) -> list[str]:
-    """Metrics with no curve to show, as BLEU has none on targets of under four words."""
+    """Returns the metrics that never leave zero, such as BLEU on targets of under four words."""
     return [
         name
         for name in _metric_names(runs)
@@ -72,19 +72,19 @@ def time_spent(runs: Sequence[RunView]) -> Markup | None:
     runs = [run for run in runs if run.seconds]
     if not runs:
         return None
-    drawn = canvas.figure(9.4, 1.2 + 0.4 * len(runs))
-    axes, rows, left = drawn.subplots(), range(len(runs)), np.zeros(len(runs))
+    figure = canvas.figure(9.4, 1.2 + 0.4 * len(runs))
+    axes, rows, left = figure.subplots(), range(len(runs)), np.zeros(len(runs))
     for index, (stage, label) in enumerate(_STAGES.items()):
         seconds = np.array([run.seconds.get(stage, 0.0) for run in runs])
         if seconds.any():
             share = f" {seconds[0] / sum(runs[0].seconds.values()):.0%}" if len(runs) == 1 else ""
             axes.barh(rows, seconds, left=left, color=canvas.colour(index), label=label + share)
             left += seconds
-    axes.set_yticks(rows, [_short(run.name) for run in runs])
+    axes.set_yticks(rows, [_short_name(run.name) for run in runs])
     axes.invert_yaxis()
     axes.set_xlabel("seconds")
-    drawn.legend(loc="outside upper center", ncols=4)
-    return canvas.svg(drawn)
+    figure.legend(loc="outside upper center", ncols=4)
+    return canvas.svg(figure)
 
 
 def lengths(name: str, feature: Mapping[str, Any]) -> Markup:
@@ -94,8 +94,8 @@ def lengths(name: str, feature: Mapping[str, Any]) -> Markup:
     end = int(max(limit, min(sizes.max(), 4 * limit)))
     width = max(1, end // 64)
     edges = np.arange(limit % width - width, end + width, width) + 0.5
-    drawn = canvas.figure()
-    axes = drawn.subplots()
+    figure = canvas.figure()
+    axes = figure.subplots()
     for is_cut, shade in ((False, canvas.colour(0)), (True, canvas.colour(5))):
         chosen = (sizes > limit) == is_cut
         axes.hist(np.minimum(sizes[chosen], end), list(edges), weights=counts[chosen], color=shade)
@@ -103,7 +103,7 @@ def lengths(name: str, feature: Mapping[str, Any]) -> Markup:
     axes.set_title(f"{name}: {feature['truncated_share']:.1%} truncated at {limit} (dashed)")
     tail = f"; the last bar holds all up to {sizes.max():,}" if sizes.max() > end else ""
     axes.set(xlabel=f"tokens{tail}", ylabel="examples", xlim=(0, None))
-    return canvas.svg(drawn)
+    return canvas.svg(figure)
 
 
 def _curves(
@@ -113,24 +113,24 @@ def _curves(
     validation: Sequence[Points] = (),
     is_share: bool = False,
 ) -> Markup | None:
-    """Each list has one curve for each run, or none at all."""
+    """Draws one chart. `training` and `validation` each hold a curve for every run, or none."""
     if not any([*training, *validation]):
         return None
-    drawn = canvas.figure()
-    axes, legend = drawn.subplots(), []
+    figure = canvas.figure()
+    axes, legend = figure.subplots(), []
     has_both = any(training) and any(validation)
     for curves, kind in ((training, "training"), (validation, "validation")):
         for index, points in enumerate(curves):
             if points:
                 (line,) = axes.plot(
-                    *_thinned(points).T,
+                    *_downsample(points).T,
                     color=canvas.colour(index + (kind == "validation" and len(runs) == 1)),
                     marker="o" if kind == "validation" or len(points) == 1 else "",
                     linestyle="--" if kind == "validation" and has_both else "-",
                     linewidth=1.3,
                     markersize=4,
                 )
-                parts = [_short(runs[index].name)] * (len(runs) > 1) + [kind] * has_both
+                parts = [_short_name(runs[index].name)] * (len(runs) > 1) + [kind] * has_both
                 legend += [(line, ", ".join(parts))] * bool(parts)
     if legend:
         axes.legend(*zip(*legend, strict=True))
@@ -146,14 +146,14 @@ def _curves(
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     axes.grid(axis="y", alpha=0.25)
     axes.set(title=title, xlabel="step")
-    return canvas.svg(drawn)
+    return canvas.svg(figure)
 
 
-def _thinned(points: Points) -> np.ndarray:
-    """Means of neighbours, so that the page's size does not grow with the run."""
+def _downsample(points: Points) -> np.ndarray:
+    """Averages neighbouring points, so that the page's size does not grow with the run."""
     parts = np.array_split(np.array(points, float), min(len(points), _MOST_POINTS))
     return np.array([part.mean(axis=0) for part in parts])
 
 
-def _short(name: str) -> str:
+def _short_name(name: str) -> str:
     return name if len(name) <= 28 else f"...{name[-25:]}"

@@ -1,4 +1,4 @@
-"""The mesh as a grid of devices, and the weights as blocks cut along its axes."""
+"""Draws the mesh as a grid of devices, and the weights as blocks cut along its axes."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -16,14 +16,14 @@ _GROUPS_SHOWN = 4
 
 
 def devices(placement: Mapping[str, Any]) -> Markup:
-    """A row for each place on the mesh's first axis. A colour stands for a part of the model."""
+    """Draws a row for each index of the mesh's first axis, and a colour for each model shard."""
     found = placement["devices"]
     first, *others = found[0]["coordinates"]
     parts = sorted({tuple(device["coordinates"][a] for a in others) for device in found})
     columns = len(parts) if len(parts) > 1 else min(len(found), _LONGEST_ROW)
     rows = math.ceil(len(found) / columns)
-    drawn = canvas.figure(min(9.4, max(2.4, 1.15 * columns + 0.5)), min(7, 0.75 * rows + 0.6))
-    axes = drawn.subplots()
+    figure = canvas.figure(min(9.4, max(2.4, 1.15 * columns + 0.5)), min(7, 0.75 * rows + 0.6))
+    axes = figure.subplots()
     for index, device in enumerate(found):
         row, column = divmod(index, columns)
         is_idle = device["ops_executed"] == 0
@@ -33,21 +33,20 @@ def devices(placement: Mapping[str, Any]) -> Markup:
             work = "idle" if is_idle else console.size(device["parameter_bytes"])
             label = f"{placement['platform']}:{device['id']}\n{work}"
             axes.text(column + 0.5, row + 0.5, label, ha="center", va="center")
-    _frameless(axes, columns, rows)
+    _hide_frame(axes, columns, rows)
     axes.set_title(placement["mesh_shape"])
     if len(parts) > 1:
         axes.set(xlabel=", ".join(others), ylabel=first)
-    return canvas.svg(drawn)
+    return canvas.svg(figure)
 
 
 def weights(
     groups: Sequence[tuple[list[str], Mapping[str, Any]]], mesh: Mapping[str, int]
 ) -> Markup:
     groups = groups[:_GROUPS_SHOWN]
-    drawn = canvas.figure(1.9 * len(groups), 2.3)
-    for axes, (names, weight) in zip(
-        drawn.subplots(1, len(groups), squeeze=False)[0], groups, strict=True
-    ):
+    figure = canvas.figure(1.9 * len(groups), 2.3)
+    panels = figure.subplots(1, len(groups), squeeze=False)[0]
+    for axes, (names, weight) in zip(panels, groups, strict=True):
         dims = list(zip(weight["dims"], weight["axes"], strict=True))
         # Two dimensions can be drawn: those that are split, and then the longest.
         sides = sorted(dims, key=lambda dim: (dim[1] is None, -dim[0][1]))[:2]
@@ -61,16 +60,15 @@ def weights(
                 label = "\n".join(places) or "whole on\nevery device"
                 turn = 90 if columns > 2 else 0
                 axes.text(column + 0.5, row + 0.5, label, ha="center", va="center", rotation=turn)
-        _frameless(axes, columns, rows)
-        for set_label, ((name, size), axis) in zip(
-            (axes.set_xlabel, axes.set_ylabel), sides, strict=False
-        ):
+        _hide_frame(axes, columns, rows)
+        setters = (axes.set_xlabel, axes.set_ylabel)
+        for set_label, ((name, size), axis) in zip(setters, sides, strict=False):
             set_label(f"{name} {size:,}" + (f"\nin {mesh[axis]} over {axis}" if axis else ""))
         more = f"\nand {len(names) - 1} like it" if len(names) > 1 else "\n"
         axes.set_title("/".join(names[0].split("/")[-2:])[-24:] + more, fontsize=9)
-    return canvas.svg(drawn)
+    return canvas.svg(figure)
 
 
-def _frameless(axes: Any, width: int, height: int) -> None:
+def _hide_frame(axes: Any, width: int, height: int) -> None:
     axes.set(xlim=(0, width), ylim=(height, 0), xticks=[], yticks=[])
     axes.spines[:].set_visible(False)

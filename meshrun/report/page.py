@@ -1,4 +1,4 @@
-"""Puts runs, their figures and their tables together."""
+"""Writes the report's HTML page from the runs' figures and tables."""
 
 import os
 from collections.abc import Sequence
@@ -63,16 +63,14 @@ def _details(run: RunView) -> dict[str, Any]:
     facts, groups = run.facts, run.weight_groups()
     kept = [record for record in run.validation if record.get("kept")]
     sampled = next(reversed(kept or run.validation), {})
-    profile = facts.get("profile", {})
+    profile, features = facts.get("profile", {}), facts.get("data", {}).get("features", {})
     return {
         "view": run,
         "status": run.placement and placement.status(run.placement),
         "devices": run.placement and placement.table(run.placement),
         "mesh": run.placement and mesh_picture.devices(run.placement),
         "weights": groups and mesh_picture.weights(groups, dict(facts["mesh"])),
-        "lengths": [
-            charts.lengths(*item) for item in facts.get("data", {}).get("features", {}).items()
-        ],
+        "lengths": [charts.lengths(name, feature) for name, feature in features.items()],
         "sampled": sampled if sampled.get("samples") else None,
         "profile": profile,
         "ops": [costly_ops.cells(op) for op in profile.get("ops", [])],
@@ -80,7 +78,7 @@ def _details(run: RunView) -> dict[str, Any]:
 
 
 def _summary(runs: Sequence[RunView]) -> list[list[str]]:
-    """Rows of a label and a cell for each run. A row that no run has is left out."""
+    """Returns rows of a label and a cell for each run. A row that no run has is left out."""
 
     def latest(key: str, form: str) -> list[str]:
         return ["" if run.latest(key) is None else format(run.latest(key), form) for run in runs]

@@ -1,4 +1,4 @@
-"""What a model directory says of its run, finished or live. Any part may be missing."""
+"""Reads a run, finished or live, from its model directory. Any part may be missing."""
 
 import collections
 import contextlib
@@ -57,7 +57,7 @@ class RunView:
         return self.training[-1].get(key) if self.training else None
 
     def weight_groups(self) -> list[tuple[list[str], Record]]:
-        """Layers repeat, so variables of one shape go together. The most numbers come first."""
+        """Groups the variables by shape, since layers repeat. The largest group comes first."""
         groups = collections.defaultdict(list)
         for name, weight in self.facts.get("weights", {}).items():
             groups[repr(sorted(weight["dims"]))].append(name)
@@ -104,7 +104,7 @@ def _last_placement(directory: ModelDirectory) -> Record | None:
 
 
 def _saved_settings(directory: ModelDirectory) -> list[Record]:
-    """For a directory with no run.json, such as the original's."""
+    """Reads the settings from the gin file, for a directory that has no run.json."""
     path = directory.file(OPERATIVE_CONFIG)
     text = storage.read_bytes(path).decode(errors="replace") if storage.is_file(path) else ""
     return [

@@ -1,1 +1,1 @@
-"""Evidence: placement, metrics and progress."""
+"""Records what a run does: its placement, metrics and progress."""

@@ -1,4 +1,4 @@
-"""Notices when a run wastes its devices, and names the remedy. Plain arithmetic."""
+"""Warns when a run wastes its devices, and names the remedy."""
 
 from collections.abc import Mapping
 
@@ -8,7 +8,7 @@ from meshrun.telemetry.throughput import Tally
 _WINDOW_STEPS, _WINDOW_SECONDS = 5, 5.0  # Both, so that one hiccup is no finding.
 _INPUT_SHARE, _INPUT_SECONDS = 0.25, 1.0
 _REAL_TOKEN_SHARE = 0.5
-_LOW_UTILIZATION = 0.1
+_LOW_MFU = 0.1
 _STEPS_THAT_COMPILE = 3
 _UNEVEN_RATIO = 2.0
 _BUSY_SECONDS = 0.05  # Below this, a trace shows mostly how the devices were started.
@@ -24,7 +24,7 @@ class Health:
         self.warnings: dict[str, str] = {}
 
     def add(self, step: Tally, compilations: int, is_last: bool) -> None:
-        """For each step after the first, with the programs that were compiled during it."""
+        """Counts a step after the first, and the programs that were compiled during it."""
         self._steps_that_compiled += compilations > 0
         if self._steps_that_compiled >= _STEPS_THAT_COMPILE:
             self._warn(
@@ -75,15 +75,13 @@ class Health:
                 "time. Cache the task, give its map() calls num_parallel_calls, move the data "
                 "nearer, or use --train_file, which is tokenized once.",
             )
-        elif self._seconds_at_peak:
-            share = window.utilization(self._seconds_at_peak)
-            if share < _LOW_UTILIZATION:
-                self._warn(
-                    "utilization",
-                    f"The devices run far below their peak, at {share:.1%} of it (MFU). Try a "
-                    "larger --batch_size, larger microbatches, less model parallelism or "
-                    "--precision=bfloat16. --profile_steps=5:7 shows where the time goes.",
-                )
+        elif (peak := self._seconds_at_peak) and (share := window.utilization(peak)) < _LOW_MFU:
+            self._warn(
+                "utilization",
+                f"The devices run far below their peak, at {share:.1%} of it (MFU). Try a "
+                "larger --batch_size, larger microbatches, less model parallelism or "
+                "--precision=bfloat16. --profile_steps=5:7 shows where the time goes.",
+            )
 
     def _warn(self, kind: str, message: str) -> None:
         if kind not in self.warnings:
@@ -92,7 +90,7 @@ class Health:
 
 
 def _extremes(amounts: Mapping[str, float]) -> tuple[str, str] | None:
-    """The devices with the most and the least, if they are far apart."""
+    """Returns the devices with the most and the least, if they are far apart."""
     ranked = sorted(amounts, key=amounts.__getitem__)
     if ranked and amounts[ranked[-1]] > _UNEVEN_RATIO * amounts[ranked[0]]:
         return ranked[-1], ranked[0]

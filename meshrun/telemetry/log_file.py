@@ -12,7 +12,7 @@ UPLOAD_SECONDS = 60.0
 
 class LogFile:
     def __init__(self, path: str, name_part: Callable[[], str], header: bytes = b"") -> None:
-        """`name_part` gives the path of the next object, which `header` will open."""
+        # In a bucket, `name_part` gives the next object's path, and each starts with `header`.
         self._path, self._name_part, self._header = path, name_part, header
         self._waiting: list[bytes] = []
         self._uploaded_at = time.monotonic()
@@ -31,7 +31,7 @@ class LogFile:
             self.start_upload()
 
     def start_upload(self) -> None:
-        """Beside training, so that a slow bucket does not hold up a step."""
+        """Uploads in a thread, so that a slow bucket does not hold up a step."""
         self.finish_upload()
         waiting, self._waiting = self._waiting, []
         self._uploaded_at = time.monotonic()

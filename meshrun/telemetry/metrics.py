@@ -28,7 +28,7 @@ def unreadable_lines(path: str) -> list[int]:
 
 
 def seconds_spent(facts: Mapping[str, Any], records: list[dict[str, Any]]) -> dict[str, float]:
-    """By stage, over every launch so far. A launch that was killed counts up to its last line."""
+    """Returns each stage's seconds over all launches. A killed one counts up to its last line."""
     sources = [facts, *records[-1:]]
     return dict(max((s.get("seconds", {}) for s in sources), key=lambda s: sum(s.values())))
 
@@ -45,7 +45,7 @@ class MetricsFile:
         self.log.append(json.dumps(record).encode() + b"\n")
 
     def close(self) -> None:
-        """Leaves all of the lines in the one file."""
+        """Uploads what is left, and joins the parts into one file."""
         self.log.flush()
         if self._next_part:
             self._rewrite(math.inf)

@@ -5,15 +5,12 @@ from collections.abc import Mapping
 from meshrun.checkpoints import adapters
 from meshrun.cluster import hosts
 from meshrun.io import console
-from meshrun.job.spec import Job, TrainingSpec
-from meshrun.layout.row_cost import RowUse
-from meshrun.layout.tensors import Footprint
+from meshrun.job.spec import Job
 from meshrun.settings import saved_config
-from meshrun.settings.sections import Settings
 
 
 def show(job: Job, rows: Mapping[str, str], is_brief: bool = False) -> dict[str, str]:
-    """With `is_brief`, what is the same in nearly every run is left to --verbose."""
+    """Prints the table and returns it. With `is_brief`, routine rows need --verbose."""
     plan, precision = job.plan, job.model.precision
     mesh = f"{plan.mesh} on {plan.mesh.size} x {job.target.kind}"
     if hosts.share().count > 1:
@@ -40,87 +37,77 @@ def show(job: Job, rows: Mapping[str, str], is_brief: bool = False) -> dict[str,
 
 
 def training_rows(job: Job) -> dict[str, str]:
-    training = job.training
-    assert training is not None
-    parameters = sum(variable.size for variable in training.weights.values())
+    training, run = job.training_spec, job.settings.run
+    weights = training.weights
+    parameters = sum(variable.size for variable in weights.values())
     microbatches = console.counted(job.plan.microbatches, "microbatch", "microbatches")
-    return {
+    rows = {
         "model": f"{job.model.model_type}, {parameters:,} parameters; "
-        f"{training.trained_count} of {len(training.weights)} variables are trained",
+        f"{training.trained_count} of {len(weights)} variables are trained",
         "batch": f"{job.plan.batch_size} sequences ({in_words(training.lengths)}) "
         f"in {microbatches}",
-        **_examples_row(job.examples_per_step, training.row_use),
-        **_adapters_row(job.settings, training),
-        "optimizer": _recipe(job),
-    } | _attention_row(job, training.footprint)
-
-
-def _examples_row(count: float | None, use: RowUse | None) -> dict[str, str]:
-    if not (count and use):
-        return {}
-    examples = console.counted(round(count), "example")
-    return {"rows": f"about {examples} a step; {use.useful_share:.0%} of the FLOPs on real tokens"}
-
-
-def _adapters_row(settings: Settings, training: TrainingSpec) -> dict[str, str]:
-    if not (rank := settings.run.lora_rank):
-        return {}
-    size = sum(v.size for name, v in training.weights.items() if adapters.is_of_adapter(name))
-    matrices = len(adapters.adapted_matrices(training.weights))
-    dropout = f", dropout {settings.run.lora_dropout:g}" if settings.run.lora_dropout else ""
-    return {
-        "adapters": f"LoRA of rank {rank}, alpha {settings.run.lora_scale * rank:g}{dropout}: "
-        f"{size:,} parameters beside {console.counted(matrices, 'matrix', 'matrices')}"
     }
+    if job.examples_per_step and training.row_use:
+        examples = console.counted(round(job.examples_per_step), "example")
+        useful = training.row_use.useful_share
+        rows["rows"] = f"about {examples} a step; {useful:.0%} of the FLOPs on real tokens"
+    if rank := run.lora_rank:
+        size = sum(v.size for name, v in weights.items() if adapters.is_of_adapter(name))
+        matrices = console.counted(len(adapters.adapted_matrices(weights)), "matrix", "matrices")
+        dropout = f", dropout {run.lora_dropout:g}" if run.lora_dropout else ""
+        rows["adapters"] = (
+            f"LoRA of rank {rank}, alpha {run.lora_scale * rank:g}{dropout}: "
+            f"{size:,} parameters beside {matrices}"
+        )
+    rows["optimizer"] = _recipe(job)
+    if job.target.platform == "gpu" or job.settings.launch.attention == "fused":
+        rows["attention"] = _attention(job)
+    return rows
 
 
 def _recipe(job: Job) -> str:
-    settings, bound = job.settings, saved_config.values_in(job.config_text)
+    settings, bound = job.settings.optimizer, saved_config.values_in(job.config_text)
 
     def plain(name: str) -> str:
         value = bound.get(name, "None")
         return bound.get(value[1:], value) if value.startswith("%") else value.lstrip("@")
 
     names = {"adamw": "AdamW", "adafactor": "Adafactor"}
-    optimizer = names.get(settings.optimizer.optimizer or "") or plain("run.optimizer")
+    optimizer = names.get(settings.optimizer or "") or plain("run.optimizer")
     rate = plain("run.learning_rate_schedule")
-    parts = [
-        f"{optimizer.removesuffix('Optimizer')} at {'its own rate' if rate == 'None' else rate}"
-    ]
-    if settings.optimizer.warmup_steps:
-        parts.append(f"{console.counted(settings.optimizer.warmup_steps, 'step')} of warm-up")
-    if settings.optimizer.schedule not in (None, "constant"):
-        parts.append(f"{settings.optimizer.schedule} decay")
+    rate = "its own rate" if rate == "None" else rate
+    parts = [f"{optimizer.removesuffix('Optimizer')} at {rate}"]
+    if settings.warmup_steps:
+        parts.append(f"{console.counted(settings.warmup_steps, 'step')} of warm-up")
+    if settings.schedule not in (None, "constant"):
+        parts.append(f"{settings.schedule} decay")
     numbers = {
-        "weight decay": settings.optimizer.weight_decay,
-        "gradients clipped to": settings.optimizer.max_grad_norm,
-        "label smoothing": settings.optimizer.label_smoothing,
+        "weight decay": settings.weight_decay,
+        "gradients clipped to": settings.max_grad_norm,
+        "label smoothing": settings.label_smoothing,
     }
     parts += [f"{name} {value:g}" for name, value in numbers.items() if value]
     layers = sorted({plain(name) for name in bound if name.endswith(".dropout_rate")} - {"None"})
     return f"{', '.join(parts)}; dropout {' and '.join(layers) or 0}"
 
 
-def _attention_row(job: Job, footprint: Footprint) -> dict[str, str]:
-    """Left out where there was never a choice."""
-    asked, target = job.settings.launch.attention, job.target
-    if target.platform != "gpu" and asked != "fused":
-        return {}
+def _attention(job: Job) -> str:
+    """Describes which attention the job uses, and why."""
+    footprint, target, forms = job.training_spec.footprint, job.target, job.plan.forms
     uncovered = console.listed(dict.fromkeys(footprint.why_plain))
-    if job.plan.forms.fused_attention:
+    if forms.fused_attention:
         text = "fused" if target.platform == "gpu" else "fused, in Pallas's slow interpreter"
         if uncovered:
             layers = console.counted(len(footprint.why_plain), "layer")
             text += f"; plain in {layers}, since the kernels do not cover {uncovered}"
-    elif asked == "plain" or not job.plan.forms.rewrites:
-        text = "plain" if job.plan.forms.rewrites else "plain, in Mesh-TF's own ops"
-    elif target.platform == "tpu" or (target.platform == "gpu" and not target.has_bfloat16):
-        text = "plain, since the fused kernels need an NVIDIA GPU from Ampere on"
-    elif not footprint.fusable:
-        text = f"plain, since the fused kernels do not cover {uncovered or 'these layers'}"
-    else:
-        text = "plain, since the fused kernels failed their check"
-    return {"attention": text}
+        return text
+    if job.settings.launch.attention == "plain" or not forms.rewrites:
+        return "plain" if forms.rewrites else "plain, in Mesh-TF's own ops"
+    if target.platform == "tpu" or (target.platform == "gpu" and not target.has_bfloat16):
+        return "plain, since the fused kernels need an NVIDIA GPU from Ampere on"
+    if not footprint.fusable:
+        return f"plain, since the fused kernels do not cover {uncovered or 'these layers'}"
+    return "plain, since the fused kernels failed their check"
 
 
 def in_words(lengths: Mapping[str, int]) -> str:

@@ -31,23 +31,18 @@ class Progress:
             return
         steps = self._last - self._first
         stride = 1 if steps <= _SHORT_RUN else math.ceil(steps / _LINES_PER_RUN)
-        if (
-            done == 1
-            or done % stride == 0
-            or step == self._last
-            or now - self._said > _LINE_SECONDS
-        ):
+        is_scheduled = done == 1 or done % stride == 0 or step == self._last
+        if is_scheduled or now - self._said > _LINE_SECONDS:
             self._said = now
             line = f"step {step}/{self._last}  {self._measure} {loss:.4g}"
             if done > 1:
                 pace = (now - self._start) / (done - 1)
-                line += (
-                    f"  {pace:.3g} s/step  {tqdm.format_interval(pace * (self._last - step))} left"
-                )
+                left = tqdm.format_interval(pace * (self._last - step))
+                line += f"  {pace:.3g} s/step  {left} left"
             console.say(line)
 
     def pause(self, seconds: float) -> None:
-        """Takes time that went to something else out of the pace."""
+        """Leaves time that went to something else out of the pace."""
         self._start += seconds
 
     def close(self) -> None:

@@ -11,7 +11,7 @@ FILE = "run.json"
 
 
 def read(model_dir: str) -> dict[str, Any]:
-    """Empty if it is absent or damaged: no run depends on it."""
+    """Returns the record, or {} if it is absent or damaged, since no run depends on it."""
     try:
         return storage.read_json(os.path.join(model_dir, FILE))
     except storage.UnreadableError:

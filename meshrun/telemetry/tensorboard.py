@@ -4,6 +4,7 @@ import importlib
 import io
 import threading
 import time
+import types
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,25 +16,15 @@ _IN_MEMORY = "meshrun"
 
 
 def import_in_background() -> None:
-    """tensorboardX takes most of a second to import, which can pass while XLA compiles."""
+    """Imports tensorboardX in a thread. That takes most of a second, which compiling hides."""
     threading.Thread(target=importlib.import_module, args=["tensorboardX"]).start()
-
-
-class _InMemory:
-    """tensorboardX's own clients for buckets would bypass `storage`, so it writes to a buffer."""
-
-    def __init__(self) -> None:
-        self.buffer = io.BytesIO()
-
-    def open(self, _path: str) -> io.BytesIO:
-        return self.buffer
 
 
 class EventFile:
     def __init__(self, folder: str) -> None:
         self._folder = folder.rstrip("/")
         path = self._new_path()
-        header = _encoded(file_version="brain.Event:2") if hosts.is_first() else b""
+        header = _encode_event(file_version="brain.Event:2") if hosts.is_first() else b""
         if storage.is_local(path):
             storage.write(path, header)
         self.log = LogFile(path, self._new_path, header)
@@ -46,7 +37,7 @@ class EventFile:
         self._write(step=step, summary={"value": entries})
 
     def summary(self, step: int, serialized: bytes) -> None:
-        """A ready-made `tf.Summary`."""
+        """Writes a serialized `tf.Summary`."""
         from tensorboardX.proto.summary_pb2 import Summary
 
         self._write(step=step, summary=Summary.FromString(serialized))
@@ -57,14 +48,16 @@ class EventFile:
 
     def _write(self, **fields: Any) -> None:
         if hosts.is_first():
-            self.log.append(_encoded(**fields))
+            self.log.append(_encode_event(**fields))
 
 
-def _encoded(**fields: Any) -> bytes:
+def _encode_event(**fields: Any) -> bytes:
     from tensorboardX import record_writer  # Slow to import, and most commands log nothing.
     from tensorboardX.proto.event_pb2 import Event
 
-    record_writer.register_writer_factory(_IN_MEMORY, memory := _InMemory())
+    # tensorboardX's own clients for buckets would bypass `storage`, so it writes to a buffer.
+    buffer = io.BytesIO()
+    record_writer.register_writer_factory(_IN_MEMORY, types.SimpleNamespace(open=lambda _: buffer))
     event = Event(wall_time=time.time(), **fields)
     record_writer.RecordWriter(f"{_IN_MEMORY}:").write(event.SerializeToString())
-    return memory.buffer.getvalue()
+    return buffer.getvalue()

@@ -1,4 +1,4 @@
-"""Rates of work, from the moments at which steps were seen to finish. Plain arithmetic."""
+"""Computes rates of work from the moments at which steps were seen to finish."""
 
 import collections
 import dataclasses
@@ -46,7 +46,7 @@ class Throughput:
             self._total += step
 
     def read(self) -> dict[str, float]:
-        """Recent rates are since the last reading, or an earlier one if that was just now."""
+        """Returns the rates. Recent ones go back to a reading at least a second old, if any is."""
         assert self._first is not None
         readings, total = self._readings, self._total
         while len(readings) > 1 and total.seconds - readings[1].seconds >= _RECENT_SECONDS:

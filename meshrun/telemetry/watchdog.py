@@ -1,4 +1,4 @@
-"""Knows what a run is waiting for: says so when it stalls, and adds up the time."""
+"""Tracks what a run is waiting for: warns when it stalls, and adds up each stage's time."""
 
 import collections
 import contextlib
@@ -19,7 +19,7 @@ _HINTS = {
 
 class Watchdog:
     def __init__(self, seconds: float, began: float) -> None:
-        """`began` is the `time.perf_counter` of the launch."""
+        # `began` is the `time.perf_counter` of the launch.
         self._seconds = seconds
         self._wait: tuple[str, float] | None = None
         self._spent: dict[str, float] = collections.defaultdict(float)
@@ -43,7 +43,7 @@ class Watchdog:
             self._wait = outer and (outer[0], time.monotonic())
 
     def lap(self) -> dict[str, float]:
-        """The seconds of each stage since the last lap. Those outside any are under ""."""
+        """Returns each stage's seconds since the last lap. Time in no stage has an empty name."""
         self._count()
         spent, self._spent = self._spent, collections.defaultdict(float)
         return dict(spent)

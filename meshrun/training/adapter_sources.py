@@ -20,22 +20,18 @@ def base_of(start: Weights) -> Weights:
 
 
 def record_of(start: Weights, job: Job) -> dict[str, Any]:
-    """`start` is the run's checkpoint, or else what it begins from."""
-    base = base_of(start)
-    settings, rank, ids = job.settings, job.settings.run.lora_rank, job.model.new_token_ids
-    name = locate.absolute_name(base.name)
-    alpha = settings.run.lora_scale * rank
-    assert job.training is not None
-    size = adapters.table_size(job.training.weights)
-    return dataclasses.asdict(
-        AdapterRecord(
-            name, digests.of(base), rank, alpha, settings.run.lora_dropout, list(ids), size
-        )
+    """Returns the adapters' part of a checkpoint's record. `start` is what this launch loaded."""
+    base, run = base_of(start), job.settings.run
+    name, ids = locate.absolute_name(base.name), list(job.model.new_token_ids)
+    alpha, size = run.lora_scale * run.lora_rank, adapters.table_size(job.training_spec.weights)
+    record = AdapterRecord(
+        name, digests.of(base), run.lora_rank, alpha, run.lora_dropout, ids, size
     )
+    return dataclasses.asdict(record)
 
 
 def check_kind(checkpoint: Weights, settings: Settings) -> None:
-    """A directory holds whole models or adapters, never both."""
+    """Refuses to mix whole models and adapters in one directory."""
     if isinstance(checkpoint, Adapted) and not settings.run.lora_rank:
         raise UsageError(
             f"{checkpoint.name} holds adapters. To go on, add "
@@ -50,8 +46,8 @@ def check_kind(checkpoint: Weights, settings: Settings) -> None:
 
 
 def sources(start: Weights, job: Job, is_resumed: bool) -> VariableSources:
-    training, settings = job.training, job.settings
-    assert training is not None
+    """Returns where each variable of a LoRA run gets its first value."""
+    training, settings = job.training_spec, job.settings
     found = VariableSources()
     frozen = [name for name in training.weight_names if not adapters.is_of_adapter(name)]
     base = base_of(start)
@@ -79,10 +75,8 @@ def sources(start: Weights, job: Job, is_resumed: bool) -> VariableSources:
 def _check_same_adapters(start: Adapted, variables: Mapping[str, Any], settings: Settings) -> None:
     record, rank = start.record, settings.run.lora_rank
     fix = "For other adapters, export it with --format=bundle, which merges these, and adapt that."
-    if (
-        record.rank != rank
-        or abs(record.alpha - settings.run.lora_scale * rank) > 1e-9 * record.alpha
-    ):
+    alpha = settings.run.lora_scale * rank
+    if record.rank != rank or abs(record.alpha - alpha) > 1e-9 * record.alpha:
         raise UsageError(
             f"The adapters of {start.name} have --lora_rank={record.rank} and "
             f"--lora_alpha={record.alpha:g}. Go on with those. {fix}"

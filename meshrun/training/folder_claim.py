@@ -14,7 +14,7 @@ from meshrun.telemetry.placement import placement
 
 
 def check_files(directory: ModelDirectory, job: Job) -> None:
-    """For a folder in which meshrun has not trained before."""
+    """Refuses a folder, new to meshrun, whose files training would overwrite."""
     if directory.is_meshruns:
         return
     names = storage.names_in(directory.path)
@@ -23,18 +23,15 @@ def check_files(directory: ModelDirectory, job: Job) -> None:
     at_risk = [step_logs.TRAINING, step_logs.VALIDATION, run_record.FILE]
     if not directory.steps():  # Beside checkpoints, these describe those checkpoints.
         at_risk += ["checkpoint", *_other_vocabulary(directory, job, names)]
-    if placement.FILE in names and not _is_placement_report(directory.file(placement.FILE)):
+    report = directory.file(placement.FILE)  # Predicting writes one too, which is ours to replace.
+    has_report = placement.FILE in names and storage.is_file(report)
+    if has_report and b'"mesh_shape"' not in storage.read_bytes(report):
         at_risk.append(placement.FILE)
     if harmed := [n for n in at_risk if n in names and storage.is_file(directory.file(n))]:
         raise UsageError(
             f"Training in {directory.path} would overwrite {console.listed(harmed)}, which "
             "meshrun did not write. Use a new --model_dir."
         )
-
-
-def _is_placement_report(path: str) -> bool:
-    """Predicting leaves one too."""
-    return storage.is_file(path) and b'"mesh_shape"' in storage.read_bytes(path)
 
 
 def _other_vocabulary(directory: ModelDirectory, job: Job, names: list[str]) -> list[str]:

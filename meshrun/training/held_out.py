@@ -1,4 +1,4 @@
-"""The held-out examples that a run is validated on, and those of them that come from files."""
+"""Builds the held-out examples that a run is validated on, from files or from --hold_out."""
 
 import dataclasses
 import os
@@ -13,7 +13,6 @@ from meshrun.data.batches.file_data import FileData
 from meshrun.data.batches.token_store import TokenStore
 from meshrun.data.examples import Examples
 from meshrun.data.objectives import objectives
-from meshrun.data.objectives.objective import Objective
 from meshrun.data.readers.columns import cells
 from meshrun.data.readers.input_files import pairs_of
 from meshrun.inference import evaluate
@@ -36,22 +35,25 @@ class HeldOut:
 
 
 def from_files(job: Job, model: TextModel) -> HeldOut:
-    assert job.training is not None
-    settings = job.settings
-    objective = objectives.named(job.training.objective)
-    parts = [
-        _from_text(model, pattern, objective, settings)
-        if objective.reads_text
-        else _from_pairs(model, pattern, settings)
-        for pattern in settings.run.eval_file
-    ]
+    """Returns the examples of --eval_file."""
+    settings, objective = job.settings, objectives.named(job.training_spec.objective)
+    patterns, limit = settings.run.eval_file, settings.run.eval_examples
+
+    def read(pattern: str) -> HeldOut:
+        if objective.reads_text:
+            rows = evaluate.text_rows(model, pattern, objective, settings, limit)
+            return _of_rows(model, rows, pattern)
+        pairs = list(pairs_of(pattern, settings)) if hosts.is_first() else []
+        return _of_pairs(model, _spread_pairs(lambda: pairs, limit, pattern), pattern, settings)
+
+    parts = list(map(read, patterns))
     if len(parts) == 1:
         return parts[0]
-    return _together(dict(zip(_names(settings.run.eval_file), parts, strict=True)))
+    return _combine(dict(zip(_names(patterns), parts, strict=True)))
 
 
 def from_training_files(job: Job, model: TextModel, data: FileData) -> HeldOut:
-    """What --hold_out set aside. Each source of a mixture is measured like an --eval_file."""
+    """Returns what --hold_out set aside. Each source of a mixture is measured separately."""
     stores = [store for store in data.stores if store.summary["held_out"]]
     for store in data.stores:
         if store not in stores:
@@ -62,18 +64,18 @@ def from_training_files(job: Job, model: TextModel, data: FileData) -> HeldOut:
     names = _names([store.paths[0] for store in stores])
     if len(set(names)) < len(names):  # Two patterns may begin with the same file.
         names = [f"{name}-{number}" for number, name in enumerate(names, 1)]
-    return _together(dict(zip(names, parts, strict=True)))
+    return _combine(dict(zip(names, parts, strict=True)))
 
 
 def spread(examples: list[Any], limit: int, source: str) -> list[Any]:
-    """At most `limit`, evenly spaced, since files are often sorted."""
+    """Returns at most `limit` examples, evenly spaced, since files are often sorted."""
     return _spread(examples, len(examples), limit, source)
 
 
 def _spread(
     rows: Iterable[Any], count: int, limit: int, source: str, numbers: Iterable[int] | None = None
 ) -> list[Any]:
-    """`numbers` gives each row's example, where the `count` examples have several rows."""
+    """Does the same for a stream. If examples span rows, `numbers` gives each row's example."""
     if count <= limit:
         return list(rows)
     console.say(
@@ -86,37 +88,26 @@ def _spread(
 
 
 def _spread_pairs(read: Callable[[], Iterable[Any]], limit: int, source: str) -> list[Any]:
-    """The rows of at most `limit` examples, so that each keeps all of its references."""
+    """Returns the rows of at most `limit` examples, so that each keeps all of its references."""
     numbers = reference_rows.example_numbers(read())
     count = int(numbers.max(initial=-1)) + 1
     return hosts.from_first(_spread(read(), count, limit, source, numbers))
 
 
 def _from_store(job: Job, model: TextModel, store: TokenStore) -> HeldOut:
-    assert job.training is not None and job.training.files is not None
-    settings, lengths = job.settings, job.training.lengths
-    source = f"the held-out part of {store.name}"
+    settings, lengths = job.settings, job.training_spec.lengths
+    source, limit = f"the held-out part of {store.name}", settings.run.eval_examples
     words = model.vocabularies.targets
-    objective = objectives.named(job.training.objective)
+    objective = objectives.named(job.training_spec.objective)
     if objective.transform is None:
-        pairs = _spread_pairs(store.held_out, settings.run.eval_examples, source)
-        return _of_pairs(model, pairs, source, settings)
-    chosen = _spread(
-        store.held_out(), store.summary["held_out"], settings.run.eval_examples, source
-    )
-    chosen = hosts.from_first(chosen)
+        return _of_pairs(model, _spread_pairs(store.held_out, limit, source), source, settings)
+    chosen = hosts.from_first(_spread(store.held_out(), store.summary["held_out"], limit, source))
     lines = Examples.of([[ids] for ids in words.encode([text for (text,) in chosen])])
-    # The same noise every time.
     transform = objective.transform(lengths, words, settings)
+    # A fixed seed gives every validation the same noise.
     examples = transform(lines.documents(np.arange(len(chosen))), np.random.default_rng(0))
     packed = packing.PackedRows(examples, np.arange(len(examples.lengths)), lengths)
-    return _of_rows(model, packed.features(0, settings.run.eval_examples), source)
-
-
-def _from_pairs(model: TextModel, pattern: str, settings: Settings) -> HeldOut:
-    rows = list(pairs_of(pattern, settings)) if hosts.is_first() else []
-    pairs = _spread_pairs(lambda: rows, settings.run.eval_examples, pattern)
-    return _of_pairs(model, pairs, pattern, settings)
+    return _of_rows(model, packed.features(0, limit), source)
 
 
 def _of_pairs(
@@ -133,21 +124,16 @@ def _of_pairs(
     examples = reference_rows.merged(pairs, reference_rows.example_numbers(pairs))
     rows = f" in {len(pairs):,} rows" if len(examples) < len(pairs) else ""
     description = f"{console.counted(len(examples), 'example')}{rows} of {source}"
-    content = pairs if deciding == text_metrics.LOSS else _as_compared(model, examples, deciding)
+    content = pairs if deciding == text_metrics.LOSS else _metric_inputs(model, examples, deciding)
     return HeldOut(description, content, lambda: list(text_metrics.NAMES), measure)
 
 
-def _as_compared(model: TextModel, examples: list[tuple[str, str]], metric: str) -> list[object]:
-    """The examples as the metric sees them: a resumed run must not compare unlike scores."""
+def _metric_inputs(model: TextModel, examples: list[tuple[str, str]], metric: str) -> list[object]:
+    """Returns the examples as the metric sees them, so that a resumed run notices a change."""
     respell = spelling.of_vocabulary(model.vocabularies.targets)
     spelled = [(text, list(map(respell, cells.references(target)))) for text, target in examples]
     rules = text_metrics.segmenting(metric, [target for _, target in examples])
     return [*((text, *every) for text, every in spelled), *rules]
-
-
-def _from_text(model: TextModel, pattern: str, objective: Objective, settings: Settings) -> HeldOut:
-    rows = evaluate.text_rows(model, pattern, objective, settings, settings.run.eval_examples)
-    return _of_rows(model, rows, pattern)
 
 
 def _of_rows(model: TextModel, rows: packing.Features, source: str) -> HeldOut:
@@ -159,8 +145,8 @@ def _of_rows(model: TextModel, rows: packing.Features, source: str) -> HeldOut:
     )
 
 
-def _together(parts: dict[str, HeldOut]) -> HeldOut:
-    """Each file's metrics as `name/metric`, and under the plain names their means."""
+def _combine(parts: dict[str, HeldOut]) -> HeldOut:
+    """Merges several sets. Each reports `name/metric`, and the plain names hold the means."""
     plain = next(iter(parts.values())).metric_names()
 
     def measure() -> tuple[Metrics, list[Triple]]:
@@ -179,7 +165,7 @@ def _together(parts: dict[str, HeldOut]) -> HeldOut:
 
 
 def _names(paths: Sequence[str]) -> list[str]:
-    """The shortest that tell the files apart: their stems, or more of their paths."""
+    """Returns short names that tell the files apart: their stems, or more of their paths."""
     stems = [os.path.basename(path).partition(".")[0] for path in paths]
     if len(set(stems)) == len(paths):
         return stems

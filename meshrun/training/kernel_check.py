@@ -1,4 +1,4 @@
-"""Tries the fused attention kernels on the real device, and has plain attention to fall back on."""
+"""Checks the fused attention kernels on the real device, and falls back on plain attention."""
 
 import contextlib
 import dataclasses
@@ -35,20 +35,20 @@ def check(step: TrainStep) -> None:
     programs.deserialized(step.portable.kernel_check)  # Plain attention would not mend this.
     program, device = step.portable.kernel_check.content, step.mesh.mesh.local_devices[0]
     key = _key(program, device)
-    verdict = _recalled(key) or _kept(key, kernel_trial.in_new_process(program, device))
-    verdicts = _of_all_hosts(verdict)
+    verdict = _cached_verdict(key) or _remember(key, kernel_trial.in_new_process(program, device))
+    verdicts = _gather(verdict)
     outcomes = {one.outcome for one in verdicts}
     if Outcome.NO_DEVICE in outcomes and outcomes <= {Outcome.NO_DEVICE, Outcome.PASSED}:
         # On all hosts, since GPU hosts compile together.
-        verdicts = _of_all_hosts(_checked_here(key, program, device))
+        verdicts = _gather(_check_here(key, program, device))
     if problem := next((one.problem for one in verdicts if one.problem), None):
         raise KernelError(problem)
 
 
-def _checked_here(key: str, program: bytes, device: Any) -> Verdict:
-    """For a GPU that is in exclusive mode, or has no memory left for a second process."""
+def _check_here(key: str, program: bytes, device: Any) -> Verdict:
+    """Runs the check in this process, for a GPU that is in exclusive mode or is full."""
     console.detail("No second process can use the device, so this one checks the kernels.")
-    verdict = _kept(key, kernel_trial.in_this_process(program, device))
+    verdict = _remember(key, kernel_trial.in_this_process(program, device))
     if verdict.outcome is Outcome.ILLEGAL_ACCESS:
         raise MeshrunError(
             f"Fused attention {verdict.problem}, after which this process cannot use the GPU. "
@@ -64,7 +64,7 @@ def _key(program: bytes, device: Any) -> str:
     return repr([hashlib.sha256(program).hexdigest(), kernel_trial.TOLERANCE, software, machine])
 
 
-def _recalled(key: str) -> Verdict | None:
+def _cached_verdict(key: str) -> Verdict | None:
     if (content := cache.read(_VERDICTS, key)) is None:
         return None
     verdict = msgspec.json.decode(content, type=Verdict)
@@ -76,19 +76,19 @@ def _recalled(key: str) -> Verdict | None:
     return Verdict(verdict.outcome, verdict.problem + again)
 
 
-def _kept(key: str, verdict: Verdict) -> Verdict:
+def _remember(key: str, verdict: Verdict) -> Verdict:
     if verdict.is_lasting:
         cache.write(_VERDICTS, key, msgspec.json.encode(verdict))
     return verdict
 
 
-def _of_all_hosts(verdict: Verdict) -> list[Verdict]:
+def _gather(verdict: Verdict) -> list[Verdict]:
     return msgspec.convert(hosts.gather(msgspec.to_builtins(verdict)), list[Verdict])
 
 
 @contextlib.contextmanager
 def blamed_for_failure(step: TrainStep) -> Iterator[None]:
-    """For compiling the step, whose kernels have other sizes than those that were checked."""
+    """Raises `KernelError` if the step does not compile. The check tried only small sizes."""
     try:
         yield
     except jax.errors.JaxRuntimeError as failure:
@@ -113,8 +113,7 @@ def after_failure(job: Job, error: KernelError) -> Job:
 
 
 def with_plain_attention(job: Job) -> Job:
-    """Planned anew for the same batch, since plain attention needs more memory."""
-    assert job.training is not None
-    request = job.training.plan_request
+    """Returns the job planned again for the same batch, since plain attention needs more memory."""
+    request = job.training_spec.plan_request
     forms = dataclasses.replace(request.forms, fused_attention=False)
-    return memory.replanned(job, dataclasses.replace(request, forms=forms, too_large=None))
+    return memory.replan(job, dataclasses.replace(request, forms=forms, too_large=None))

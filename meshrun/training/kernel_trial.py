@@ -1,7 +1,7 @@
 """Runs the kernels' check program on one device, in a process of its own.
 
 A kernel that makes an illegal access ruins its process's CUDA context, and one that hangs cannot be
-stopped from within. Both ends are here, and they exchange files in a temporary folder.
+stopped from within. Parent and child are both here, and share a temporary folder.
 """
 
 import contextlib
@@ -64,7 +64,7 @@ def in_new_process(program: bytes, device: Any) -> Verdict:
         try:
             folder = Path(scope.enter_context(tempfile.TemporaryDirectory(prefix="meshrun-")))
             (folder / _PROGRAM).write_bytes(program)
-            _leave(folder, Verdict(Outcome.NO_DEVICE))
+            _write_verdict(folder, Verdict(Outcome.NO_DEVICE))
             child = subprocess.Popen(
                 [*_COMMAND, str(folder), str(device.local_hardware_id or 0)],
                 stdin=subprocess.DEVNULL,
@@ -74,7 +74,7 @@ def in_new_process(program: bytes, device: Any) -> Verdict:
             )
         except OSError:
             return Verdict(Outcome.NO_DEVICE)
-        ending = _awaited(child)
+        ending = _wait_for(child)
         verdict = msgspec.json.decode((folder / _VERDICT).read_bytes(), type=Verdict)
     return Verdict(Outcome.FAILED, ending) if verdict == Verdict(Outcome.FAILED) else verdict
 
@@ -103,8 +103,8 @@ def _reason(failure: BaseException) -> str:
     return summarize(failure)[:200].rstrip(".")
 
 
-def _awaited(child: "subprocess.Popen[bytes]") -> str:
-    """Sees the child to its end, and returns a clause for the case that it left no verdict."""
+def _wait_for(child: "subprocess.Popen[bytes]") -> str:
+    """Waits for the child or kills it. Returns the problem to report if it left no verdict."""
     try:
         code = child.wait(PATIENCE_SECONDS)
     except subprocess.TimeoutExpired:
@@ -117,22 +117,22 @@ def _awaited(child: "subprocess.Popen[bytes]") -> str:
     return f"ended the process that checked it ({cause}; --verbose shows more)"
 
 
-def _leave(folder: Path, verdict: Verdict) -> None:
-    """Replaces the verdict in one move, since the child can die at any moment."""
+def _write_verdict(folder: Path, verdict: Verdict) -> None:
+    """Replaces the verdict atomically, since the child can die at any moment."""
     (folder / "new").write_bytes(msgspec.json.encode(verdict))
     (folder / "new").replace(folder / _VERDICT)
 
 
 def _serve(folder: Path, gpu: str) -> None:
-    """The child's side. Each verdict that it leaves holds unless it gets as far as the next."""
+    """Runs in the child. Before each stage it writes the verdict that holds if it dies there."""
     signal.alarm(2 * PATIENCE_SECONDS)  # In case it hangs, and its parent has been killed.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     jax.config.update("jax_cuda_visible_devices", gpu)
     device = jax.devices()[0]
     square = jax.device_put(np.ones((128, 128), np.float32), device)
     (square @ square).block_until_ready()  # What fails so far is no fault of the kernels.
-    _leave(folder, Verdict(Outcome.FAILED))
-    _leave(folder, in_this_process((folder / _PROGRAM).read_bytes(), device))
+    _write_verdict(folder, Verdict(Outcome.FAILED))
+    _write_verdict(folder, in_this_process((folder / _PROGRAM).read_bytes(), device))
     os._exit(0)  # An orderly exit can hang on a ruined context.
 
 

@@ -2,11 +2,10 @@
 
 import collections
 import contextlib
-import dataclasses
 import math
 import time
 from collections.abc import Callable, Generator, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -25,6 +24,7 @@ from meshrun.telemetry.watchdog import Watchdog
 from meshrun.training import interrupts
 from meshrun.training.monitor import Monitor
 from meshrun.training.profiling import Profiler
+from meshrun.training.resume import spared_steps
 from meshrun.training.save_clock import SaveClock
 from meshrun.training.train_run import TrainRun
 from meshrun.training.validation import Validation
@@ -32,8 +32,7 @@ from meshrun.training.validation import Validation
 _ENOUGH_AHEAD = 4  # To keep devices busy. More would delay the save after a SIGTERM.
 
 
-@dataclasses.dataclass
-class _Sent:
+class _Sent(NamedTuple):
     """A step that the devices may still be working on."""
 
     number: int
@@ -58,34 +57,30 @@ class TrainLoop:
         self._waiting_for = watchdog.waiting_for
         self._validation = validation
         self._profiled = profiled
-        self._training = training = run.training
-        self._last = training.last_step
-        self._directory = run.directory
+        self._training = run.training
+        self._last = run.training.last_step
         run.lock.check()  # The monitor is about to rewrite the metrics.
+        keep = run.training.keep_checkpoints
         self._saver = Saver(
-            run.directory,
-            run.saved_variables,
-            training.keep_checkpoints,
-            run.uses_orbax,
-            run.lock.check,
+            run.directory, run.saved_variables, keep, run.uses_orbax, run.lock.check
         )
         self._steps_ahead = _steps_ahead(run)
         self._sent: collections.deque[_Sent] = collections.deque()
         self._monitor = Monitor(run, step, watchdog)
-        self._profiler = Profiler(self._directory.path, step)
+        self._profiler = Profiler(run.directory.path, step)
         self._state: Tensors = {}
         self._position: dict[str, Any] = {}
         self._state_step = self._saved_step = run.start
         self._has_validated = False
-        self._best_step = self._directory.best_step()
+        self._best_step = run.directory.best_step()
 
     def train(self, state: Tensors, data: Iterator[Batch], program_bytes: int) -> int:
-        """Takes over `state`, whose memory the first step reuses. Returns the step it ended at."""
+        """Trains, and returns the last step. The first step reuses the memory of `state`."""
         self._state = state
-        self._monitor.training_begins(program_bytes)
+        self._monitor.start(program_bytes)
         self._clock = SaveClock(self._run.job.settings.run.save_every_minutes, self._run.start)
         with (
-            contextlib.closing(self._on_devices(data)) as batches,
+            contextlib.closing(self._device_batches(data)) as batches,
             self._closing_files(),
             contextlib.closing(self._saver),
             interrupts.deferred() as stop_signal,
@@ -114,7 +109,7 @@ class TrainLoop:
                 if self._profiled and number == self._profiled[-1]:
                     self._profile(lambda: self._profiler.finish(self._profiled))
             self._finish_saving()
-        self._monitor.training_ends(number)
+        self._monitor.finish(number)
         return number
 
     def close(self) -> None:
@@ -123,17 +118,17 @@ class TrainLoop:
 
     @contextlib.contextmanager
     def _saving_on_failure(self) -> Iterator[None]:
-        """Saving is collective, and a host that fails cannot know whether the others have."""
+        """Saves after an error, on a single host only: saving needs all hosts to take part."""
         try:
             yield
         except (StoppedError, DivergedError, TakenOverError):
             raise
         except Exception:
             if hosts.share().count == 1:
-                self._save_what_is_sound()
+                self._save_last_good_step()
             raise
 
-    def _save_what_is_sound(self) -> None:
+    def _save_last_good_step(self) -> None:
         with contextlib.suppress(MeshrunError):  # A save under way may fail where this one works.
             self._saver.finish()
         step = self._state_step
@@ -150,7 +145,7 @@ class TrainLoop:
 
     @contextlib.contextmanager
     def _closing_files(self) -> Iterator[None]:
-        """A failure to do so must not hide the one that ended the run."""
+        """Closes the logs on leaving, without hiding the error that ended the run."""
         try:
             yield
         except Exception:
@@ -163,8 +158,10 @@ class TrainLoop:
         self._run.lock.check()
         self._monitor.close_files()
 
-    def _on_devices(self, data: Iterator[Batch]) -> Generator[tuple[Batch, Tensors], None, None]:
-        """Batches that are on the devices before their step is."""
+    def _device_batches(
+        self, data: Iterator[Batch]
+    ) -> Generator[tuple[Batch, Tensors], None, None]:
+        """Yields each batch with its features, which are sent to the devices ahead of time."""
         if hosts.share().count == 1:
             yield from prefetched((batch, self._step.put_batch(batch.features)) for batch in data)
             return
@@ -187,7 +184,7 @@ class TrainLoop:
         with self._waiting_for("device"):
             if number == self._run.start + 1:
                 result, report = proof.prove(self._placed_job, self._step, work, weights)
-                self._monitor.placed(report)
+                self._monitor.record_placement(report)
             else:
                 result = work()
         self._state, self._position, self._state_step = result[0], batch.position, number
@@ -196,17 +193,15 @@ class TrainLoop:
             self._collect(leave=0)
 
     def _collect(self, leave: int) -> None:
-        """Logs the steps that have finished. Waits only while more than `leave` are out."""
+        """Logs the steps that have finished. Waits only while more than `leave` are running."""
         while self._sent and (len(self._sent) > leave or self._sent[0].metrics["loss"].is_ready()):
             sent = self._sent.popleft()
             with self._waiting_for("device"):
-                values = {
-                    name: float(value) for name, value in jax.device_get(sent.metrics).items()
-                }
+                values = {name: float(x) for name, x in jax.device_get(sent.metrics).items()}
             for name, value in values.items():
                 if not math.isfinite(value):
                     raise diverged(f"the {name.replace('_', ' ')}", sent.number)
-            self._monitor.step_finished(sent.number, values, sent.batch, sent.input_seconds)
+            self._monitor.log_step(sent.number, values, sent.batch, sent.input_seconds)
 
     def _profile(self, switch: Callable[[], None]) -> None:
         self._collect(leave=0)
@@ -214,7 +209,7 @@ class TrainLoop:
             switch()
 
     def _validate(self, number: int) -> bool:
-        """Validates if that is due. True if the run is to stop early."""
+        """Validates if that is due. Returns whether the run is to stop early."""
         validation = self._validation
         if not (validation and validation.is_due(number)):
             return False
@@ -225,9 +220,9 @@ class TrainLoop:
             self._save(number, ONLY_AS_NEWEST)
             self._finish_saving()
         with self._waiting_for("validation"):
-            record = validation.measure(number, self._for_inference())
+            record = validation.measure(number, self._inference_weights())
         # Before its checkpoint, so that a kill cannot leave a best one that nothing names.
-        self._monitor.validated(record)
+        self._monitor.log_validation(record)
         stops = bool(validation.reason_to_stop) and number < self._last
         if record["kept"]:
             self._best_step = number
@@ -236,26 +231,21 @@ class TrainLoop:
         elif record["kept"] and hosts.is_first():
             with self._waiting_for("save"):
                 self._monitor.upload()
-                self._saver.prune(number, self._spared)
+                self._saver.prune(number, spared_steps(self._run.resumed, self._best_step))
         if stops:
             self._finish_saving()
-            self._directory.end_run_at(number)
+            self._run.directory.end_run_at(number)
         return stops
 
-    def _for_inference(self) -> Tensors:
+    def _inference_weights(self) -> Tensors:
         settings = self._run.job.settings
         if settings.run.lora_rank:
             new_ids = self._run.job.model.new_token_ids
             return adapters.merged_on_devices(self._state, settings.run.lora_scale, new_ids)
         return self._state
 
-    @property
-    def _spared(self) -> frozenset[int]:
-        damaged = self._run.resumed.damaged if self._run.resumed else frozenset()
-        return damaged if self._best_step is None else damaged | {self._best_step}
-
     def _save(self, number: int, only_as: str | None = None) -> None:
-        """`only_as` marks a checkpoint that is off the schedule, and is kept only for a while."""
+        """Starts a save. `only_as` marks a checkpoint off the schedule, which is temporary."""
         self._collect(leave=0)  # Every step up to a checkpoint is first seen to be finite.
         with self._waiting_for("save"):
             record = self._run.checkpoint_record | {"data": hosts.gather(self._position)}
@@ -263,7 +253,8 @@ class TrainLoop:
                 record[only_as] = True
             self._run.lock.check()
             self._monitor.upload()
-            self._saver.start(number, self._state, record, self._spared, number == self._last)
+            spared = spared_steps(self._run.resumed, self._best_step)
+            self._saver.start(number, self._state, record, spared, number == self._last)
         self._saved_step = number
         self._clock.restart()
 
@@ -274,7 +265,7 @@ class TrainLoop:
 
 
 def _steps_ahead(run: TrainRun) -> int:
-    """How many steps the host may send before it waits for a result."""
+    """Returns how many steps the host may send before it waits for a result."""
     is_cpu = run.job.target.platform == "cpu"
     if is_cpu and run.job.plan.mesh.size > 1:
         return 1  # Split CPU devices share threads, and queued steps can starve a collective.

@@ -1,4 +1,4 @@
-"""What a run does about a step that may not fit, or that did not."""
+"""Handles a training step that may not fit in device memory, or that did not."""
 
 import dataclasses
 
@@ -18,33 +18,22 @@ _SURELY_TOO_LARGE = 1.5  # Times the devices' memory, which is beyond the estima
 
 
 def what_would_fit(job: Job) -> str:
-    assert job.training is not None
-    request, footprint = job.training.plan_request, job.training.footprint
-    return remedies.advice(request, footprint, job.plan, _lighter_recipes(job))
-
-
-def _lighter_recipes(job: Job) -> list[remedies.Recipe]:
-    """Returns those that this run could take up. A resumed run keeps its own."""
-    training, settings, precision = job.training, job.settings, job.model.precision
-    assert training is not None
-    if training.resumes_config or settings.run.lora_rank:
-        return []
+    """Returns advice on the changes that would make the job fit."""
+    training, settings, precision = job.training_spec, job.settings, job.model.precision
     footprint, weights = training.footprint, list(training.weights.values())
-    recipes = (
-        [remedies.with_adafactor(footprint, weights)]
-        if settings.optimizer.optimizer == "adamw"
-        else []
-    )
-    starts_untrained = not training.initializers.keys().isdisjoint(training.weight_names)
-    is_distilling = job.model.model_type == "bi_student_teacher"
-    if not (starts_untrained or is_distilling):
-        frozen = "bfloat16" if precision.activations == "bfloat16" else precision.weights
-        recipes.append(remedies.with_lora(footprint, weights, frozen))
-    return recipes
+    recipes = []
+    if not (training.resumes_config or settings.run.lora_rank):  # Those keep their recipe.
+        if settings.optimizer.optimizer == "adamw":
+            recipes.append(remedies.with_adafactor(footprint, weights))
+        is_pretrained = training.initializers.keys().isdisjoint(training.weight_names)
+        if is_pretrained and job.model.model_type != "bi_student_teacher":
+            frozen = "bfloat16" if precision.activations == "bfloat16" else precision.weights
+            recipes.append(remedies.with_lora(footprint, weights, frozen))
+    return remedies.advice(training.plan_request, footprint, job.plan, recipes)
 
 
 def check_estimate(job: Job) -> None:
-    assert job.training is not None
+    """Warns if the job is estimated not to fit, and refuses it if it clearly cannot."""
     needed = job.plan.estimated_bytes
     if job.plan.fits or not job.memory:
         return
@@ -53,14 +42,14 @@ def check_estimate(job: Job) -> None:
         f"{console.size(job.memory)}. {what_would_fit(job)}"
     )
     # Running out would shrink microbatches that the user has bound.
-    is_bound = job.training.plan_request.tokens_per_microbatch is not None
+    is_bound = job.training_spec.plan_request.tokens_per_microbatch is not None
     if needed > _SURELY_TOO_LARGE * job.memory and not is_bound:
         raise UsageError(message)
     console.warn(message)
 
 
 class _OnEveryHostError(MemoryError):
-    """All hosts know of it, so they can change the plan together."""
+    """An out-of-memory error that all hosts raise, so they can change the plan together."""
 
 
 def compile_within(limit: int | None, step: TrainStep) -> int:
@@ -80,7 +69,7 @@ def compile_within(limit: int | None, step: TrainStep) -> int:
 
 
 def after_running_out(job: Job, error: BaseException) -> Job:
-    """The next layout for the same global batch. If there is none, its plan does not fit."""
+    """Returns the job with a smaller layout. If none is left, its plan does not fit."""
     if out_of_memory.is_outside_pool(error):
         raise out_of_memory.smaller_pool_error(error, is_training=True) from error
     if not out_of_memory.is_in_pool(error):
@@ -88,15 +77,14 @@ def after_running_out(job: Job, error: BaseException) -> Job:
     if hosts.share().count > 1 and not isinstance(error, _OnEveryHostError):
         # The others may be waiting in the step, and only this host's exit can end that.
         rows = max(1, job.plan.microbatch_size // job.plan.mesh.replicas // 2)
-        tokens = rows * max(job.training.lengths.values()) if job.training else rows
+        tokens = rows * max(job.training_spec.lengths.values())
         raise MeshrunError(
             f"Host {hosts.share().index} ran out of memory, so all hosts stop: "
             f"{summarize(error)[:200].rstrip('.')}. Run again with a lower --memory_limit, or "
             f'with --gin_param="{MICROBATCH_TOKENS} = {tokens}".'
         ) from error
-    training, failed = job.training, job.plan
-    assert training is not None
-    job = replanned(job, dataclasses.replace(training.plan_request, too_large=failed))
+    failed = job.plan
+    job = replan(job, dataclasses.replace(job.training_spec.plan_request, too_large=failed))
     plan = job.plan
     if plan.estimated_bytes < failed.estimated_bytes:
         plan = dataclasses.replace(plan, fits=True)  # Worth a try, whatever the estimate says.
@@ -107,17 +95,10 @@ def after_running_out(job: Job, error: BaseException) -> Job:
     return dataclasses.replace(job, plan=plan)
 
 
-def replanned(job: Job, request: PlanRequest) -> Job:
-    """The global batch stays as it is."""
-    training = job.training
-    assert training is not None
+def replan(job: Job, request: PlanRequest) -> Job:
+    """Returns the job with a plan for `request`, and the same global batch."""
     request = dataclasses.replace(request, batch=("sequences_per_batch", job.plan.batch_size))
+    training = dataclasses.replace(job.training_spec, plan_request=request)
     plan = make_plan(request, training.footprint)
-    return dataclasses.replace(
-        job,
-        plan=plan,
-        training=dataclasses.replace(training, plan_request=request),
-        config_text=saved_config.with_values(
-            job.config_text, plan_bindings(plan, training.lengths)
-        ),
-    )
+    text = saved_config.with_values(job.config_text, plan_bindings(plan, training.lengths))
+    return dataclasses.replace(job, plan=plan, training=training, config_text=text)

@@ -37,9 +37,8 @@ class Monitor:
         self._health = Health(run.rows * sum(training.lengths.values()), seconds_at_peak)
         self._loss_denominator = training.loss_denominator
         self._loss_is_per_token = job.settings.optimizer.loss_is_per_token
-        self._seconds = metrics.seconds_spent(
-            run_record.read(self._folder), metrics.read(self._folder)
-        )
+        facts = run_record.read(self._folder)
+        self._seconds = metrics.seconds_spent(facts, metrics.read(self._folder))
         self._training = metrics.MetricsFile(self._folder, run.start)
         self._validation = metrics.MetricsFile(self._folder, run.start, metrics.VALIDATION)
         tensorboard.import_in_background()
@@ -47,7 +46,7 @@ class Monitor:
         self._compilations = self._compilations_in_step = self._warnings_saved = 0
         jax.monitoring.register_event_duration_secs_listener(self._count_compilation)
 
-    def training_begins(self, program_bytes: int) -> None:
+    def start(self, program_bytes: int) -> None:
         # In a bucket each upload is a file, and these must not slow the listing of checkpoints.
         apart = "" if storage.is_local(self._folder) else "events"
         self._events = tensorboard.EventFile(os.path.join(self._folder, apart))
@@ -56,7 +55,7 @@ class Monitor:
         self._add_seconds({"compile": lap.pop("compile", 0.0), "start_up": sum(lap.values())})
         self._program_bytes = program_bytes
 
-    def placed(self, report: Mapping[str, Any]) -> None:
+    def record_placement(self, report: Mapping[str, Any]) -> None:
         # A later predict or eval replaces placement.json.
         brief = {key: value for key, value in report.items() if key not in ("variables", "ops")}
         run_record.update(self._folder, placement=brief)
@@ -65,7 +64,7 @@ class Monitor:
                 {f"{report['platform']}:{d['id']}": d["busy_seconds"] for d in report["devices"]}
             )
 
-    def step_finished(
+    def log_step(
         self, number: int, results: Mapping[str, float], batch: Batch, input_seconds: float
     ) -> None:
         seconds, paused = self._lap()
@@ -83,13 +82,13 @@ class Monitor:
         self._progress.pause(paused)
         self._progress.update(number, self._per_token(results))
 
-    def validated(self, record: Mapping[str, Any]) -> None:
+    def log_validation(self, record: Mapping[str, Any]) -> None:
         self._validation.append({**record, "time": time.time()})
         values = {f"validation/{name}": value for name, value in record["metrics"].items()}
         self._events.scalars(record["step"], values)
 
     def upload(self) -> None:
-        """So that no checkpoint in a bucket is ahead of its metrics."""
+        """Uploads the logs, so that no checkpoint in a bucket is ahead of its metrics."""
         logs = [file.log for file in (self._training, self._validation, self._events)]
         for log in logs:
             log.start_upload()
@@ -105,7 +104,7 @@ class Monitor:
         jax.monitoring.unregister_event_duration_listener(self._count_compilation)
         self._progress.close()
 
-    def training_ends(self, number: int) -> None:
+    def finish(self, number: int) -> None:
         self._lap()
         run_record.update(self._folder, seconds=self._seconds, ended_at=number)
 
@@ -129,22 +128,19 @@ class Monitor:
         self._events.scalars(number, values | {f"memory_bytes/{d}": b for d, b in memory.items()})
 
     def _per_token(self, results: Mapping[str, float]) -> float:
-        """Mesh-TF divides by the padding too, and validation does not."""
+        """Returns the loss per real token, as validation does. Mesh-TF counts padding too."""
         if self._loss_is_per_token:
             return results["loss"]
         return results["loss"] * self._loss_denominator / max(1, results["target_tokens"])
 
     def _memory(self) -> dict[str, int]:
-        """A CPU reports no peak, and a TPU's leaves out the program's scratch space."""
-        return {
-            name_of(device): max(
-                self._program_bytes, (device.memory_stats() or {}).get("peak_bytes_in_use", 0)
-            )
-            for device in self._step.mesh.mesh.local_devices
-        }
+        """Returns each device's peak bytes. A CPU reports none, and a TPU omits scratch space."""
+        devices = self._step.mesh.mesh.local_devices
+        peaks = {name_of(d): (d.memory_stats() or {}).get("peak_bytes_in_use", 0) for d in devices}
+        return {name: max(self._program_bytes, peak) for name, peak in peaks.items()}
 
     def _lap(self) -> tuple[float, float]:
-        """The seconds of training, and of pauses, since the last lap."""
+        """Returns the seconds of training, and of pauses, since the last lap."""
         lap = self._watchdog.lap()
         pauses = {name: lap.pop(name) for name in _PAUSES if name in lap}
         waited, rest = lap.pop("input", 0.0), sum(lap.values())

@@ -16,7 +16,7 @@ from meshrun.training.train_run import TrainRun
 
 
 def steps_to_profile(run: TrainRun) -> range:
-    """Counted from the run's start, as --steps is."""
+    """Returns the steps that --profile_steps names, counted from the run's start as --steps is."""
     settings, training = run.job.settings, run.training
     if not (asked := settings.launch.profile_range):
         return range(0)
@@ -39,7 +39,7 @@ def steps_to_profile(run: TrainRun) -> range:
 
 
 class Profiler:
-    """The first host traces its own devices. They must be idle at `start` and at `finish`."""
+    """Traces the first host's devices, which must be idle at `start` and at `finish`."""
 
     def __init__(self, model_dir: str, step: TrainStep) -> None:
         self._model_dir, self._step = model_dir, step
@@ -61,14 +61,16 @@ class Profiler:
         if scratch is None:
             return
         with scratch as name:
-            seen = trace.stopped(Path(name), self._step.mesh.platform)
-            saved = [self._keep(path, name) for path in Path(name).rglob("*") if path.is_file()]
-        ops = costly_ops.costliest(
-            seen.activity.values(), self._step.compiled.as_text() or "", len(steps)
-        )
+            seen = trace.stop_and_read(Path(name), self._step.mesh.platform)
+            saved = []
+            for file in filter(Path.is_file, Path(name).rglob("*")):
+                saved.append(os.path.join(self._model_dir, file.relative_to(name)))
+                storage.write(saved[-1], file.read_bytes())
+        text = self._step.compiled.as_text() or ""
+        ops = costly_ops.costliest(seen.activity.values(), text, len(steps))
         run_record.update(self._model_dir, profile={"steps": [steps[0], steps[-1]], "ops": ops})
         console.say(f"The costliest ops of steps {steps[0]} to {steps[-1]}, a step and a device:")
-        costly_ops.show(ops)
+        console.table(map(costly_ops.cells, ops), costly_ops.HEADERS)
         if seen.problem:
             console.warn(
                 f"The profile is not whole, since {seen.problem}. "
@@ -79,13 +81,8 @@ class Profiler:
             console.say(f"For {viewer}: {path}")
 
     def close(self) -> None:
-        """For a run that ends before the last of the steps."""
+        """Discards the trace of a run that ends before the last profiled step."""
         if self._scratch is not None:
             with self._scratch:
                 jax.profiler.stop_trace()
             console.notice("The run ended before --profile_steps did, so no trace is saved.")
-
-    def _keep(self, path: Path, folder: str) -> str:
-        destination = os.path.join(self._model_dir, path.relative_to(folder))
-        storage.write(destination, path.read_bytes())
-        return destination

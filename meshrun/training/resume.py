@@ -1,4 +1,4 @@
-"""Picks the checkpoint that a run goes on from."""
+"""Picks the checkpoint that a run resumes from."""
 
 import dataclasses
 import os
@@ -29,14 +29,17 @@ class ResumePoint:
 
     @property
     def steps_to_replay(self) -> int:
-        """The batches between `data_position` and the step, where the step's record is damaged."""
+        """Returns the batches to skip after `data_position`, if the step's record is damaged."""
         return int(self.record.get(STEPS_TO_REPLAY, 0))
 
 
 def newest_whole_checkpoint(
     directory: ModelDirectory, known_damaged: Collection[int] = (), problem: str = ""
 ) -> ResumePoint | None:
-    """`problem` is what has just been found wrong with the oldest of `known_damaged`."""
+    """Returns the newest checkpoint that is not damaged, or None if there are no checkpoints.
+
+    `problem` is what has just been found wrong with the oldest of `known_damaged`.
+    """
     steps = directory.steps()
     if any(seen != steps[-1:] for seen in hosts.gather(steps[-1:])):
         raise UsageError(
@@ -50,13 +53,19 @@ def newest_whole_checkpoint(
             newer = frozenset(other for other in steps if other > step)
             record = directory.record(step) or directory.run_record()
             if STEPS_TO_REPLAY in record:
-                console.warn(_without_record(directory.prefix(step), record))
+                console.warn(_damaged_record_warning(directory.prefix(step), record))
             return ResumePoint(step, record, newer)
     if problem:
         raise UsageError(
             f"{problem} No earlier one is whole; to start over, use a new --model_dir."
         )
     return None
+
+
+def spared_steps(resumed: ResumePoint | None, best_step: int | None) -> frozenset[int]:
+    """Returns the steps that must not be pruned: the best, and damaged ones that were skipped."""
+    damaged = resumed.damaged if resumed else frozenset()
+    return damaged if best_step is None else damaged | {best_step}
 
 
 def check_same_start(directory: ModelDirectory, resumed: ResumePoint, asked: str) -> None:
@@ -86,7 +95,7 @@ def check_same_start(directory: ModelDirectory, resumed: ResumePoint, asked: str
 
 
 def has_same_start(directory: ModelDirectory, resumed: ResumePoint) -> bool:
-    """False if the local path that the run began from now holds other weights."""
+    """Returns False if the local path that the run began from now holds other weights."""
     began, identity = resumed.record.get("started_from"), resumed.record.get("start_identity")
     is_own = began == storage.absolute(directory.path)  # Its checkpoints now come first.
     if is_own or not (began and identity and os.path.isabs(began)):
@@ -106,7 +115,7 @@ def _identity_if_present(name: str) -> str | None:
 
 
 def _damage(directory: ModelDirectory, step: int) -> str:
-    """What can be seen without reading the arrays. Those are checked as they load."""
+    """Returns any damage that shows without reading the arrays, which are checked as they load."""
     try:
         checkpoint = directory.checkpoint(step)
         if isinstance(checkpoint, bundle.Bundle):
@@ -116,7 +125,7 @@ def _damage(directory: ModelDirectory, step: int) -> str:
     return ""
 
 
-def _without_record(prefix: str, record: dict[str, Any]) -> str:
+def _damaged_record_warning(prefix: str, record: dict[str, Any]) -> str:
     start = f"{prefix}{stores.RECORD_SUFFIX} is damaged. The weights are used without it, and"
     if "first_step" not in record:
         return f"{start} as no other record is left, the data and --steps start over from them."

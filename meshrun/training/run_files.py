@@ -1,4 +1,4 @@
-"""What a run writes before its first step: its config, its vocabulary, its command, its facts."""
+"""Writes a run's config, vocabulary, command and facts before its first step."""
 
 import itertools
 import os
@@ -12,7 +12,6 @@ from meshrun.cluster import hosts
 from meshrun.errors import MeshrunError, UsageError
 from meshrun.io import console, storage
 from meshrun.job import job_files
-from meshrun.layout.tensors import TensorSpec
 from meshrun.models import vocabulary_files
 from meshrun.telemetry import run_record
 from meshrun.training import folder_claim
@@ -27,7 +26,7 @@ def save_run(run: TrainRun) -> None:
     if hosts.is_first():
         folder_claim.check_files(directory, job)
     if job.settings.run.lora_rank:
-        _keep_base_usable(run)
+        _protect_lora_base(run)
     try:
         run.lock.take()
         if not directory.is_meshruns and storage.is_file(directory.file(OPERATIVE_CONFIG)):
@@ -48,10 +47,11 @@ def save_run(run: TrainRun) -> None:
     if path := run.training.model_info_file:
         if job.is_from_folder:  # A job from a folder writes only into its directory.
             path = directory.file(_MODEL_INFO)
-        storage.write(path, "".join(map(_variable_line, variables, variables.values())))
+        shapes = {n: ", ".join(f"{d}={size}" for d, size in v.dims) for n, v in variables.items()}
+        storage.write(path, "".join(f"{n}\t{v.size}\t{shapes[n]}\n" for n, v in variables.items()))
 
 
-def _keep_base_usable(run: TrainRun) -> None:
+def _protect_lora_base(run: TrainRun) -> None:
     base, own = run.lora_base, run.directory.path
     if storage.absolute(base.folder).rstrip("/") == storage.absolute(own).rstrip("/"):
         raise UsageError(f"Adapters in {own} would hide their base there. Use a new --model_dir.")
@@ -59,7 +59,7 @@ def _keep_base_usable(run: TrainRun) -> None:
 
 
 def save_facts(run: TrainRun, plan_rows: Mapping[str, str], data_facts: Mapping[str, Any]) -> None:
-    """For `meshrun report`."""
+    """Writes what `meshrun report` needs into run.json."""
     mesh = run.job.plan.mesh
     run_record.update(
         run.directory.path,
@@ -85,7 +85,3 @@ def _save_command(run: TrainRun) -> None:
         taken = set(storage.names_in(folder))
         path = os.path.join(folder, next(name for name in names if name not in taken))
         storage.write(path, os.fsencode(shlex.join(run.command) + "\n"))
-
-
-def _variable_line(name: str, spec: TensorSpec) -> str:
-    return f"{name}\t{spec.size}\t{', '.join(f'{dim}={size}' for dim, size in spec.dims)}\n"

@@ -1,4 +1,4 @@
-"""The signals that training has put off, and how they reach a caller from Python."""
+"""Records the signals that training has deferred, and raises them for a caller from Python."""
 
 import contextlib
 import signal

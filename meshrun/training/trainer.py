@@ -1,4 +1,4 @@
-"""Training, from the checks to the last checkpoint."""
+"""Runs training from the first checks to the last checkpoint, and retries what it can."""
 
 import contextlib
 import dataclasses
@@ -24,12 +24,11 @@ from meshrun.training.validation import Validation
 
 
 def open_data(placed: PlacedJob) -> TrainingData:
-    job = placed.job
-    assert job.training is not None
-    if not (files := job.training.files):
+    job, training = placed.job, placed.job.training_spec
+    if not training.files:
         return placed.builder.training_data(job)
     return file_data.open_for_training(
-        files, job.training.lengths, placed.vocabularies, job.settings
+        training.files, training.lengths, placed.vocabularies, job.settings
     )
 
 
@@ -41,7 +40,7 @@ def train_step(placed: PlacedJob) -> TrainStep:
 
 
 def train(run: TrainRun, placed: PlacedJob, began: float) -> None:
-    """`began` is the `time.perf_counter` of the launch."""
+    """Trains the run to its last step. `began` is the `time.perf_counter` of the launch."""
     try:
         if run.report_if_finished():
             return
@@ -51,16 +50,16 @@ def train(run: TrainRun, placed: PlacedJob, began: float) -> None:
     memory.check_estimate(run.job)
     data_facts = run.data.describe()
     with contextlib.closing(Watchdog(run.job.settings.launch.stall_seconds, began)) as watchdog:
-        while retry := _failure_remedied(run, placed, watchdog, data_facts):
+        while retry := _try_training(run, placed, watchdog, data_facts):
             run, placed = retry, dataclasses.replace(placed, job=retry.job)
 
 
-def _failure_remedied(
+def _try_training(
     run: TrainRun, placed: PlacedJob, watchdog: Watchdog, data_facts: dict[str, Any]
 ) -> TrainRun | None:
-    """Trains to the end, or returns a run with another plan or an earlier checkpoint."""
+    """Trains to the end, or returns a run to retry, with another plan or an earlier checkpoint."""
     try:
-        _attempt(run, placed, watchdog, data_facts)
+        _train_once(run, placed, watchdog, data_facts)
     except kernel_check.KernelError as error:
         return dataclasses.replace(run, job=kernel_check.after_failure(run.job, error))
     except DamagedCheckpointError as error:
@@ -85,7 +84,7 @@ def _from_earlier_checkpoint(run: TrainRun, error: DamagedCheckpointError) -> Tr
     return dataclasses.replace(run, resumed=resumed)
 
 
-def _attempt(
+def _train_once(
     run: TrainRun, placed: PlacedJob, watchdog: Watchdog, data_facts: dict[str, Any]
 ) -> None:
     training = run.training
@@ -112,13 +111,10 @@ def _attempt(
         with watchdog.waiting_for("compile"), kernel_check.blamed_for_failure(step):
             needed = memory.compile_within(run.job.settings.launch.memory_bytes, step)
         host_memory.release_freed()
+        variables, initializers = training.variables, training.initializers
         seed = run.job.settings.run.seed
         # No name here may hold the state, since the first step reuses its memory.
-        last = loop.train(
-            sources.placed(step.mesh, training.variables, training.initializers, seed),
-            batches,
-            needed,
-        )
+        last = loop.train(sources.placed(step.mesh, variables, initializers, seed), batches, needed)
     if validation:
         if last < training.last_step:
             console.status(f"Stopping early: {validation.reason_to_stop}.")

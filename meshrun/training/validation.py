@@ -25,7 +25,7 @@ class Validation:
     """Runs programs of its own on the live weights, so the training step is untouched."""
 
     def __init__(self, run: TrainRun, placed: PlacedJob) -> None:
-        self._settings = run.job.settings
+        self._settings = run.job.settings.run
         self._training = training = run.training
         self._directory = run.directory
         self._builder = placed.builder
@@ -33,9 +33,14 @@ class Validation:
         runner = Runner(placed, is_proved=True)
         self._model = TextModel(runner, placed.vocabularies, training.validation)
         self._held_out = self._examples(run)
-        self._metric = self._checked_metric()
+        self._metric = name = self._settings.eval_metric
+        if name != "loss" and name not in (known := self._held_out.metric_names()):
+            raise UsageError(
+                f"This validation has no metric {name!r}.{suggest(name, known)} "
+                f"--eval_metric can be {console.listed(known, 12)}."
+            )
         gap = max(1, math.ceil((training.last_step - training.first_step) / _TIMES_IN_A_RUN))
-        self._every = self._settings.run.eval_every or min(gap, _LONGEST_GAP)
+        self._every = self._settings.eval_every or min(gap, _LONGEST_GAP)
         digest = hashlib.sha256(repr(self._held_out.content).encode())
         self._data_id = hosts.from_first(digest.hexdigest()[:16])  # The others have it as JSON.
         self._scores = self._earlier_scores(run.start)
@@ -47,14 +52,14 @@ class Validation:
 
     @property
     def best_step(self) -> int | None:
-        """The earliest of those with the best score. NaN is never the best."""
+        """Returns the earliest step with the best score. NaN is never the best."""
         sign = 1 if self._metric.rpartition("/")[2] == "loss" else -1
         ranked = [step for step, score in self._scores.items() if not math.isnan(score)]
         return min(ranked, key=lambda step: (sign * self._scores[step], step), default=None)
 
     @property
     def reason_to_stop(self) -> str | None:
-        best, patience = self.best_step, self._settings.run.early_stopping
+        best, patience = self.best_step, self._settings.early_stopping
         if not patience or best is None or sum(step > best for step in self._scores) < patience:
             return None
         times = console.counted(patience, "validation")
@@ -75,7 +80,7 @@ class Validation:
         return done > 0 and is_on_schedule and step not in self._scores
 
     def measure(self, step: int, state: Tensors) -> dict[str, Any]:
-        """A line of validation.jsonl."""
+        """Validates the weights in `state`, and returns the record for validation.jsonl."""
         if not self._has_run:
             console.detail("Validating. The first time, this compiles...")
         self._model.runner.use(state)
@@ -101,29 +106,19 @@ class Validation:
             "step": step,
             "metrics": values,
             "best": is_best,
-            "kept": is_best
-            and bool(self._settings.run.keep_best or self._settings.run.early_stopping),
+            "kept": is_best and bool(self._settings.keep_best or self._settings.early_stopping),
             "data": self._data_id,
             "samples": [dict(zip(keys, triple, strict=True)) for triple in samples],
         }
 
     def _examples(self, run: TrainRun) -> held_out.HeldOut:
-        if self._settings.run.hold_out:
+        if self._settings.hold_out:
             assert isinstance(run.data, FileData)
             return held_out.from_training_files(run.job, self._model, run.data)
-        if self._settings.run.eval_file:
+        if self._settings.eval_file:
             return held_out.from_files(run.job, self._model)
         of_tasks: held_out.HeldOut = self._builder.held_out(run.job, self._model)
         return of_tasks
-
-    def _checked_metric(self) -> str:
-        name = self._settings.run.eval_metric
-        if name != "loss" and name not in (known := self._held_out.metric_names()):
-            raise UsageError(
-                f"This validation has no metric {name!r}.{suggest(name, known)} "
-                f"--eval_metric can be {console.listed(known, 12)}."
-            )
-        return name
 
     def _earlier_scores(self, start: int) -> dict[int, float]:
         records = hosts.from_first(metrics.read(self._directory.path, metrics.VALIDATION))

@@ -2,9 +2,7 @@
 
 from meshrun.commands import requests
 from meshrun.commands.doctor.doctor import examine
-from meshrun.libraries import quiet
 
 
 def run(flags: requests.Flags) -> None:
-    settings = requests.settings_of(flags)
-    examine(settings, bool(flags.run), lambda: quiet.imported("meshrun.libraries.compat"))
+    examine(requests.settings_of(flags), bool(flags.run))

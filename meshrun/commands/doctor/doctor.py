@@ -20,7 +20,7 @@ from meshrun.commands.doctor import trial_step
 from meshrun.errors import MeshrunError, PlacementError, UsageError, summarize
 from meshrun.io import console
 from meshrun.layout import specs
-from meshrun.libraries import jax_support, versions
+from meshrun.libraries import jax_support, quiet, versions
 from meshrun.runtime.devices import hardware, product_speed, runtime
 from meshrun.runtime.xla import out_of_memory
 from meshrun.settings.sections import Settings
@@ -37,42 +37,31 @@ _SECRET = re.compile("KEY|TOKEN|SECRET|PASSWORD|CREDENTIAL")
 _RUN_ONLY = "prepared jobs (`meshrun train --job`); preparing needs TensorFlow, Mesh-TF, t5 and gin"
 
 
-def examine(settings: Settings, takes_step: bool, import_libraries: Callable[[], object]) -> None:
+def examine(settings: Settings, takes_step: bool) -> None:
+    """Prints what it finds, and raises `PlacementError` if any of that is a problem."""
     if versions.has_estimator():  # A newer jax would break that environment.
         raise UsageError("The doctor examines the XLA engine. Run it in meshrun's own environment.")
     jax_support.refuse_if_too_old()
-    host = hardware.inspect_host()
-    cluster = (
-        settings.launch.coordinator_address,
-        settings.launch.num_processes,
-        settings.launch.process_id,
-    )
-    joins = takes_step or cluster != (None, None, None)
+    host, launch = hardware.inspect_host(), settings.launch
+    address = (launch.coordinator_address, launch.num_processes, launch.process_id)
+    cluster = address if takes_step or address != (None, None, None) else None
     with (
-        _in_time("finding the other hosts and starting the devices"),
-        contextlib.redirect_stdout(io.StringIO()),  # Its complaints are ours to make.
+        _time_limit("finding the other hosts and starting the devices"),
+        contextlib.redirect_stdout(io.StringIO()),  # The doctor words the problems itself.
     ):
-        devices = runtime.select(
-            "auto",
-            settings.launch.cpu_devices,
-            None,
-            strict=False,
-            cluster=cluster if joins else None,
-        )
+        devices = runtime.select("auto", launch.cpu_devices, None, strict=False, cluster=cluster)
         target = devices.as_target()
-    problems = (
-        [] if settings.launch.cpu_devices else mismatches(host, devices.found, devices.failure)
-    )
+    problems = [] if launch.cpu_devices else mismatches(host, devices.found, devices.failure)
     if wrong := jax_support.problem():
         problems.append(f"{wrong}. Run: {jax_support.install_command()}")
     # After jax's runtime, whose libraries must load first.
-    problems += _library_problems(import_libraries) if versions.can_prepare() else []
+    problems += _library_problems() if versions.can_prepare() else []
     console.table(_description(host, target))
     console.table(_measurements(devices.usable, takes_step, problems))
     found = _from_all_hosts(problems)
     for problem in found:
         console.say(f"Problem: {problem}")
-    hosts.gather(None)  # A host that ends takes the first with it, so that must have spoken.
+    hosts.gather(None)  # Let the first host finish printing: any host's exit would end it.
     if found:
         where = "above" if hosts.is_first() else "in the first host's output"
         raise PlacementError(
@@ -110,11 +99,11 @@ def _measurements(devices: Sequence[Any], takes_step: bool, problems: list[str])
     for device in devices:
         if device.process_index == jax.process_index():
             name = runtime.name_of(device)
-            own.append((name, _checked(f"a product on {name}", _matmul, device, problems)))
+            own.append((name, _run_check(f"a product on {name}", _matmul, device, problems)))
     rows = [(name, text) for of_host in hosts.gather(own) for name, text in of_host]
-    rows.append(("all-reduce", _checked("an all-reduce", _all_reduce, devices, problems)))
+    rows.append(("all-reduce", _run_check("an all-reduce", _all_reduce, devices, problems)))
     if takes_step:
-        rows.append(("training step", _checked("a training step", _train, devices, problems)))
+        rows.append(("training step", _run_check("a training step", _train, devices, problems)))
     return rows
 
 
@@ -126,8 +115,8 @@ def _from_all_hosts(problems: list[str]) -> list[str]:
 
 
 @contextlib.contextmanager
-def _in_time(stage: str) -> Iterator[None]:
-    """A stuck device or collective never returns to Python, so a thread must end the process."""
+def _time_limit(stage: str) -> Iterator[None]:
+    """Ends the process from a thread if `stage` hangs. A stuck device never returns to Python."""
 
     def give_up() -> None:
         print(
@@ -164,11 +153,11 @@ def mismatches(host: hardware.Host, seen: Sequence[Any], failure: str) -> list[s
     return problems
 
 
-def _library_problems(import_libraries: Callable[[], object]) -> list[str]:
+def _library_problems() -> list[str]:
     try:
         if not jax_support.problem():  # That has been reported.
             jax_support.require_for_preparing()
-        import_libraries()
+        quiet.imported("meshrun.libraries.compat")
     except UsageError as error:
         return [str(error)]
     except Exception as error:
@@ -178,9 +167,10 @@ def _library_problems(import_libraries: Callable[[], object]) -> list[str]:
     return []
 
 
-def _checked(stage: str, check: Callable[[Any], str], subject: Any, problems: list[str]) -> str:
+def _run_check(stage: str, check: Callable[[Any], str], subject: Any, problems: list[str]) -> str:
+    """Returns the check's result in words. A failure is added to `problems`."""
     try:
-        with _in_time(stage):
+        with _time_limit(stage):
             return check(subject)
     except (RuntimeError, ValueError, MeshrunError) as error:
         cause = f"{summarize(error)}. Check the driver, and that no other job has the device."

@@ -31,31 +31,29 @@ class Outcome:
 
 
 def take(devices: Sequence[Any]) -> list[Outcome]:
-    """All hosts call this together, and each gets the outcomes of its own devices."""
+    """Takes the step on all hosts together, and returns the outcomes of this host's devices."""
     random = np.random.default_rng(0)
     weights = _initial_weights(random)
     tokens = random.integers(_VOCABULARY, size=(len(devices), _ROWS_PER_DEVICE, _LENGTH), dtype="i")
     mesh = jax.sharding.Mesh(np.array(devices), (_AXIS,))
 
-    def placed(array: np.ndarray, *axes: str) -> jax.Array:
+    def put(array: np.ndarray, *axes: str) -> jax.Array:
         sharding = jax.sharding.NamedSharding(mesh, jax.P(*axes))
         return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
 
     specs: dict[str, Any] = {"in_specs": (jax.P(), jax.P(_AXIS)), "out_specs": jax.P(_AXIS)}
     step = jax.jit(jax.shard_map(_step_on_device, mesh=mesh, check_vma=False, **specs))
     with jax.default_matmul_precision("highest"):  # Accelerators would round the operands.
-        losses, changes = step(jax.tree.map(placed, weights), placed(tokens, _AXIS))
+        losses, changes = step(jax.tree.map(put, weights), put(tokens, _AXIS))
         on_cpu = jax.device_put((weights, tokens), jax.local_devices(backend="cpu")[0])
         right_losses, right_change = jax.device_get(jax.jit(_step_on_whole_batch)(*on_cpu))
     change_on = {shard.device: np.asarray(shard.data) for shard in changes.addressable_shards}
     outcomes = []
     for shard in losses.addressable_shards:
         loss = np.asarray(shard.data)
-        errors = [
-            _error(loss, right_losses[shard.index]),
-            _error(change_on[shard.device], right_change),
-        ]
-        outcomes.append(Outcome(shard.device, loss.item(), float(np.max(errors))))
+        loss_error = _error(loss, right_losses[shard.index])
+        error = np.maximum(loss_error, _error(change_on[shard.device], right_change))
+        outcomes.append(Outcome(shard.device, loss.item(), float(error)))
     return outcomes
 
 
@@ -72,7 +70,7 @@ def _initial_weights(random: np.random.Generator) -> Weights:
 
 
 def _loss(weights: Weights, tokens: jax.Array) -> jax.Array:
-    """Of predicting each row backwards."""
+    """Returns the loss of predicting each row backwards."""
     x = weights["embedding"][tokens]
     scores = (x @ weights["query"]) @ (x @ weights["key"]).mT
     x += jax.nn.softmax(scores) @ (x @ weights["value"])
@@ -82,7 +80,7 @@ def _loss(weights: Weights, tokens: jax.Array) -> jax.Array:
 
 
 def _change(weights: Weights, gradients: Weights) -> jax.Array:
-    """What a step of gradient descent does to the weights, as one vector."""
+    """Returns what a step of gradient descent does to the weights, as one vector."""
     updated = {name: weights[name] - _LEARNING_RATE * gradients[name] for name in weights}
     return jnp.concatenate([(updated[name] - weights[name]).ravel() for name in sorted(weights)])
 

@@ -2,7 +2,7 @@
 
 import collections
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -10,16 +10,15 @@ import numpy as np
 from meshrun.checkpoints.directory import ONLY_AS_BEST, ONLY_AS_NEWEST
 from meshrun.checkpoints.retention import Retention
 from meshrun.checkpoints.saver import diverged
-from meshrun.commands.estimator.hooks import Arrays
+from meshrun.commands.estimator.hooks import Arrays, Read
 from meshrun.data.batches.source import Batch
 from meshrun.libraries import compat
 from meshrun.libraries.compat import tf1
 from meshrun.telemetry import metrics
+from meshrun.training.resume import spared_steps
 from meshrun.training.save_clock import SaveClock
 from meshrun.training.train_run import TrainRun
 from meshrun.training.validation import Validation
-
-Read = Callable[[], Arrays]
 
 
 class BetweenSteps:
@@ -42,16 +41,16 @@ class BetweenSteps:
         self._position: dict[str, Any] | None = None
 
     def batches(self) -> Iterator[Batch]:
-        """tf.data reads ahead, so each batch's position waits here until its step has run."""
+        """Returns the batches, and queues each one's position, since tf.data reads ahead."""
 
-        def noted(batch: Batch) -> Batch:
+        def note_position(batch: Batch) -> Batch:
             self._positions_ahead.append(batch.position)
             return batch
 
-        return map(noted, self._run.batches())
+        return map(note_position, self._run.batches())
 
     def before_first_step(self) -> bool:
-        """The last launch may have left a validation undone. True if the run is to stop."""
+        """Runs any validation that the last launch left undone. Returns whether to stop."""
         start = self._run.start
         # This writes the `checkpoint` file, by which alone Estimator picks what it resumes.
         self._retention.prune(start, spare=frozenset(self._directory.steps()))
@@ -64,7 +63,7 @@ class BetweenSteps:
             return self._validate(start, read)
 
     def after_step(self, step: int, read: Read, is_interrupted: bool = False) -> bool:
-        """Saves and validates where that is due. True if the run is to stop early."""
+        """Saves and validates where that is due. Returns whether to stop early."""
         training = self._training
         self._run.lock.check(asks=False)
         if self._positions_ahead:
@@ -92,7 +91,9 @@ class BetweenSteps:
         record = validation.measure(step, read())
         # Before its checkpoint, so that a kill cannot leave a best one that nothing names.
         self._results.append({**record, "time": time.time()})
-        self._to_tensorboard(step, record["metrics"])
+        tags = [{"tag": f"validation/{n}", "simple_value": v} for n, v in record["metrics"].items()]
+        self._events.add_summary(tf1.Summary(value=tags), step)
+        self._events.flush()
         stops = bool(validation.reason_to_stop) and step < self._training.last_step
         if record["kept"]:
             self._best_step = step
@@ -104,16 +105,6 @@ class BetweenSteps:
         if stops:
             self._directory.end_run_at(step)
         return stops
-
-    def _to_tensorboard(self, step: int, values: dict[str, float]) -> None:
-        entries = [{"tag": f"validation/{n}", "simple_value": v} for n, v in values.items()]
-        self._events.add_summary(tf1.Summary(value=entries), step)
-        self._events.flush()
-
-    @property
-    def _spared(self) -> frozenset[int]:
-        damaged = self._run.resumed.damaged if self._run.resumed else frozenset()
-        return damaged if self._best_step is None else damaged | {self._best_step}
 
     def _save(self, step: int, read: Read, only_as: str | None = None) -> None:
         arrays = read()
@@ -136,7 +127,7 @@ class BetweenSteps:
 
     def _prune(self, newest: int) -> None:
         self._run.lock.check()
-        self._retention.prune(newest, self._spared)
+        self._retention.prune(newest, spared_steps(self._run.resumed, self._best_step))
 
     def close(self) -> None:
         self._run.lock.check()

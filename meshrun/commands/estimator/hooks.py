@@ -1,4 +1,4 @@
-"""Placement, metrics and the variables' values, from TensorFlow sessions."""
+"""Session hooks that read placement, metrics and the variables' values out of Estimator."""
 
 import contextlib
 import functools
@@ -17,6 +17,7 @@ from meshrun.telemetry.progress import Progress
 from meshrun.training import interrupts
 
 Arrays = dict[str, np.ndarray]
+Read = Callable[[], Arrays]  # Reads the variables' values.
 
 
 class TraceHook(tf1.train.SessionRunHook):
@@ -88,10 +89,7 @@ class StateHook(tf1.train.SessionRunHook):
     """Calls `after_step` with each step and a way to read the variables. True stops the run."""
 
     def __init__(
-        self,
-        start: int,
-        after_step: Callable[[int, Callable[[], Arrays]], bool],
-        progress: Progress,
+        self, start: int, after_step: Callable[[int, Read], bool], progress: Progress
     ) -> None:
         self.step = start
         self.has_stopped = False

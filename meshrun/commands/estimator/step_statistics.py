@@ -21,26 +21,22 @@ def judge(
     devices: Sequence[str],
     parameter_bytes: int | None,
 ) -> dict[str, Any]:
-    """Every device runs some op, so work here means matrix products."""
+    """Returns the placement report. Only matrix products count, as every device runs some op."""
     activity: dict[str, Activity] = {}
     products: dict[str, int] = {}
     for entry in statistics:
         if match := _DEVICE.search(entry.device):
             name = f"{match[1].lower()}:{match[2]}"
+            nodes = entry.node_stats
             activity[name] = Activity(
-                [
-                    (n.node_name, n.all_start_micros * 1e3, n.all_end_rel_micros * 1e3)
-                    for n in entry.node_stats
-                ]
+                [(n.node_name, n.all_start_micros * 1e3, n.all_end_rel_micros * 1e3) for n in nodes]
             )
-            products[name] = sum(ops.get(node.node_name) in _PRODUCTS for node in entry.node_stats)
+            products[name] = sum(ops.get(node.node_name) in _PRODUCTS for node in nodes)
     platform = devices[0].partition(":")[0]
     # A TPU's whole step is one op, and an empty trace is no sign of idleness.
     is_traced = platform != "tpu" and any(products.values())
     idle = [name for name in devices if is_traced and not products.get(name)]
-    astray = [
-        name for name, count in products.items() if is_traced and count and name not in devices
-    ]
+    astray = [name for name in products if is_traced and products[name] and name not in devices]
     verdict = f"the step ran on {console.counted(len(devices), f'{platform.upper()} device')}"
     if not is_traced:
         verdict = (

@@ -30,19 +30,15 @@ def check(settings: Settings) -> None:
     try:
         workers = resolver.cluster_spec().job_tasks(resolver.get_job_name())
     except Exception as error:  # Four libraries raise here, each its own kinds.
-        raise _explained(name, error) from error
+        raise _lookup_error(name, error) from error
     console.say(f"TPU {name}: {console.listed(workers)}")
 
 
-def _explained(name: str, error: Exception) -> MeshrunError:
-    # Only the estimator engine's environment has these, and an older install of it does not.
-    try:
-        from googleapiclient.errors import HttpError
-        from oauth2client import client
-    except ImportError as missing:
-        return UsageError(
-            f"Finding a TPU by name needs {missing.name}. Run tools/estimator/install."
-        )
+def _lookup_error(name: str, error: Exception) -> MeshrunError:
+    """Returns the error to show for a failed look-up."""
+    # Only the estimator engine's environment has these.
+    from googleapiclient.errors import HttpError
+    from oauth2client import client
 
     if state := re.search(r'is not yet ready; state: "(\w+)"', str(error)):
         return PlacementError(

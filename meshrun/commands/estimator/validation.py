@@ -35,15 +35,13 @@ class SessionValidation(Validation):
         devices: list[str],
         session_config: Any,
     ) -> None:
-        assert run.training.validation is not None
+        given = run.training.validation
+        assert given is not None
         # meshrun's decoding loop needs a newer jax than TensorFlow 2.15 allows.
-        spec = dataclasses.replace(
-            run.training.validation, unsupported_reason="the estimator engine"
-        )
-        job = dataclasses.replace(
-            run.job, training=dataclasses.replace(run.training, validation=spec)
-        )
-        if run.training.validation.own_loop:  # Otherwise preparing has checked Mesh-TF's.
+        spec = dataclasses.replace(given, unsupported_reason="the estimator engine")
+        training = dataclasses.replace(run.training, validation=spec)
+        job = dataclasses.replace(run.job, training=training)
+        if given.own_loop:  # Otherwise preparing has checked Mesh-TF's.
             search_rules.check(spec, job.model)
         builder: Any = _Builder(config, vocabularies)
         placed = PlacedJob(job, cast(Any, None), builder, run.directory.path)
@@ -99,7 +97,7 @@ class _Program:
 
 
 class _SessionRunner(Runner):
-    """Each session holds a copy of the weights, so only one is open at a time."""
+    """Runs programs in sessions. Each holds a copy of the weights, so only one is open at once."""
 
     def __init__(
         self, placed: PlacedJob, config: Config, devices: list[str], session_config: Any

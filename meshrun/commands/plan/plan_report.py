@@ -1,4 +1,4 @@
-"""What `meshrun plan` prints of its facts."""
+"""Prints the facts of `meshrun plan` as tables."""
 
 import collections
 from typing import Any
@@ -18,21 +18,15 @@ def show(job: Job, facts: dict[str, Any]) -> None:
     _show_variables(job, facts)
     if facts["kernels"]:
         console.say("Costliest kernels:")
-        console.table(
-            [
-                [
-                    f"{kernel['estimated_seconds'] * 1000:,.2f} ms",
-                    _decimal_size(kernel["traffic_bytes"]),
-                    f"{kernel['calls']:,}",
-                    kernel["name"],
-                    kernel["result"],
-                ]
-                for kernel in facts["kernels"]
-            ],
-            ("estimate", "traffic", "calls", "kernel", "result"),
-        )
+        headers = ("estimate", "traffic", "calls", "kernel", "result")
+        console.table(map(_kernel_cells, facts["kernels"]), headers)
     if facts["fits"]:
         console.say(f"Verdict: it fits on {job.target}.")
+
+
+def _kernel_cells(kernel: dict[str, Any]) -> list[str]:
+    time, traffic = kernel["estimated_seconds"] * 1000, _decimal_size(kernel["traffic_bytes"])
+    return [f"{time:,.2f} ms", traffic, f"{kernel['calls']:,}", kernel["name"], kernel["result"]]
 
 
 def _cost_rows(job: Job, facts: dict[str, Any]) -> dict[str, str]:
@@ -51,10 +45,8 @@ def _cost_rows(job: Job, facts: dict[str, Any]) -> dict[str, str]:
         "FLOPs": f"{flops:.3g} a step, {flops / job.plan.mesh.size:.3g} on each device",
         "collectives": f"{exchanged} a step ({source})" if exchanged else "none",
     }
-    if facts["traffic_bytes"]:
-        rows["traffic"] = (
-            f"{_decimal_size(facts['traffic_bytes'])} a step on each device ({source})"
-        )
+    if traffic := facts["traffic_bytes"]:
+        rows["traffic"] = f"{_decimal_size(traffic)} a step on each device ({source})"
     return {name: text for name, text in (rows | _time_rows(facts)).items() if text}
 
 
@@ -93,9 +85,8 @@ def _capacity(job: Job) -> str:
 
 
 def _show_variables(job: Job, facts: dict[str, Any]) -> None:
-    """Layers repeat, so one row stands for all the variables of a shape."""
-    assert job.training is not None
-    weights, alike = job.training.weights, collections.defaultdict(list)
+    """Prints the largest variables, with one row for each shape, since layers repeat."""
+    weights, alike = job.training_spec.weights, collections.defaultdict(list)
     for name in facts["variables"]:
         alike[weights[name].dims].append(name)
     console.say("Largest variables:")
@@ -111,5 +102,5 @@ def _show_variables(job: Job, facts: dict[str, Any]) -> None:
 
 
 def _decimal_size(count: int) -> str:
-    """Decimal, as bandwidths are."""
+    """Formats bytes in decimal units, as bandwidths are given."""
     return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"

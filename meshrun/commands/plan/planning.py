@@ -12,7 +12,7 @@ import jax
 
 from meshrun.errors import MeshrunError, summarize
 from meshrun.io import console, storage
-from meshrun.job.spec import Job, Program, TrainingSpec
+from meshrun.job.spec import Job, Program
 from meshrun.launch.site import Site
 from meshrun.layout import memory, specs
 from meshrun.layout.plan import Plan
@@ -41,20 +41,16 @@ class Planned:
     compiled_bytes: int | None = None
     product_speed: float | None = None  # Timed FLOP/s, of a device here that has no data sheet.
 
-    @property
-    def training(self) -> TrainingSpec:
-        assert self.job.training is not None
-        return self.job.training
-
 
 def plan(site: Site, job: Job, estimate_only: bool, wants_program: bool) -> Planned:
+    """Compiles the step if it can, with smaller layouts until one fits. Otherwise estimates."""
     builder, target = site.builder, job.target if site.request.target else None
     compiles = not estimate_only and _can_compile(job.target, is_here=target is None)
     speed = None if target else _timed_speed(site, job)
     while compiles and job.plan.fits:
         portable = find_program(job, job.train_request(), builder)
         if target:
-            step = _for_stand_ins(portable, target)
+            step = _step_on_stand_ins(portable, target)
         else:
             step = TrainStep(portable, site.place(job).mesh(job.plan.mesh))
         console.say(f"Compiling for {job.target}...")
@@ -77,19 +73,14 @@ def plan(site: Site, job: Job, estimate_only: bool, wants_program: bool) -> Plan
 
 
 def facts(planned: Planned) -> dict[str, Any]:
-    """The content of --json."""
-    job, training, step = planned.job, planned.training, planned.step
-    plan = job.plan
+    """Returns the content of --json."""
+    job, step = planned.job, planned.step
+    plan, training, footprint = job.plan, job.training_spec, job.training_spec.footprint
     rows = plan.microbatch_size // plan.mesh.replicas
     largest = sorted(training.weights.items(), key=lambda item: -item[1].size)
+    platform = job.target.platform
     parts = memory.parts(
-        training.footprint,
-        plan.mesh,
-        rows,
-        plan.microbatches,
-        plan.recompute,
-        job.target.platform,
-        plan.forms,
+        footprint, plan.mesh, rows, plan.microbatches, plan.recompute, platform, plan.forms
     )
     weights = sum(map(plan.mesh.shard_bytes, training.weights.values()))
     return {
@@ -121,7 +112,7 @@ def facts(planned: Planned) -> dict[str, Any]:
         "flops_per_step": planned.flops,
         "collectives": _compiled_traffic(step)
         if step and planned.compiled_bytes
-        else _estimated_traffic(plan, training.footprint),
+        else _estimated_traffic(plan, footprint),
         **_speed_facts(planned),
         "variables": {
             name: {"shape": variable.shape, "split": plan.mesh.describe_split(variable.names)}
@@ -132,16 +123,14 @@ def facts(planned: Planned) -> dict[str, Any]:
 
 
 def save_program(planned: Planned, path: str) -> None:
-    """A zip of the step's module and a description, which tools/replay.py runs on jax alone."""
+    """Saves a zip of the step's module and a description, which tools/replay.py runs."""
     assert planned.step is not None
-    weights = planned.training.weights
+    weights = planned.job.training_spec.weights
     description = {
         "mesh": planned.job.plan.mesh.axes,
         "flops": planned.flops,
         "weights": list(weights),
-        "vocabulary_size": min(
-            size for v in weights.values() for n, size in v.dims if n == "vocab"
-        ),
+        "vocabulary_size": min(n for v in weights.values() for dim, n in v.dims if dim == "vocab"),
     }
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as archive:
@@ -170,7 +159,7 @@ def _can_compile(target: specs.Target, is_here: bool) -> bool:
     return False
 
 
-def _for_stand_ins(portable: Program, target: specs.Target) -> TrainStep:
+def _step_on_stand_ins(portable: Program, target: specs.Target) -> TrainStep:
     layout, devices = portable.request.mesh, _COMPILERS[target.platform][0].devices_of(target)
     mesh = DeviceMesh(layout, devices[: layout.size], len(devices) == layout.size)
     return TrainStep(portable, mesh, gpu_compiler.OPTIONS if target.platform == "gpu" else {})
@@ -200,8 +189,8 @@ def _speed_facts(planned: Planned) -> dict[str, Any]:
 
 
 def _chosen_steps(planned: Planned) -> int | None:
-    """Returns None where the number is only Mesh-TF's default, or that of another run."""
-    training = planned.training
+    """Returns the run's steps, or None if they are only Mesh-TF's default or another run's."""
+    training = planned.job.training_spec
     is_bound = training.origin_of("run.train_steps")["source"] not in ("default", "saved")
     is_chosen = is_bound or planned.job.settings.run.steps or planned.job.settings.run.epochs
     return max(0, training.last_step - training.first_step) if is_chosen else None
@@ -215,7 +204,7 @@ def _compiled_traffic(step: TrainStep) -> dict[str, dict[str, int]]:
 
 
 def _estimated_traffic(plan: Plan, footprint: Footprint) -> dict[str, dict[str, int]]:
-    """Gradients over the batch axis, and each layer's result over the model axis, both ways."""
+    """Estimates collectives: gradients over the batch axis, layers' results over the model's."""
     mesh, whole = plan.mesh, dataclasses.replace(plan.mesh, shard_state=False)
     sizes: dict[str, list[int]] = collections.defaultdict(list)
     gradients = list(map(whole.shard_bytes, footprint.gradients))

@@ -1,21 +1,21 @@
-"""Sums a trace's time by kind of op. Needs no TensorFlow."""
+"""Sums a trace's time by kind of op."""
 
 import collections
 import re
 from collections.abc import Iterable
 from typing import Any
 
-from meshrun.io import console
 from meshrun.runtime.xla import hlo
 from meshrun.telemetry.placement.trace import Activity
 
+HEADERS = ("share", "time", "calls", "op", "result")
 _INSTRUCTION = re.compile(r"^\s+(?:ROOT )?%?([\w.-]+) = (.*?) ([\w-]+)\(", re.MULTILINE)
 _ARRAY = re.compile(r"\w+\[[\d,]*\]")
 _ENCLOSING = ("while", "call", "conditional")  # Their time is that of the ops inside them.
 
 
 def instructions(program_text: str) -> dict[str, tuple[str, str]]:
-    """The opcode and the shape of the first result, for each op of a compiled program."""
+    """Returns the opcode and the first result's shape for each op of a compiled program."""
     return {
         name: (opcode, array[0] if (array := _ARRAY.search(shape)) else "")
         for name, shape, opcode in _INSTRUCTION.findall(program_text)
@@ -25,7 +25,7 @@ def instructions(program_text: str) -> dict[str, tuple[str, str]]:
 def costliest(
     devices: Iterable[Activity], program_text: str, steps: int, limit: int = 15
 ) -> list[dict[str, Any]]:
-    """Layers repeat, so ops of one name and shape count together. Figures are for one step."""
+    """Returns the costliest ops of a step on one device. Ops of one name and shape are summed."""
     devices, known = list(devices), instructions(program_text)
     nanoseconds: collections.Counter[tuple[str, str]] = collections.Counter()
     calls: collections.Counter[tuple[str, str]] = collections.Counter()
@@ -50,10 +50,3 @@ def costliest(
 def cells(op: dict[str, Any]) -> list[str]:
     time = f"{op['seconds'] * 1000:,.2f} ms"
     return [f"{op['share']:.1%}", time, f"{op['calls']:,.0f}", op["op"], op["result"]]
-
-
-HEADERS = ("share", "time", "calls", "op", "result")
-
-
-def show(ops: list[dict[str, Any]]) -> None:
-    console.table(map(cells, ops), HEADERS)

@@ -24,7 +24,7 @@ def modules(executables: Sequence[str]) -> set[str]:
 
 
 def find(trace: Trace, executables: Sequence[str]) -> list[str]:
-    """In words. `executables` are the compiled texts of the programs that were traced.
+    """Describes each kind of host work in a trace of the compiled programs `executables`.
 
     A trace gives an op's name alone, and only the executable says what kind of op that is.
     """

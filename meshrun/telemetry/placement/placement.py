@@ -39,23 +39,20 @@ class Evidence:
 
 
 def judge(evidence: Evidence) -> dict[str, Any]:
-    """The content of placement.json."""
+    """Returns the content of placement.json."""
     devices = list(evidence.coordinates)
     held = _bytes_held(evidence.weights)
     watched = {row[0]: row[1:] for host in evidence.sightings for row in host["devices"]}
     rows = []
     for device in devices:
         ops, busy = watched.get(device.id, (None, None))
-        rows.append(
-            {
-                "id": device.id,
-                "kind": device.device_kind,
-                "coordinates": dict(evidence.coordinates[device]),
-                "parameter_bytes": held[device],
-                "ops_executed": ops,
-                "busy_seconds": busy,
-            }
-        )
+        row = {
+            "id": device.id,
+            "kind": device.device_kind,
+            "coordinates": dict(evidence.coordinates[device]),
+            "parameter_bytes": held[device],
+        }
+        rows.append(row | {"ops_executed": ops, "busy_seconds": busy})
     left_out = [name_of(device) for device in evidence.found if device not in devices]
     warnings = _repetition(evidence)
     if left_out:
@@ -63,10 +60,10 @@ def judge(evidence: Evidence) -> dict[str, Any]:
             f"The mesh leaves out {console.listed(left_out, 16)}. "
             "Unbind mesh_shape and mesh_devices to use every device."
         )
-    if others := _from_all(host["other_cpu_programs"] for host in evidence.sightings):
+    if others := _unique(host["other_cpu_programs"] for host in evidence.sightings):
         warnings.append(f"Other programs ran on the CPU during the step: {console.listed(others)}.")
     idle = [d for d, row in zip(devices, rows, strict=True) if row["ops_executed"] == 0]
-    faults = _faults(devices, idle, _from_all(host["host_work"] for host in evidence.sightings))
+    faults = _faults(devices, idle, _unique(host["host_work"] for host in evidence.sightings))
     doubts = _doubts(evidence, [device for device in devices if device.id not in watched])
     if faults:
         verdict = f"{faults} To go on regardless, use --placement=warn."
@@ -121,15 +118,15 @@ def show(report: Mapping[str, Any], limit: int = 16) -> None:
 
 
 def shards(weights: Mapping[str, jax.Array]) -> dict[str, dict[str, str]]:
-    """For each variable, the slice of it that each device holds."""
+    """Returns, for each variable, the slice of it that each device holds."""
 
-    def written(index: tuple[slice, ...]) -> str:
+    def slice_text(index: tuple[slice, ...]) -> str:
         parts = (":" if part.start is None else f"{part.start}:{part.stop}" for part in index)
         return f"[{', '.join(parts)}]"
 
     return {
         name: {
-            name_of(device): written(index or ())
+            name_of(device): slice_text(index or ())
             for device, index in value.sharding.devices_indices_map(value.shape).items()
         }
         for name, value in weights.items()
@@ -137,7 +134,7 @@ def shards(weights: Mapping[str, jax.Array]) -> dict[str, dict[str, str]]:
 
 
 def sighting(trace: Trace, own_devices: Sequence[Any], executables: Sequence[str]) -> Sighting:
-    """`own_devices` are this host's part of the mesh, and `executables` what they were to run."""
+    """Summarizes this host's trace of `executables`, which were to run on `own_devices`."""
     rows = []
     ordinals = {_ordinal(device): device for device in own_devices}
     for ordinal, device in ordinals.items():
@@ -154,22 +151,22 @@ def sighting(trace: Trace, own_devices: Sequence[Any], executables: Sequence[str
 
 
 def _ordinal(device: Any) -> int:
-    """A CPU's ops carry its id, and an accelerator's plane has its number on the host."""
+    """Returns a device's number in a trace: a CPU's id, or an accelerator's index on its host."""
     ordinal = None if device.platform == "cpu" else device.local_hardware_id
     return int(device.id if ordinal is None else ordinal)
 
 
 def _shows_idle(trace: Trace, ordinal: int, platform: str, expected: int) -> bool:
-    """For a device with no op. One tracer watches all of a process's CPU devices, or its GPUs."""
+    """Returns whether a device with no traced op was really idle, and not just untraced."""
     if trace.problem:
         return False
-    if platform != "tpu":
+    if platform != "tpu":  # One tracer watches all of a process's CPU devices, or its GPUs.
         return True
     # libtpu may trace only some chips, and nothing promises that it numbers them as jax does.
     return ordinal in trace.planes and len(trace.activity) < expected
 
 
-def _from_all(lists: Iterable[list[str]]) -> list[str]:
+def _unique(lists: Iterable[list[str]]) -> list[str]:
     return list(dict.fromkeys(item for items in lists for item in items))
 
 

@@ -25,7 +25,7 @@ def prove(
     weights_of: Callable[[Result], Mapping[str, jax.Array]],
     others: Sequence[PlacedProgram] = (),
 ) -> tuple[Result, dict[str, Any]]:
-    """Returns what `work`, one run of `program` and any `others`, returned, and the report."""
+    """Traces `work`, one run of `program` and any `others`. Returns its result and the report."""
     job = placed.job
     costs = (program.compiled.cost_analysis() or {}) if job.plan.mesh.size > 1 else {}
     result, seen = trace.traced(work, placed.devices.platform)
@@ -34,16 +34,10 @@ def prove(
     coordinates = placed.mesh(job.plan.mesh).coordinates()
     own = [device for device in coordinates if device.process_index == jax.process_index()]
     executables = [one.compiled.as_text() or "" for one in (program, *others)]
-    report = placement.judge(
-        placement.Evidence(
-            coordinates=coordinates,
-            found=placed.devices.found,
-            weights=weights,
-            sightings=hosts.gather(placement.sighting(seen, own, executables)),
-            flops_per_device=costs.get("flops"),
-            total_flops=program.portable.total_flops,
-        )
-    )
+    sightings = hosts.gather(placement.sighting(seen, own, executables))
+    flops = (costs.get("flops"), program.portable.total_flops)
+    evidence = placement.Evidence(coordinates, placed.devices.found, weights, sightings, *flops)
+    report = placement.judge(evidence)
     if job.settings.launch.log_device_placement:
         report |= _details(executables[0], weights, job.plan)
     return result, conclude(job, placed.model_dir, report)

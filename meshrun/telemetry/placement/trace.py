@@ -26,7 +26,7 @@ class Activity:
 
     @property
     def busy_seconds(self) -> float:
-        """Time in which any op ran. Loops enclose their bodies, and streams overlap."""
+        """Returns the time in which any op ran. Ops overlap, in loops and across streams."""
         busy = end = 0.0
         for _, start, duration in sorted(self.ops, key=lambda op: op[1]):
             busy += max(0.0, start + duration - max(start, end))
@@ -42,7 +42,7 @@ class Trace:
     planes: frozenset[int] = frozenset()  # The accelerators that it lists, even with no op.
     cpu_programs: frozenset[str] = frozenset()  # Those that ran on the CPU beside accelerators.
     offloaded: frozenset[str] = frozenset()  # Events of the host's computing for a GPU.
-    problem: str = ""  # Why its silence about a device or the CPU means nothing.
+    problem: str = ""  # Why the trace may be incomplete.
 
 
 def profile_options(with_program: bool = False) -> Any:
@@ -53,7 +53,7 @@ def profile_options(with_program: bool = False) -> Any:
 
 
 def traced(work: Callable[[], Result], platform: str) -> tuple[Result, Trace]:
-    """Runs `work` once, whatever becomes of the profiler.
+    """Runs `work` once, even if the profiler fails, and returns its result and the trace.
 
     `work` must return arrays that are still on the devices. The trace ends when they are ready,
     and would miss any device that had not begun by then.
@@ -67,11 +67,11 @@ def traced(work: Callable[[], Result], platform: str) -> tuple[Result, Trace]:
         try:
             result = jax.block_until_ready(work())
         finally:
-            seen = stopped(Path(folder), platform)
+            seen = stop_and_read(Path(folder), platform)
     return result, seen
 
 
-def stopped(folder: Path, platform: str) -> Trace:
+def stop_and_read(folder: Path, platform: str) -> Trace:
     """Stops the profiler, which was started with `folder`, and reads what it wrote."""
     try:
         jax.profiler.stop_trace()
@@ -81,14 +81,13 @@ def stopped(folder: Path, platform: str) -> Trace:
 
 
 def read(xspace: bytes, platform: str) -> Trace:
-    """`xspace` is the content of an .xplane.pb file."""
+    """Parses `xspace`, the content of an .xplane.pb file."""
     activity: dict[int, Activity] = {}
     planes, cpu_programs, offloaded = set(), set(), set()
 
     def add(ordinal: int, name: str, event: Any) -> None:
-        activity.setdefault(ordinal, Activity()).ops.append(
-            (name, event.start_ns, event.duration_ns)
-        )
+        ops = activity.setdefault(ordinal, Activity()).ops
+        ops.append((name, event.start_ns, event.duration_ns))
 
     for plane in jax.profiler.ProfileData.from_serialized_xspace(xspace).planes:
         if match := _ACCELERATOR_PLANE.fullmatch(plane.name):
@@ -131,7 +130,7 @@ def _accelerator_ops(plane: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _op_name(event_name: str, hlo_op: str) -> str:
-    """A GPU's events are kernels, which may name their op. A TPU's may have the op's whole text."""
+    """Returns an event's HLO op. A GPU's kernel may name it, and a TPU's event may quote it."""
     if hlo_op and not hlo_op.startswith("command_buffer"):  # That stands for a run of many ops.
         return hlo_op
     return event_name.split(" = ")[0].lstrip("%")
