@@ -11,6 +11,7 @@ from meshrun.checkpoints.directory import OPERATIVE_CONFIG, ModelDirectory
 from meshrun.errors import UsageError
 from meshrun.io import console, storage
 from meshrun.settings import saved_config
+from meshrun.settings.gin_names import short_name
 from meshrun.telemetry import metrics, run_record
 from meshrun.telemetry.placement import placement
 
@@ -107,7 +108,10 @@ def _saved_settings(directory: ModelDirectory) -> list[Record]:
     """Reads the settings from the gin file, for a directory that has no run.json."""
     path = directory.file(OPERATIVE_CONFIG)
     text = storage.read_bytes(path).decode(errors="replace") if storage.is_file(path) else ""
+    starts = enumerate((line.partition("=") for line in text.split("\n")), 1)
+    lines = {short_name(name.strip()): number for number, (name, equals, _) in starts if equals}
+    origins = {name: f"{OPERATIVE_CONFIG}:{number}" for name, number in lines.items()}
     return [
-        {"name": name, "value": value, "origin": OPERATIVE_CONFIG, "source": "saved"}
-        for name, value in saved_config.values_in(text).items()
+        {"name": n, "value": value, "origin": origins.get(n, OPERATIVE_CONFIG), "source": "saved"}
+        for n, value in saved_config.values_in(text).items()
     ]
