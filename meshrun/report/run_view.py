@@ -1,4 +1,4 @@
-"""What a model directory says of its run, finished or live. Any part may be missing."""
+"""Reads a run, finished or live, from its model directory. Any part may be missing."""
 
 import collections
 import contextlib
@@ -11,6 +11,7 @@ from meshrun.checkpoints.directory import OPERATIVE_CONFIG, ModelDirectory
 from meshrun.errors import UsageError
 from meshrun.io import console, storage
 from meshrun.settings import saved_config
+from meshrun.settings.gin_names import short_name
 from meshrun.telemetry import metrics, run_record
 from meshrun.telemetry.placement import placement
 
@@ -57,7 +58,7 @@ class RunView:
         return self.training[-1].get(key) if self.training else None
 
     def weight_groups(self) -> list[tuple[list[str], Record]]:
-        """Layers repeat, so variables of one shape go together. The most numbers come first."""
+        """Groups the variables by shape, since layers repeat. The largest group comes first."""
         groups = collections.defaultdict(list)
         for name, weight in self.facts.get("weights", {}).items():
             groups[repr(sorted(weight["dims"]))].append(name)
@@ -104,10 +105,13 @@ def _last_placement(directory: ModelDirectory) -> Record | None:
 
 
 def _saved_settings(directory: ModelDirectory) -> list[Record]:
-    """For a directory with no run.json, such as the original's."""
+    """Reads the settings from the gin file, for a directory that has no run.json."""
     path = directory.file(OPERATIVE_CONFIG)
     text = storage.read_bytes(path).decode(errors="replace") if storage.is_file(path) else ""
+    starts = enumerate((line.partition("=") for line in text.split("\n")), 1)
+    lines = {short_name(name.strip()): number for number, (name, equals, _) in starts if equals}
+    origins = {name: f"{OPERATIVE_CONFIG}:{number}" for name, number in lines.items()}
     return [
-        {"name": name, "value": value, "origin": OPERATIVE_CONFIG, "source": "saved"}
-        for name, value in saved_config.values_in(text).items()
+        {"name": n, "value": value, "origin": origins.get(n, OPERATIVE_CONFIG), "source": "saved"}
+        for n, value in saved_config.values_in(text).items()
     ]
