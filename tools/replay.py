@@ -87,7 +87,7 @@ def main() -> None:
         f"memory       {(memory.argument_size_in_bytes + memory.temp_size_in_bytes) / 2**30:.2f} "
         "GiB a device"
     )
-    _, seen_by_profiler = trace.traced(lambda: step(state, *inputs), devices[0].platform)
+    _, seen_by_profiler = trace.run_traced(lambda: step(state, *inputs), devices[0].platform)
     for ordinal, seen in sorted(seen_by_profiler.activity.items()):
         print(
             f"placement    {devices[0].platform}:{ordinal} ran "

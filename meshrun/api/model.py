@@ -69,6 +69,8 @@ class Model:
         known = [*names_in(Section.DECODING), "seed"]
         for name in settings.keys() - known:
             raise unknown_keyword("predict", name, [*known, "choices"])
+        if lists := [name for name, value in settings.items() if isinstance(value, list | tuple)]:
+            raise UsageError(f"predict takes one value as {lists[0]}, not {settings[lists[0]]!r}.")
         # As text, so that NumPy's numbers count and the flags' own rules apply.
         given = {
             n: FIELDS[n].from_flag(str(v), "predict") for n, v in settings.items() if v is not None

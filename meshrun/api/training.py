@@ -87,7 +87,7 @@ def train(
     for path, text in copies.items():
         storage.write(path, text)
     words = parser.arguments_for({"model_dir": folder, **flags}, "meshrun.train")
-    with stop_requests.passed_on(), messages.for_python(bool(parsed.verbose)):
+    with stop_requests.raise_for_caller(), messages.for_python(bool(parsed.verbose)):
         dispatch.run("train", parser.parse(words))
     kept = {name: value for name, value in flags.items() if name in _KEPT_FOR_LOADING}
     model = load(folder, **kept)

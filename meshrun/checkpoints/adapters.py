@@ -142,7 +142,7 @@ class Adapted:
     def _table_by_token(self, table: str) -> np.ndarray:
         """Returns the base's table with a row for each token, and the trained rows in it."""
         size = self.shapes[table][_token_axis(table)]
-        rows = token_rows.grown(_by_token(table, self.base.read(table)), size)
+        rows = token_rows.pad_rows(_by_token(table, self.base.read(table)), size)
         rows[list(self.record.token_ids)] = ROW_GAIN * self.adapters.read(f"{table}/{ROWS}")
         return rows
 

@@ -48,9 +48,9 @@ class DirectoryLock:
                 raise UsageError("Another run wrote to the model directory just now. Run again.")
         self.check()
 
-    def check(self, asks: bool = True) -> None:
-        """Raises if another run has taken over. `asks=False` uses cached state, without I/O."""
-        self._check(asks)
+    def check(self, refresh: bool = True) -> None:
+        """Raises if another run has taken over. `refresh=False` uses cached state, without I/O."""
+        self._check(refresh)
 
     def _acquire(self) -> None:
         if not self._is_held:

@@ -175,7 +175,7 @@ class VariableSources:
     def _grow(self, name: str, value: np.ndarray, variable: Variable) -> np.ndarray:
         axis, new = variable.names.index("vocab"), list(self.new_token_ids)
         stored = np.moveaxis(value, axis, 0)
-        table = token_rows.grown(stored, variable.shape[axis])
+        table = token_rows.pad_rows(stored, variable.shape[axis])
         if new:
             table[new] = token_rows.first_values(name, stored, new)
         return np.moveaxis(table, 0, axis)

@@ -142,7 +142,7 @@ class DivergedError(MeshrunError):
     """A loss or a weight is not finite, so the state must not be saved."""
 
 
-def diverged(what: str, step: int) -> MeshrunError:
+def diverged_error(what: str, step: int) -> MeshrunError:
     return DivergedError(
         f"Training diverged: {what} is not finite at step {step}. No checkpoint holds that step. "
         "Lower the learning rate, or try --precision=float32, and run again to resume."
@@ -158,4 +158,4 @@ def _require_finite(is_finite: Mapping[str, Any], step: int) -> None:
     """Raises for a variable that is not finite. Even a finite gradient can overflow one."""
     for name, verdict in is_finite.items():
         if not verdict:
-            raise diverged(f"the variable {name}", step)
+            raise diverged_error(f"the variable {name}", step)

@@ -17,7 +17,7 @@ def lines(path: str) -> Iterator[Line]:
     """Yields each line, with its record if it is one."""
     # The parts are read first, so that no line is missed if a run joins them meanwhile.
     paths = [os.path.join(path + PARTS, name) for name in storage.names_in(path + PARTS)]
-    parts = storage.at_once(_content, paths)
+    parts = storage.in_parallel(_content, paths)
     last_step = -1
     for number, content in enumerate([_content(path), *parts]):
         for line, record in _parse_lines(content):

@@ -8,7 +8,7 @@ import numpy as np
 _SPREAD = 0.5  # Times the stored rows' deviation, so a new token is no likelier than a rare one.
 
 
-def grown(table: np.ndarray, size: int) -> np.ndarray:
+def pad_rows(table: np.ndarray, size: int) -> np.ndarray:
     """Returns a float32 copy padded to `size` rows with the mean row, which gets the mean logit."""
     widths = [(0, size - len(table)), *[(0, 0)] * (table.ndim - 1)]
     return np.pad(np.asarray(table, np.float32), widths, mode="mean")

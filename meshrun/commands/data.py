@@ -25,7 +25,7 @@ def run(flags: requests.Flags) -> None:
         folder, vocabularies = _model(flags)
         saved = saved_values.read(folder) if folder else {}
         inherited = Settings.of(**{name: saved.get(name) for name in SAVED_WITH_MODEL})
-        given = precedence.overlaid(inherited, requests.given_settings(flags))
+        given = precedence.overlay(inherited, requests.given_settings(flags))
         trained = (
             saved_values.bindings(folder).get(_LENGTHS) if folder and flags.model_dir else None
         )

@@ -63,4 +63,4 @@ def _run_with_estimator(name: str, flags: Flags) -> None:
         model_api.report_unread(flags)
         request = requests.original(flags)
         mode = modes.configured_mode(request)
-    quiet.imported("meshrun.commands.estimator.engine").run(request, mode)
+    quiet.import_quietly("meshrun.commands.estimator.engine").run(request, mode)

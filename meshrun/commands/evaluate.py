@@ -82,4 +82,4 @@ def _selection(flags: requests.Flags) -> Selection | None:
     if flags.metrics is None and not flags.bleu_tokenizer:
         return None
     names = DEFAULT if flags.metrics is None else flags.metrics
-    return Selection.checked(names, flags.bleu_tokenizer)
+    return Selection.from_flags(names, flags.bleu_tokenizer)

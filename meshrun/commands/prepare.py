@@ -22,7 +22,7 @@ from meshrun.settings.request import Request
 def run(flags: requests.Flags) -> None:
     folder = flags.job_dir
     job_files.check_destination(folder)
-    with route.launched(dataclasses.replace(requests.training(flags), runs_later=True)) as site:
+    with route.launch(dataclasses.replace(requests.training(flags), runs_later=True)) as site:
         job = _with_programs(route.get_job(site), site.builder, site.request)
     job_files.save(job, folder)
     size = sum(len(program.module.content) for program in job.programs)

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from meshrun.graph.computation import Computation, Tensors
-from meshrun.graph.model import Model, feature_specs, loss_maker
+from meshrun.graph.model import Model, decoder_of, feature_specs
 from meshrun.graph.rewrites.kernel_call import KernelCall, like
 from meshrun.job.spec import PACKED_INPUTS
 from meshrun.layout.tensors import TensorSpec
@@ -133,7 +133,7 @@ def step(
         "input_length": TensorSpec((batch,), "int32"),
         "origins": TensorSpec((batch, beam, ("length", positions)), "int32"),
     }
-    decoder = loss_maker(model.build())
+    decoder = decoder_of(model.build())
     for kind, entries in ((_SELF, positions * beams), (_CROSS, lengths["inputs"])):
         for name, layer in _caches(decoder, kind).items():
             heads, size = ("heads", layer.num_heads), ("d_kv", layer.key_value_size)
@@ -184,7 +184,7 @@ def _network(model: Model, mesh: Any) -> Iterator[tuple[Any, Any, Tensors]]:
     network = getattr(whole, "student", whole)
     with contextlib.nullcontext() if network is whole else tf1.variable_scope("student"):
         shared = network._shared_params(mesh, model.variable_dtype) if model.has_encoder else {}
-        yield network, loss_maker(whole), shared
+        yield network, decoder_of(whole), shared
 
 
 def _caches(decoder: Any, kind: type) -> dict[str, Any]:

@@ -43,7 +43,7 @@ class Model(ModelSpec):
             compat.recompute_layers(network)
         for name in ("label_smoothing", "z_loss"):
             if getattr(self, name) is not None:
-                setattr(loss_maker(network), name, getattr(self, name))
+                setattr(decoder_of(network), name, getattr(self, name))
         return network
 
     def check_features(self, names: Iterable[str]) -> None:
@@ -94,7 +94,7 @@ class Model(ModelSpec):
         return logits, mtf.to_float(loss)
 
 
-def loss_maker(network: Any) -> Any:
+def decoder_of(network: Any) -> Any:
     """Returns the Unitransformer that makes the logits and the loss."""
     for part in ("student", "decoder"):
         network = getattr(network, part, network)

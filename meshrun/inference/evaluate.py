@@ -101,7 +101,7 @@ def pair_metrics(
     Pairs reach other hosts as JSON, with one reference each, so the first host's figures count.
     """
     numbers = reference_rows.example_numbers(pairs)
-    inputs, targets = zip(*reference_rows.merged(pairs, numbers), strict=True)
+    inputs, targets = zip(*reference_rows.merge(pairs, numbers), strict=True)
     predictions = [texts[0] for texts in model.predict(inputs)]
     as_written = spelling.of_vocabulary(model.vocabularies.targets)
     measured = text_metrics.measure(targets, predictions, selection, as_written)

@@ -88,7 +88,7 @@ def lacks_credentials(error: BaseException) -> bool:
     return code in _CREDENTIAL_CODES or bool(_CREDENTIAL_ERRORS.fullmatch(type(error).__name__))
 
 
-def may_pass(error: BaseException) -> bool:
+def is_transient(error: BaseException) -> bool:
     """Whether the error is transient, so that a retry could succeed, in a bucket or on a disk."""
     if is_denied(error) or lacks_credentials(error):
         return False
@@ -109,14 +109,14 @@ def _is_from_client(error: BaseException) -> bool:
     return f"{type(error).__module__}.".startswith(clients)
 
 
-def explained(path: str, error: BaseException) -> str:
+def explain(path: str, error: BaseException) -> str:
     """Returns the error's cause and its fix, as the end of a message."""
     kind, cause = kind_of(path) or "", summarize(error)[:300].rstrip(".")
     if lacks_credentials(error):
         return f"the credentials are missing or were refused ({cause}). {_SIGN_IN[kind]}"
     if is_denied(error):
         return f"access was denied ({cause}). {_ROLE[kind]} Check the credentials too."
-    if may_pass(error):
+    if is_transient(error):
         return f"{cause}, again and again. Check the connection, and run the command again."
     return f"{cause}. Check the path."
 

@@ -85,7 +85,7 @@ def _ignore_bucket_errors() -> Iterator[None]:
                 console.warn(f"MESHRUN_CACHE_DIR fails, so the cache stays on this host. {error}")
 
 
-def remembered(kind: str, key: str, make: Callable[[], bytes]) -> bytes:
+def get_or_make(kind: str, key: str, make: Callable[[], bytes]) -> bytes:
     """Returns the cached content for this key. On a miss, it calls `make` and stores the result."""
     if (content := read(kind, key)) is None:
         content = make()

@@ -58,7 +58,7 @@ def _file_system(path: str) -> Any:
         raise UsageError(f"Cannot open {path}: {summarize(error)}.") from error
 
 
-def retried(request: Callable[[], Result]) -> Result:
+def retry(request: Callable[[], Result]) -> Result:
     """Returns the request's result, and tries again after a transient error.
 
     The clients' own retries cover neither disks, TensorStore's reads nor a lost resumable upload.
@@ -67,7 +67,7 @@ def retried(request: Callable[[], Result]) -> Result:
         try:
             return request()
         except Exception as error:
-            if not buckets.may_pass(error):
+            if not buckets.is_transient(error):
                 raise
         time.sleep(pause)
     return request()
@@ -75,7 +75,7 @@ def retried(request: Callable[[], Result]) -> Result:
 
 def _request(path: str, method: str, *arguments: Any, **named: Any) -> Any:
     with reading(path):
-        return retried(lambda: getattr(_file_system(path), method)(path, *arguments, **named))
+        return retry(lambda: getattr(_file_system(path), method)(path, *arguments, **named))
 
 
 def _type_of(path: str) -> str | None:
@@ -88,7 +88,7 @@ def _type_of(path: str) -> str | None:
             system = _file_system(path)
             return "file" if system.isfile(path) else "directory" if system.isdir(path) else None
     with reading(path):
-        retried(lambda: buckets.require(_file_system(path), buckets.root_of(path)))
+        retry(lambda: buckets.require(_file_system(path), buckets.root_of(path)))
     if path.rstrip("/") == buckets.root_of(path):
         return "directory"
     with contextlib.suppress(MissingFileError):
@@ -245,7 +245,7 @@ def reading(path: str) -> Iterator[None]:
     except Exception as error:
         if not _is_storage_error(path, error):
             raise
-        cause = buckets.explained(path, error) if buckets.kind_of(path) else f"{summarize(error)}."
+        cause = buckets.explain(path, error) if buckets.kind_of(path) else f"{summarize(error)}."
         raise UnreadableError(f"Cannot read {path}: {cause}") from error
 
 
@@ -269,7 +269,7 @@ def as_os_error(error: Exception) -> OSError:
 
 def _is_storage_error(path: str, error: Exception) -> bool:
     """Whether the error came from a disk, or from any library in a bucket's client."""
-    is_client = buckets.may_pass(error) or buckets.lacks_credentials(error)
+    is_client = buckets.is_transient(error) or buckets.lacks_credentials(error)
     libraries = ("gcsfs", "botocore", "google.auth", "google.api_core")
     is_client |= type(error).__module__.startswith(libraries)
     return isinstance(error, OSError) or (bool(buckets.kind_of(path)) and is_client)
@@ -281,7 +281,7 @@ def _write_failure(path: str, error: Exception) -> str:
         staged = "" if is_local(path) else f" in {tempfile.gettempdir()}, or set TMPDIR"
         return f"{summarize(error)}. Free some space{staged}."
     if buckets.kind_of(path):
-        return buckets.explained(path, error)
+        return buckets.explain(path, error)
     if number in (errno.EACCES, errno.EPERM, errno.EROFS):
         return f"{summarize(error)}. Check the permissions, or name another place."
     return f"{summarize(error)}. Check the path, the permissions and the free space."
@@ -294,7 +294,7 @@ def check_writable(folder: str) -> None:
         is_file(probe)  # For its message about a missing bucket.
         try:
             with writing(folder):
-                retried(lambda: _file_system(probe).pipe_file(probe, b""))
+                retry(lambda: _file_system(probe).pipe_file(probe, b""))
         except MeshrunError as error:
             raise UsageError(str(error)) from error
         with contextlib.suppress(MeshrunError), writing(folder):  # Deleting is another permission.
@@ -386,7 +386,7 @@ def _write_paced(path: str, method: str, *arguments: Any, **named: Any) -> None:
         with buckets.paced(path) if buckets.kind_of(path) else contextlib.nullcontext():
             getattr(_file_system(path), method)(*arguments, **named)
 
-    retried(once)
+    retry(once)
 
 
 def remove(path: str) -> None:
@@ -399,13 +399,13 @@ def remove(path: str) -> None:
 
     def remove_one(file: str) -> None:
         with contextlib.suppress(FileNotFoundError):
-            retried(lambda: system.rm_file(file))
+            retry(lambda: system.rm_file(file))
 
     # A bucket's `rm` would take the path for a pattern.
-    at_once(remove_one, [path] if is_file(path) else retried(lambda: system.find(path)))
+    in_parallel(remove_one, [path] if is_file(path) else retry(lambda: system.find(path)))
 
 
-def at_once(request: Callable[[str], Result], paths: Sequence[str]) -> list[Result]:
+def in_parallel(request: Callable[[str], Result], paths: Sequence[str]) -> list[Result]:
     """Returns the results of many small requests, made in parallel to hide a bucket's latency."""
     with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
         return list(pool.map(request, paths))

@@ -28,7 +28,7 @@ def changes(job: Job, settings: Settings) -> dict[str, Any]:
     return {name: settings[name] for name in NAMES if settings[name] != job.settings[name]}
 
 
-def refused(job: Job, changed: Mapping[str, Any]) -> list[str]:
+def built_in_names(job: Job, changed: Mapping[str, Any]) -> list[str]:
     """Returns those of the changed inputs that this job has built in."""
     return sorted(changed.keys() & job.training.built_in) if job.training else []
 

@@ -53,7 +53,7 @@ def _find(key: str, resolved: Resolved, site: Site) -> tuple[PreparedJob | None,
     changed = inputs.changes(entry.job, resolved.settings)
     changed = {name: value for name, value in changed.items() if name not in resolved.left_to_gin}
     with console.muted():
-        if inputs.refused(entry.job, changed) or not observations.still_hold(entry.observed):
+        if inputs.built_in_names(entry.job, changed) or not observations.still_hold(entry.observed):
             return None, None
     job = inputs.with_inputs(dataclasses.replace(entry.job), changed, {})
     situation = site.look(job.settings, job.mesh_devices)

@@ -59,8 +59,8 @@ def _refuse_settled(job: Job, request: Request) -> None:
     settled = [name for name in GIN_FLAGS if getattr(request, name)]
     settled += [name for name in given if FIELDS[name].job not in taken]
     if request.trains:
-        settled += inputs.refused(
-            job, inputs.changes(job, precedence.overlaid(job.settings, given))
+        settled += inputs.built_in_names(
+            job, inputs.changes(job, precedence.overlay(job.settings, given))
         )
         if not job.training_spec.validation:
             settled += [n for n in given if FIELDS[n].group == "validation" and n in inputs.NAMES]
@@ -90,7 +90,7 @@ def _check_installation(job: Job, folder: str, request: Request) -> None:
 
 
 def _for_training(job: Job, request: Request, given: dict[str, Any]) -> Job:
-    settings = precedence.overlaid(job.settings, given)
+    settings = precedence.overlay(job.settings, given)
     run_length.check_epochs(settings.run.epochs, request.model_dir)
     job = inputs.with_inputs(
         job, inputs.changes(job, settings), {n: Origin.of_flag(n) for n in given}
@@ -178,8 +178,8 @@ def _for_using(job: Job, request: Request, given: dict[str, Any]) -> Job:
         unset += sections.names_in(Section.DATA)
     own = job.settings.updated(**{name: FIELDS[name].default for name in unset}, **saved)
     chosen = vars(job.settings.decoding) | {n: own[n] for n in ("input_column", "target_column")}
-    own = precedence.overlaid(own, {n: value for n, value in chosen.items() if value is not None})
-    settings = precedence.overlaid(own, given, says_so=True)
+    own = precedence.overlay(own, {n: value for n, value in chosen.items() if value is not None})
+    settings = precedence.overlay(own, given, says_so=True)
 
     spec = dataclasses.replace(spec, cuts=()).cut_to(
         settings.model.cut_lengths | settings.run.given_lengths

@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 
 
 def train(request: Request) -> None:
-    signals = contextlib.nullcontext() if request.command else stop_requests.passed_on()
-    with signals, launched(request) as site:
+    signals = contextlib.nullcontext() if request.command else stop_requests.raise_for_caller()
+    with signals, launch(request) as site:
         run, placed = bind_training(site, get_job(site))
         from meshrun.training import trainer
 
@@ -34,12 +34,12 @@ def train(request: Request) -> None:
 @contextlib.contextmanager
 def trained_model(request: Request, builder: LazyBuilder | None = None) -> Iterator["TrainedModel"]:
     """Opens the model of a request. One that is to outlive the launch needs its own `builder`."""
-    with launched(request) as site:
+    with launch(request) as site:
         yield bind_model(site, get_job(site), request.mode != "eval", builder)
 
 
 @contextlib.contextmanager
-def launched(request: Request) -> Iterator[Site]:
+def launch(request: Request) -> Iterator[Site]:
     # Preparing insists on its own version of jax, and a folder's job tries any.
     is_from_folder = job_folder.is_needed(request)
     with (

@@ -73,7 +73,7 @@ def make_plan(request: PlanRequest, footprint: Footprint) -> Plan:
     return dataclasses.replace(plan, fits=bool(fitting), reason=_reason(request, first, plan))
 
 
-def refusal(mesh: MeshLayout, shapes: frozenset[Dims]) -> str:
+def mesh_error_message(mesh: MeshLayout, shapes: frozenset[Dims]) -> str:
     for count in range(mesh.size, 0, -1):
         meshes = meshes_over(count, mesh.rules)
         working = [f"'{other}'" for other in meshes if not other.unsupported_reason(shapes)]
@@ -101,7 +101,7 @@ def _candidates(request: PlanRequest, footprint: Footprint) -> Iterator[Plan]:
     shapes = footprint.shapes | {(("outer_batch", request.outer_batch), ("batch", inner))}
     working = [mesh for mesh in meshes if not mesh.unsupported_reason(shapes)]
     if not working:
-        raise UsageError(refusal(meshes[0], shapes))
+        raise UsageError(mesh_error_message(meshes[0], shapes))
     # With both the mesh and the microbatches bound, the user has laid the job out.
     may_choose = (
         request.mesh_shape is None or request.tokens_per_microbatch is None or request.too_large

@@ -72,7 +72,7 @@ def importing() -> Iterator[None]:
         _silence_loggers()
 
 
-def imported(name: str) -> Any:
+def import_quietly(name: str) -> Any:
     """Imports a module, or the function in "module:function", as `importing` does."""
     with importing():
         return pkgutil.resolve_name(name if ":" in name else f"{name}:")

@@ -16,7 +16,10 @@ T5 = Family("t5")
 MT5 = Family(
     "mt5", {"feed_forward_proj": "gated-gelu"}, is_tied=_is_mt5_tied, scales_own_head=False
 )
-FAMILIES = [T5, MT5]
+FAMILIES = [
+    T5,
+    MT5,
+]
 
 # What meshrun cannot run, by `model_type`. A row in FAMILIES overrides these.
 REFUSED = {

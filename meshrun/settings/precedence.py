@@ -32,7 +32,7 @@ def superseded(earlier: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str
     }
 
 
-def overlaid(settings: Settings, given: Mapping[str, Any], says_so: bool = False) -> Settings:
+def overlay(settings: Settings, given: Mapping[str, Any], says_so: bool = False) -> Settings:
     """Returns `settings` with the given ones over them, as if it were a saved config's."""
     gone = superseded({name: settings[name] for name in FIELDS}, given)
     for old in gone if says_so else ():

@@ -39,7 +39,7 @@ class Progress:
                 pace = (now - self._start) / (done - 1)
                 left = tqdm.format_interval(pace * (self._last - step))
                 line += f"  {pace:.3g} s/step  {left} left"
-            console.say(line)
+            console.status(line)
 
     def pause(self, seconds: float) -> None:
         """Leaves time that went to something else out of the pace."""

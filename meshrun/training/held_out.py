@@ -121,7 +121,7 @@ def _of_pairs(
         triples = [(*pair, text) for pair, text in zip(pairs, predictions, strict=True)]
         return measured.values, triples
 
-    examples = reference_rows.merged(pairs, reference_rows.example_numbers(pairs))
+    examples = reference_rows.merge(pairs, reference_rows.example_numbers(pairs))
     rows = f" in {len(pairs):,} rows" if len(examples) < len(pairs) else ""
     description = f"{console.counted(len(examples), 'example')}{rows} of {source}"
     content = pairs if deciding == text_metrics.LOSS else _metric_inputs(model, examples, deciding)

@@ -14,7 +14,7 @@ from meshrun.training import stop_requests
 
 
 @contextlib.contextmanager
-def deferred() -> Iterator[Callable[[int], int | None]]:
+def defer_signals() -> Iterator[Callable[[int], int | None]]:
     """Yields a function of the step that returns the signal to stop for, if there is one."""
     received = stop_requests.received
     received.clear()

@@ -87,7 +87,7 @@ def _gather(verdict: Verdict) -> list[Verdict]:
 
 
 @contextlib.contextmanager
-def blamed_for_failure(step: TrainStep) -> Iterator[None]:
+def blame_kernels(step: TrainStep) -> Iterator[None]:
     """Raises `KernelError` if the step does not compile. The check tried only small sizes."""
     try:
         yield

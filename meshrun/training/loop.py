@@ -12,7 +12,7 @@ import jax
 from meshrun.checkpoints import adapters
 from meshrun.checkpoints.directory import ONLY_AS_BEST, ONLY_AS_NEWEST
 from meshrun.checkpoints.lease import TakenOverError
-from meshrun.checkpoints.saver import DivergedError, Saver, diverged
+from meshrun.checkpoints.saver import DivergedError, Saver, diverged_error
 from meshrun.cluster import hosts
 from meshrun.data.batches.source import Batch, prefetched
 from meshrun.errors import MeshrunError, StoppedError, summarize
@@ -83,7 +83,7 @@ class TrainLoop:
             contextlib.closing(self._device_batches(data)) as batches,
             self._closing_files(),
             contextlib.closing(self._saver),
-            interrupts.deferred() as stop_signal,
+            interrupts.defer_signals() as stop_signal,
             self._saving_on_failure(),
         ):
             number = self._run.start
@@ -98,7 +98,7 @@ class TrainLoop:
                 must_save = bool(stop) or is_due or number == self._last
                 self._collect(leave=self._steps_ahead)
                 self._saver.check()
-                self._run.lock.check(asks=False)
+                self._run.lock.check(refresh=False)
                 if must_save:
                     self._save(number)
                 elif self._clock.is_due(number, lambda: self._collect(leave=0)):
@@ -200,7 +200,7 @@ class TrainLoop:
                 values = {name: float(x) for name, x in jax.device_get(sent.metrics).items()}
             for name, value in values.items():
                 if not math.isfinite(value):
-                    raise diverged(f"the {name.replace('_', ' ')}", sent.number)
+                    raise diverged_error(f"the {name.replace('_', ' ')}", sent.number)
             self._monitor.log_step(sent.number, values, sent.batch, sent.input_seconds)
 
     def _profile(self, switch: Callable[[], None]) -> None:

@@ -68,7 +68,7 @@ def compile_within(limit: int | None, step: TrainStep) -> int:
     return needed
 
 
-def after_running_out(job: Job, error: BaseException) -> Job:
+def shrink_plan(job: Job, error: BaseException) -> Job:
     """Returns the job with a smaller layout. If none is left, its plan does not fit."""
     if out_of_memory.is_outside_pool(error):
         raise out_of_memory.smaller_pool_error(error, is_training=True) from error

@@ -10,7 +10,7 @@ received: list[int] = []  # In the latest training loop.
 
 
 @contextlib.contextmanager
-def passed_on() -> Iterator[None]:
+def raise_for_caller() -> Iterator[None]:
     """Once the run has saved, raises KeyboardInterrupt for Ctrl-C and SystemExit for the others.
 
     A sweep that catches each run's errors must not take a signal for one, and go on.

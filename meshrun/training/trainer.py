@@ -65,7 +65,7 @@ def _try_training(
     except DamagedCheckpointError as error:
         return _from_earlier_checkpoint(run, error)
     except out_of_memory.ERROR_TYPES as error:
-        job = memory.after_running_out(run.job, error)
+        job = memory.shrink_plan(run.job, error)
         traceback.clear_frames(error.__traceback__)  # They hold the failed attempt's arrays.
         if not job.plan.fits:
             hint = memory.what_would_fit(job)
@@ -108,7 +108,7 @@ def _train_once(
     run_files.save_facts(run, plan_rows, data_facts)
     with contextlib.closing(TrainLoop(run, placed, step, watchdog, validation, profiled)) as loop:
         console.say("Compiling the training step...")
-        with watchdog.waiting_for("compile"), kernel_check.blamed_for_failure(step):
+        with watchdog.waiting_for("compile"), kernel_check.blame_kernels(step):
             needed = memory.compile_within(run.job.settings.launch.memory_bytes, step)
         host_memory.release_freed()
         variables, initializers = training.variables, training.initializers

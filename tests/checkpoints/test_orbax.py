@@ -40,7 +40,7 @@ def test_it_resumes_exactly_keeps_its_format_and_is_pruned(model, tiny_run):
         "model.ckpt-4.orbax",
     ]
     assert_same_weights(model / "model.ckpt-4", tiny_run / "model.ckpt-4")
-    assert (format_of(model), format_of(tiny_run)) == (2, 1)
+    assert (format_of(model), format_of(tiny_run)) == (3, 3)
 
 
 def test_the_formats_can_follow_each_other(tiny_run, tmp_path):

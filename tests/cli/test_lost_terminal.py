@@ -47,7 +47,7 @@ def test_the_command_keeps_its_exit_code(trains, unread, tmp_path):
     ],
 )
 def test_anyones_messages_are_dropped_but_never_results(writes, is_harmless, unread):
-    command = [sys.executable, "-c", f"import sys; from meshrun import streams; {writes}"]
+    command = [sys.executable, "-c", f"import sys; from meshrun.io import streams; {writes}"]
     assert (subprocess.run(command, stdout=unread, stderr=unread).returncode == 0) == is_harmless
 
 
@@ -66,6 +66,6 @@ def test_a_hangup_asks_for_a_save_except_under_nohup(before, stop, request):
         pytest.skip("only the main thread can handle signals")
     original = signal.signal(signal.SIGHUP, before)
     request.addfinalizer(lambda: signal.signal(signal.SIGHUP, original))
-    with interrupts.deferred() as stop_signal:
+    with interrupts.defer_signals() as stop_signal:
         signal.raise_signal(signal.SIGHUP)
         assert stop_signal(1) == stop

@@ -335,7 +335,7 @@ if not {is_guarded}:
     sigterm.kept_from_jax = contextlib.nullcontext
 join()
 if not hosts.is_first():
-    with interrupts.deferred():
+    with interrupts.defer_signals():
         signal.raise_signal(signal.SIGTERM)
 assert hosts.gather(1) == [1, 1]
 signal.raise_signal(signal.SIGTERM)"""

@@ -283,7 +283,7 @@ def test_a_failed_validation_saves_the_step_unless_it_has_diverged(tmp_path):
     run = SimpleNamespace(
         directory=directory, training=training, start=0, resumed=None, checkpoint_record={}
     )
-    run.lock = SimpleNamespace(check=lambda asks=True: None)
+    run.lock = SimpleNamespace(check=lambda refresh=True: None)
     run.job = SimpleNamespace(settings=SimpleNamespace(save_every_minutes=30))
     failing = SimpleNamespace(is_due=lambda _: True, measure=lambda *_: 1 / 0)
     between = BetweenSteps(run, failing)

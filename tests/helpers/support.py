@@ -202,7 +202,7 @@ def training_step(*arguments):
     """What `meshrun train` would run, with its config open, as after a miss in the cache."""
     from meshrun.launch import route
 
-    with route.launched(request_of("train", *(a for a in arguments if a != "train"))) as site:
+    with route.launch(request_of("train", *(a for a in arguments if a != "train"))) as site:
         yield Started(*route.bind_training(site, route.get_job(site)))
 
 

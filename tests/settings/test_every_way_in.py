@@ -90,7 +90,7 @@ def job(tmp_path_factory):
     request = support.request_of(
         "train", *support.tiny("")[2:], f"--eval_file={HELD_OUT}", "--steps=9"
     )
-    with console.muted(), route.launched(dataclasses.replace(request, runs_later=True)) as site:
+    with console.muted(), route.launch(dataclasses.replace(request, runs_later=True)) as site:
         job_files.save(route.get_job(site), str(folder))
     return folder
 

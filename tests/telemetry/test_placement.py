@@ -159,7 +159,7 @@ def report_on(devices, *sightings):
 
 
 def really_traced(work, devices, executables=()):
-    _, seen = trace.traced(work, "cpu")
+    _, seen = trace.run_traced(work, "cpu")
     return report_on(devices, judging.sighting(seen, devices, executables))
 
 
@@ -319,7 +319,7 @@ def test_each_host_is_judged_by_its_own_trace():
 def test_a_step_that_ran_on_the_cpu_in_place_of_gpus_fails():
     x, devices = jnp.ones((8, 8)), [Accelerator("gpu", 0, 0)]
     step = jax.jit(lambda x: x @ x).lower(x).compile()
-    _, seen = trace.traced(lambda: step(x), "gpu")
+    _, seen = trace.run_traced(lambda: step(x), "gpu")
     report = report_on(devices, judging.sighting(seen, devices, [step.as_text()]))
     assert judging.status(report) == "FAILED" and "ops on the CPU (jit_" in report["verdict"]
 

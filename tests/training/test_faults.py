@@ -34,7 +34,7 @@ def steps_of(folder):
     "flags", [["--kills=3", "--runs", "orbax:1"], support.thorough(["--kills=12"])]
 )
 def test_kills_do_not_change_the_result(flags):
-    command = [sys.executable, support.ROOT / "tools" / "inject_faults.py", *flags]
+    command = [sys.executable, support.ROOT / "tools" / "checks" / "inject_faults.py", *flags]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0 and "ends bit for bit" in done.stdout, done.stdout + done.stderr
 
@@ -234,7 +234,7 @@ def test_the_originals_directory_resumes_and_keeps_its_checkpoints(tmp_path):
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 def test_a_directory_of_each_format_version_opens(version, tmp_path, monkeypatch):
     """Each was written with --steps=2, and holds the loss that its third step then had."""
-    monkeypatch.chdir(support.ROOT)  # Format 3 names its base from there.
+    support.enter_checkout_of_release(tmp_path, monkeypatch)  # Format 3 names its base from there.
     folder = shutil.copytree(DATA / "formats" / str(version), tmp_path / "model")
     out = succeed(
         "train", f"--model_dir={folder}", f"--train_file={PAIRS}", "--steps=3", "--cpu_devices=1"

@@ -166,5 +166,5 @@ def test_if_one_host_must_check_in_its_own_process_all_do(monkeypatch):
     ],
 )
 def test_a_step_that_does_not_compile_blames_the_kernels_unless_memory_is_short(message, raised):
-    with pytest.raises(raised), kernel_check.blamed_for_failure(step_with()):
+    with pytest.raises(raised), kernel_check.blame_kernels(step_with()):
         raise jax.errors.JaxRuntimeError(message)

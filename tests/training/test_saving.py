@@ -219,7 +219,7 @@ def test_hosts_short_of_memory_replan_together_or_stop(while_compiling, tmp_path
         monkeypatch.setattr(hosts, "gather", lambda own: ["RESOURCE_EXHAUSTED", own])
         with pytest.raises(MemoryError) as failure:
             memory.compile_within(None, step)
-        assert memory.after_running_out(job, failure.value).plan != job.plan
+        assert memory.shrink_plan(job, failure.value).plan != job.plan
     else:
         with pytest.raises(MeshrunError, match="Host 1 ran out of memory, so all hosts stop"):
-            memory.after_running_out(job, jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED"))
+            memory.shrink_plan(job, jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED"))

@@ -125,7 +125,7 @@ class OrbaxCheckpoint:
 
         with self._explain_errors():
             # Loading is collective, so one host of several cannot try again alone.
-            restored = storage.retried(load) if hosts.share().count == 1 else load()
+            restored = storage.retry(load) if hosts.share().count == 1 else load()
         return {name: restored[_key(name)] for name in how}
 
     @functools.cached_property
@@ -175,7 +175,9 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 def _is_access_failure(error: BaseException) -> bool:
     is_refused = buckets.is_denied(error) or buckets.lacks_credentials(error)
     is_from_jax = type(error).__module__.startswith("jax")  # Such as another host's death.
-    return buckets.may_pass(error) or is_refused or is_from_jax or bool(_DENIED.search(str(error)))
+    return (
+        buckets.is_transient(error) or is_refused or is_from_jax or bool(_DENIED.search(str(error)))
+    )
 
 
 class OrbaxWriter:

@@ -157,7 +157,7 @@ def _library_problems() -> list[str]:
     try:
         if not jax_support.problem():  # That has been reported.
             jax_support.require_for_preparing()
-        quiet.imported("meshrun.libraries.compat")
+        quiet.import_quietly("meshrun.libraries.compat")
     except UsageError as error:
         return [str(error)]
     except Exception as error:

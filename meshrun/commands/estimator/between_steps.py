@@ -9,7 +9,7 @@ import numpy as np
 
 from meshrun.checkpoints.directory import ONLY_AS_BEST, ONLY_AS_NEWEST
 from meshrun.checkpoints.retention import Retention
-from meshrun.checkpoints.saver import diverged
+from meshrun.checkpoints.saver import diverged_error
 from meshrun.commands.estimator.hooks import Arrays, Read
 from meshrun.data.batches.source import Batch
 from meshrun.libraries import compat
@@ -65,7 +65,7 @@ class BetweenSteps:
     def after_step(self, step: int, read: Read, is_interrupted: bool = False) -> bool:
         """Saves and validates where that is due. Returns whether to stop early."""
         training = self._training
-        self._run.lock.check(asks=False)
+        self._run.lock.check(refresh=False)
         if self._positions_ahead:
             self._position = self._positions_ahead.popleft()
         is_due = (step - training.first_step) % training.save_every == 0
@@ -110,7 +110,7 @@ class BetweenSteps:
         arrays = read()
         for name, value in arrays.items():
             if not np.isfinite(value).all():
-                raise diverged(f"the variable {name}", step)
+                raise diverged_error(f"the variable {name}", step)
         record = dict(self._run.checkpoint_record)
         if self._position:
             record["data"] = [self._position]

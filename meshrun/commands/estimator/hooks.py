@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from meshrun.checkpoints.saver import diverged
+from meshrun.checkpoints.saver import diverged_error
 from meshrun.checkpoints.weights import STEP
 from meshrun.libraries.compat import tf1
 from meshrun.telemetry.metrics import MetricsFile
@@ -53,7 +53,7 @@ class MetricsHook(tf1.train.SessionRunHook):
     def after_run(self, run_context: Any, run_values: Any) -> None:
         self.step, loss = min(self.step + self._stride, self._ends[1]), float(run_values.results)
         if not math.isfinite(loss):  # Estimator's own check comes after the step is saved.
-            raise diverged("the loss", self.step)
+            raise diverged_error("the loss", self.step)
         if self.step % self._log_every < self._stride or self.step in self._ends:
             self.file.append({"step": self.step, "loss": loss, "time": time.time()})
         self.progress.update(self.step, loss)
@@ -76,7 +76,7 @@ class SignalHook(tf1.train.SessionRunHook):
 
     def after_create_session(self, session: Any, coord: Any) -> None:
         if not self._stop_signal:  # Estimator makes a new session when it loses a TPU's worker.
-            self._stop_signal = self._scope.enter_context(interrupts.deferred())
+            self._stop_signal = self._scope.enter_context(interrupts.defer_signals())
 
     def after_run(self, run_context: Any, run_values: Any) -> None:
         assert self._stop_signal is not None

@@ -43,7 +43,7 @@ def run(flags: requests.Flags) -> None:
         raise UsageError(f"{folder} exists and is not empty. Export to a new folder.")
     storage.check_writable(folder)
     request = dataclasses.replace(requests.inference(flags, "export"), export_format=flags.format)
-    with route.launched(request) as site:
+    with route.launch(request) as site:
         _write(site, route.get_job(site), folder)
 
 
@@ -68,7 +68,7 @@ def _write(site: Site, job: Job, folder: str) -> None:
     checkpoint = next(
         checkpoints(job.checkpoints, request.model_dir, request.pretrained, True, base)
     )
-    write = quiet.imported(export_formats.named(str(request.export_format)).writer)
+    write = quiet.import_quietly(export_formats.named(str(request.export_format)).writer)
     write(Export(job, checkpoint, folder, site))
     if not job.is_from_folder:
         site.builder.preparer.config_of(job).bindings.report_unread()

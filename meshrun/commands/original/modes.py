@@ -28,7 +28,7 @@ def run(flags: requests.Flags) -> None:
     """Runs `meshrun` without a command."""
     model_api.report_unread(flags)
     if flags.use_model_api:
-        quiet.imported("meshrun.mtf_model")
+        quiet.import_quietly("meshrun.mtf_model")
         model_api.run(flags, requests.training(flags))
     else:
         request = requests.original(flags)
@@ -48,4 +48,4 @@ def configured_mode(request: Request) -> str:
 def run_mode(mode: str, request: Request) -> Any:
     """Imports the mode only now, since training on files needs no TensorFlow in this process."""
     function, *arguments = _MODES[mode]
-    return quiet.imported(f"meshrun.{function}")(request, *arguments)
+    return quiet.import_quietly(f"meshrun.{function}")(request, *arguments)

@@ -12,7 +12,7 @@ from meshrun.libraries import quiet
 
 def run(flags: requests.Flags) -> None:
     request = dataclasses.replace(requests.training(flags), runs_later=True, needs_weights=False)
-    with console.stdout_reserved(bool(flags.json)), route.launched(request) as site:
+    with console.stdout_reserved(bool(flags.json)), route.launch(request) as site:
         job = route.get_job(site)
         with quiet.importing():
             from meshrun.commands.plan import plan_report, planning

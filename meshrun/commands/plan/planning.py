@@ -24,7 +24,7 @@ from meshrun.runtime.xla.placed_job import find_program
 from meshrun.runtime.xla.programs import TrainStep
 from meshrun.runtime.xla.step_time import StepTime
 from meshrun.training import kernel_check
-from meshrun.training.memory import after_running_out, compile_within, what_would_fit
+from meshrun.training.memory import compile_within, shrink_plan, what_would_fit
 
 _COMPILERS: dict[str, tuple[Any, str]] = {
     "tpu": (tpu_compiler, "tpu"),
@@ -55,7 +55,7 @@ def plan(site: Site, job: Job, estimate_only: bool, wants_program: bool) -> Plan
             step = TrainStep(portable, site.place(job).mesh(job.plan.mesh))
         console.say(f"Compiling for {job.target}...")
         try:
-            with kernel_check.blamed_for_failure(step):
+            with kernel_check.blame_kernels(step):
                 needed = compile_within(job.memory, step)
             return Planned(job, portable.flops, step, needed, speed)
         except kernel_check.KernelError as error:
@@ -64,7 +64,7 @@ def plan(site: Site, job: Job, estimate_only: bool, wants_program: bool) -> Plan
             if not out_of_memory.is_anywhere(error):
                 reason = summarize(error).rstrip(".")
                 raise MeshrunError(f"Compiling failed: {reason}. --estimate skips it.") from error
-            job = after_running_out(job, error)
+            job = shrink_plan(job, error)
     if not wants_program:
         return Planned(job, builder.preparer.step_flops(job), product_speed=speed)
     portable = find_program(job, job.train_request(), builder)

@@ -71,7 +71,7 @@ def lower(summary: GraphSummary, mesh: DeviceMesh) -> Module:
     if fingerprint is None:
         return Module(summary, _trace(summary, style))
     key = repr([fingerprint, style, summary.computation.inference_dtype])
-    return Module(summary, cache.remembered("modules", key, lambda: _trace(summary, style)))
+    return Module(summary, cache.get_or_make("modules", key, lambda: _trace(summary, style)))
 
 
 def _trace(summary: GraphSummary, style: dict[str, bool]) -> bytes:

@@ -14,7 +14,7 @@ from meshrun.graph.training.graphs import TrainingGraphs
 from meshrun.graph.training.train_step import StepFunction
 from meshrun.job.spec import Blob, Program, ProgramRequest
 from meshrun.layout.forms import AttentionShape
-from meshrun.layout.plan import refusal
+from meshrun.layout.plan import mesh_error_message
 from meshrun.runtime.xla.device_mesh import DeviceMesh
 from meshrun.runtime.xla.programs import HYPERPARAMETERS, INFERENCE_COUNTERS, STEP_COUNTERS
 
@@ -57,7 +57,7 @@ def inference_program(computation: Computation, request: ProgramRequest, platfor
     mesh = DeviceMesh.without_devices(request.mesh, platform)
     summary = summarize_graph(computation)
     if request.mesh.unsupported_reason(summary.shapes):
-        raise UsageError(refusal(request.mesh, summary.shapes))
+        raise UsageError(mesh_error_message(request.mesh, summary.shapes))
     lowered = module.lower(summary, mesh)
 
     # A CPU multiplies a few rows fastest by a matrix that has a row for each output.

@@ -18,7 +18,7 @@ _OWN_DENSE_PRODUCT = mtf.layers.dense_product
 
 
 @contextlib.contextmanager
-def applied(graph: Any, forms: Forms, loss_alone_reads_logits: bool) -> Iterator[None]:
+def faster_forms(graph: Any, forms: Forms, loss_alone_reads_logits: bool) -> Iterator[None]:
     """Swaps in the faster forms. Afterwards, `graph.why_plain` has each layer left unfused."""
     if not forms.rewrites:
         yield

@@ -8,7 +8,7 @@ from typing import Any
 from meshrun.checkpoints import adapters
 from meshrun.errors import UsageError
 from meshrun.graph.computation import Computation, Tensors, shape_of
-from meshrun.graph.model import Model, feature_specs, loss_maker
+from meshrun.graph.model import Model, decoder_of, feature_specs
 from meshrun.graph.rewrites import adafactor, rewrites
 from meshrun.graph.summary import GraphSummary
 from meshrun.graph.training import lora
@@ -58,8 +58,10 @@ class TrainingGraphs:
             features = self.model.as_one_sequence(features)
             has_teacher = self.model.model_type == "bi_student_teacher"
             with (
-                rewrites.applied(mesh.graph, self.forms, loss_alone_reads_logits=not has_teacher),
-                lora.applied(self.settings, self._is_frozen, self.model.new_token_ids),
+                rewrites.faster_forms(
+                    mesh.graph, self.forms, loss_alone_reads_logits=not has_teacher
+                ),
+                lora.with_adapters(self.settings, self._is_frozen, self.model.new_token_ids),
             ):
                 _, loss = self.model.logits_and_loss(features, "train", microbatches)
             trained = self._trained(self._not_frozen(mesh.graph.trainable_variables))
@@ -109,7 +111,7 @@ class TrainingGraphs:
 
     def loss_denominator(self, rows: int) -> float:
         """Returns what Mesh-TF divides the summed loss of a batch by."""
-        network = loss_maker(self.model.build())
+        network = decoder_of(self.model.build())
         is_joined = self.model.is_language_model and "inputs" in self.features
         length = self.lengths["targets"] + (self.lengths["inputs"] if is_joined else 0)
         return float(network._loss_denominator or rows * length)

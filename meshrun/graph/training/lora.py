@@ -17,7 +17,7 @@ _LENGTHS = ("length", "memory_length")
 
 
 @contextlib.contextmanager
-def applied(
+def with_adapters(
     settings: Settings, is_frozen: Callable[[str], bool], new_token_ids: Sequence[int]
 ) -> Iterator[None]:
     if not settings.run.lora_rank:

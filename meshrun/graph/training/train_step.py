@@ -16,7 +16,7 @@ from meshrun.graph.training.graphs import LAST_STEP, LOSS, RATE, TrainingGraphs,
 from meshrun.graph.training.update import Update
 from meshrun.job.spec import ProgramRequest
 from meshrun.layout.forms import AttentionShape
-from meshrun.layout.plan import refusal
+from meshrun.layout.plan import mesh_error_message
 from meshrun.runtime.xla.device_mesh import DeviceMesh
 
 _CLIP_EPSILON = 1e-6  # PyTorch's.
@@ -40,7 +40,7 @@ class StepFunction:
             self._gradients = self._summarize(training)
         # The planner has checked every other shape; expert groups are known only now.
         if self._loop_mesh.layout.unsupported_reason(self._gradients.shapes):
-            raise UsageError(refusal(layout, self._gradients.shapes))
+            raise UsageError(mesh_error_message(layout, self._gradients.shapes))
         self._update = Update(training, self._gradients)
         self._training, self._settings = training, training.settings
         self._denominator = training.loss_denominator(training.rows(request.rows))

@@ -23,7 +23,7 @@ def evaluate_predictions(
     gold = list(InputFiles(eval_file, ReadOptions.of(settings), needs_target=True).to_measure_on())
     pairs = [(row.input, row.target) for row in gold]
     numbers = reference_rows.example_numbers(pairs).tolist()
-    examples = reference_rows.merged(pairs, numbers)
+    examples = reference_rows.merge(pairs, numbers)
     metric_report.say_how_merged(len(gold), len(examples))
     given = _read(predictions_file)
     if len(given) == len(examples):

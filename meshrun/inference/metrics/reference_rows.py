@@ -27,7 +27,7 @@ def example_numbers(pairs: Iterable[Pair]) -> np.ndarray:
     return np.unique(first_rows[inputs], return_inverse=True)[1]
 
 
-def merged(pairs: Sequence[Pair], numbers: Iterable[int]) -> list[Pair]:
+def merge(pairs: Sequence[Pair], numbers: Iterable[int]) -> list[Pair]:
     """Returns a pair for each number, whose target has the references of all of its rows."""
     examples: dict[int, tuple[str, dict[str, None]]] = {}
     for number, (text, target) in zip(numbers, pairs, strict=True):

@@ -41,7 +41,7 @@ class Selection:
     bleu_tokenizer: str | None = None  # None leaves it to the references' script.
 
     @classmethod
-    def checked(cls, names: Sequence[str], bleu_tokenizer: str | None) -> "Selection":
+    def from_flags(cls, names: Sequence[str], bleu_tokenizer: str | None) -> "Selection":
         known = list(METRICS)
         for name in names or [""]:
             if name not in known:

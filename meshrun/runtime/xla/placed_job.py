@@ -72,7 +72,7 @@ def find_program(job: Job, request: ProgramRequest, builder: Builder) -> Program
     key = repr(
         [versions.code_digest(), _without_inputs(job), job.model, job.target.platform, request]
     )
-    content = cache.remembered(
+    content = cache.get_or_make(
         "programs", key, lambda: job_files.pack(builder.program(job, request))
     )
     return job_files.unpack(content, Program)

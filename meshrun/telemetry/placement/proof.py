@@ -28,7 +28,7 @@ def prove(
     """Traces `work`, one run of `program` and any `others`. Returns its result and the report."""
     job = placed.job
     costs = (program.compiled.cost_analysis() or {}) if job.plan.mesh.size > 1 else {}
-    result, seen = trace.traced(work, placed.devices.platform)
+    result, seen = trace.run_traced(work, placed.devices.platform)
     weights = weights_of(result)
     # From the plan, not from the program, which is the thing being checked.
     coordinates = placed.mesh(job.plan.mesh).coordinates()

@@ -52,7 +52,7 @@ def profile_options(with_program: bool = False) -> Any:
     return options
 
 
-def traced(work: Callable[[], Result], platform: str) -> tuple[Result, Trace]:
+def run_traced(work: Callable[[], Result], platform: str) -> tuple[Result, Trace]:
     """Runs `work` once, even if the profiler fails, and returns its result and the trace.
 
     `work` must return arrays that are still on the devices. The trace ends when they are ready,

@@ -70,8 +70,8 @@ def test_a_run_is_used_where_it_lies(gateway, folder, no_waiting, tiny_run, tmp_
 
 
 def test_a_late_save_costs_what_an_early_one_does(gateway, folder, no_waiting, monkeypatch):
-    """tools/check_buckets.py measures the same over 10,000 steps."""
-    import check_buckets
+    """tools/checks/buckets.py measures the same over 10,000 steps."""
+    from checks import buckets as check_buckets
 
     monkeypatch.setattr(log_file, "UPLOAD_SECONDS", 1e9)
     flags = ["--steps=24", "--log_every=1", *bind("run.save_checkpoints_steps = 3")]
@@ -235,7 +235,7 @@ def test_a_cache_serves_another_host(gateway, folder, no_waiting, tmp_path, monk
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / name))
         words = vocabulary_files.sentencepiece(str(VOCABULARY), 0)
         token_store.TokenStore([str(PAIRS)], [words, words], ReadOptions()).close()
-        return cache.remembered("programs", "key", name.encode)
+        return cache.get_or_make("programs", "key", name.encode)
 
     assert on_host("first") == b"first"
     monkeypatch.setattr(token_store, "_tokenize", lambda *_: pytest.fail("tokenized again"))
