@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -17,6 +18,7 @@ from meshrun.config.bindings import empty_gin_config
 from meshrun.libraries.compat import seqio
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+OTHER_PAGES = [ROOT / "CHANGELOG.md", *ROOT.glob("tools/*.md")]
 # Flags of other programs, and of the scripts in tools/.
 FOREIGN_FLAGS = {
     *("--accelerator", "--autocheckpoint", "--boot", "--default", "--image", "--internal"),
@@ -40,6 +42,22 @@ def blocks(page, language):
 def commands(page, language):
     text = "\n".join(blocks(page, language)).replace("\\\n", " ")
     return [words for line in text.splitlines() if (words := shlex.split(line, comments=True))]
+
+
+def prose(page):
+    return re.sub(r"(?ms)^```.*?^```", "", page.read_text())
+
+
+def anchors(page):
+    """Returns the anchors that GitHub makes of a page's headings."""
+    headings = re.findall(r"(?m)^#+ (.*)", prose(page).lower())
+    return [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
+
+
+def resolves(link, page):
+    target, _, anchor = link.partition("#")
+    linked = page.parent / target if target else page
+    return linked.exists() and (not anchor or anchor in anchors(linked))
 
 
 @pytest.fixture
@@ -88,16 +106,40 @@ def test_the_python_examples_run(users_folder, request):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_flags_scripts_and_links_exist(page):
+def test_flags_and_scripts_exist(page):
     text = page.read_text()
     known = {flag for name in [None, *COMMANDS] for flag in parser_for(name)._option_string_actions}
     assert set(re.findall(r"(?<![\w-])--[a-z]\w+", text)) <= known | FOREIGN_FLAGS
-    for path in re.findall(r"\b(?:tools|tests|examples|gin)/[\w/]+(?:\.\w+)?", text):
-        assert (ROOT / path).exists(), path
-    for target, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", text):
-        linked = page.parent / target if target else page
-        assert linked.exists(), target
-        if anchor:
-            headings = re.findall(r"(?m)^#+ (.*)", linked.read_text().lower())
-            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings], anchor
-    assert page.name == "README.md" or f"(docs/{page.name})" in PAGES[0].read_text()
+    paths = re.findall(r"\b(?:tools|tests|examples|gin)/[\w/]+(?:\.\w+)?", text)
+    paths += re.findall(r"`(meshrun/[\w/]+\.py)`", text)
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
+@pytest.mark.parametrize("page", PAGES + OTHER_PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_every_link_and_anchor_resolves(page):
+    links = re.findall(r"\]\((?!https?://)([^)]*)\)", prose(page))
+    assert [link for link in links if not resolves(link, page)] == []
+    assert len(set(anchors(page))) == len(anchors(page)), "Two headings have one anchor."
+
+
+def test_the_pages_that_code_names_exist():
+    files = [*ROOT.glob("meshrun/**/*.py"), *ROOT.glob("tools/**/*.py"), ROOT / "tools/setup"]
+    named = r"(?<![\w/])docs/[\w-]+\.md(?:#[\w-]+)?"
+    links = {link for path in files for link in re.findall(named, path.read_text())}
+    assert {link for link in links if not resolves(link, PAGES[0])} == set()
+
+
+def test_the_readme_lists_every_page():
+    rows = [line for line in prose(PAGES[0]).splitlines() if line.startswith("|")]
+    listed = set(re.findall(r"\(docs/([\w-]+\.md)\)", "\n".join(rows)))
+    assert listed == {page.name for page in PAGES[1:]}
+
+
+def test_the_readme_shows_the_example_gin_file():
+    assert blocks(PAGES[0], "gin") == [(ROOT / "examples/mesh.gin").read_text()]
+
+
+def test_the_table_of_flags_is_current():
+    generator = runpy.run_path(str(ROOT / "docs/flag_table.py"))
+    page = generator["PAGE"].read_text()
+    assert page == generator["with_current_table"](page), "Run: python docs/flag_table.py"
