@@ -9,10 +9,8 @@ from meshrun.data.batches.source import TrainingData
 from meshrun.data.tokenizers.vocabulary import Vocabularies, from_spec
 from meshrun.errors import UsageError
 from meshrun.graph import inference
-from meshrun.graph.lowering import portable
 from meshrun.graph.model import Model
 from meshrun.graph.training.graphs import TrainingGraphs
-from meshrun.graph.training.train_step import StepFunction
 from meshrun.inference.text_model import TextModel
 from meshrun.io import console, observations
 from meshrun.job.spec import Job, PreparedJob, Program, ProgramRequest
@@ -87,6 +85,8 @@ class Preparer:
         return job.training is not None and job.settings.run.validates and not has_own_examples
 
     def program(self, job: Job, request: ProgramRequest) -> Program:
+        from meshrun.graph.lowering import portable  # The estimator engine's jax is too old for it.
+
         config, platform = self.config_of(job), job.target.platform
         if request.kind.name != "train":
             predict_fn = config.values.function("run.predict_fn")
@@ -100,6 +100,8 @@ class Preparer:
 
     def step_flops(self, job: Job) -> int:
         """Counts a step's FLOPs without lowering it, which for a large model takes minutes."""
+        from meshrun.graph.training.train_step import StepFunction
+
         mesh = DeviceMesh.without_devices(job.plan.mesh, job.target.platform)
         return StepFunction(self._graphs(job), job.train_request(), mesh).flops
 

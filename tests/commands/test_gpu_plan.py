@@ -4,16 +4,13 @@ import dataclasses
 import json
 import os
 import re
-import subprocess
-import sys
 
-import gpu_compiler_path
 import numpy as np
 import pytest
 import support
+from plans import TINY, needs_compiler, plan, with_compiler
+from steps import SGD, one_step
 from support import MICROBATCH, ROOT, bind, run, succeed, tiny, training_step
-from test_plan import TINY, plan
-from test_step import SGD, one_step
 
 from meshrun.errors import UsageError
 from meshrun.layout import gpu_options, remedies, specs
@@ -26,18 +23,6 @@ from meshrun.runtime.xla import hlo, roofline
 from meshrun.runtime.xla.programs import TrainStep
 
 SHARE = gpu_options.SHARE_VARIABLE
-needs_compiler = pytest.mark.skipif(
-    not gpu_compiler_path.FOLDER.exists(), reason="tools/setup dev installs the GPU compiler"
-)
-
-
-def with_compiler(*arguments):
-    variables = gpu_compiler_path.environment(support.environment(XLA_FLAGS=""))
-    done = subprocess.run(
-        [sys.executable, *arguments], env=variables, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done
 
 
 @needs_compiler

@@ -1,6 +1,5 @@
 """Planning for absent devices, automatic layouts, and what the partitioned programs do."""
 
-import json
 import math
 import re
 import subprocess
@@ -10,15 +9,14 @@ import jax
 import numpy as np
 import pytest
 import support
+from plans import TINY, needs_libtpu, plan
 from support import (
-    DATA,
     MICROBATCH,
     ROOT,
     TOY,
     bind,
     losses,
     refuse,
-    run,
     succeed,
     tiny,
     training_step,
@@ -36,16 +34,7 @@ from meshrun.runtime.xla import costs
 from meshrun.runtime.xla.device_mesh import DeviceMesh
 from meshrun.runtime.xla.programs import InferenceProgram, TrainStep
 
-TINY = [f"--gin_file={DATA}/tiny.gin"]
 NO_DROPOUT = bind("dropout_rate = 0.0")
-needs_libtpu = pytest.mark.skipif(not tpu_compiler.is_installed(), reason="needs the tpu extra")
-
-
-def plan(*arguments):
-    result = run("plan", "--json", *arguments)
-    facts = json.loads(result.out)
-    assert result.code == (0 if facts["fits"] else 2)
-    return facts, result.err
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ import json
 import numpy as np
 import pytest
 import support
+from hub_folders import HUB, in_peers, opened, scores, vocabulary
 from support import VOCABULARY, refuse, succeed
-from test_hub_models import HUB, in_peers, opened, scores, vocabulary
 
 from meshrun.checkpoints import restore
 from meshrun.data.tokenizers import added_tokens

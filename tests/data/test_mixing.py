@@ -10,7 +10,7 @@ import pytest
 import support
 from support import PAIRS, VOCABULARY, losses, refuse, succeed, tiny, validations
 from test_files import unpacked
-from test_many_hosts import finish, launch  # noqa: F401
+from two_hosts import finish, launch  # noqa: F401
 
 from meshrun.cluster import hosts
 from meshrun.data.batches import file_data

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import support
+from hub_folders import HUB, copy, edit, vocabulary
 from hypothesis import given
 from hypothesis import strategies as st
 from support import DATA, VOCABULARY, bind, refuse, succeed
-from test_hub_models import HUB, copy, edit, vocabulary
 
 from meshrun.data.tokenizers import added_tokens, round_trip
 from meshrun.data.tokenizers.vocabulary import EOS

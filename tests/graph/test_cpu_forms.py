@@ -5,8 +5,8 @@ import os
 import numpy as np
 import pytest
 import support
+from steps import SGD, one_step
 from support import REFERENCE, TOY, bind, tiny, training_step
-from test_step import SGD, one_step
 
 from meshrun.cli import huge_pages
 from meshrun.graph.rewrites import cpu_forms

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 import pytest
 import support
+from steps import LANGUAGE_MODEL, one_step
 from support import MICROBATCH, bind, losses, refuse, run, succeed, thorough, tiny, training_step
-from test_step import one_step
 
 from meshrun.job import job_files
 from meshrun.kernels import fused_attention
@@ -26,12 +26,6 @@ T5_1_1 = bind(
     "run.sequence_length = {'inputs': 136, 'targets': 72}",
     "run.optimizer = @SgdOptimizer",
     f"run.learning_rate_schedule = {RATE}",
-)
-LANGUAGE_MODEL = bind(
-    "run.model_type = 'delimited_lm'",
-    "transformer.make_layer_stack.layers = [@SelfAttention, @DenseReluDense]",
-    "transformer.make_layer_stack.num_layers = 1",
-    "d_kv = 16",
 )
 TWO_BY_TWO = ["--cpu_devices=4", *bind("run.mesh_shape = 'batch:2,model:2'")]
 NO_DROPOUT = bind("dropout_rate = 0.0")

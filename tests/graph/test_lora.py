@@ -7,20 +7,13 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import support
+from hub_folders import peft_folder
 from support import DATA, PAIRS, REFERENCE, bind, losses, refuse, succeed, thorough
 
 EXPECTED = json.loads((DATA / "peft" / "expected.json").read_text())
 RECIPE = [*EXPECTED["flags"], "--dropout=0", "--steps=10", "--log_every=1", f"--train_file={PAIRS}"]
 ONE = "--cpu_devices=1"
 SAVES = bind("run.save_checkpoints_steps = 4")
-
-
-def peft_folder(folder, base, **changes):
-    shutil.copytree(DATA / "peft", folder)
-    config = json.loads((folder / "adapter_config.json").read_text())
-    config |= {"base_model_name_or_path": str(base)} | changes
-    (folder / "adapter_config.json").write_text(json.dumps(config))
-    return folder
 
 
 @pytest.fixture(scope="module")

@@ -1,20 +1,13 @@
 """The compiled step: schedules, dropout, microbatches and embedding lookups."""
 
-import jax
 import numpy as np
 import pytest
+from steps import SGD, one_step
 from support import MICROBATCH, bind, losses, metrics, succeed, tiny, training_step, weights
 
 from meshrun.graph.rewrites import lookups
 from meshrun.graph.training import update
 from meshrun.runtime.xla.programs import TrainStep
-
-SGD = ("run.optimizer = @SgdOptimizer", "run.learning_rate_schedule = 1.0")
-
-
-def one_step(run, features=None, number=0, seed=0):
-    features = features or next(run.data.batches(run.job.plan.batch_size, None)).features
-    return jax.device_get(run.step(run.first_state(), run.step.put_batch(features), number, seed))
 
 
 @pytest.mark.parametrize(

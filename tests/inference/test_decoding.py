@@ -10,10 +10,9 @@ import jax
 import numpy as np
 import pytest
 import support
+from plans import needs_compiler, needs_libtpu, with_compiler
 from scipy import stats
 from support import REFERENCE, ROOT, TOY, bind, decoded, lines, refuse, searching, succeed
-from test_gpu_plan import needs_compiler, with_compiler
-from test_plan import needs_libtpu
 
 from meshrun.errors import MeshrunError, UsageError
 from meshrun.inference.decoding import batch, controls, decoder, search, search_rules, shapes, slots

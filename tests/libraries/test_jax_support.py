@@ -6,8 +6,8 @@ import jax
 import pytest
 from checks import fresh_install as check_fresh_install
 from packaging.requirements import Requirement
+from steps import LANGUAGE_MODEL
 from support import REFERENCE, ROOT, fail_with, refuse, run, succeed, tiny
-from test_forms import LANGUAGE_MODEL
 
 from meshrun.libraries import jax_support, versions
 from meshrun.training import kernel_trial, trainer

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import safetensors.numpy
-from test_hub_models import HUB, cases, copy, opened, scores
+from hub_folders import HUB, cases, copy, opened, scores
 
 from meshrun.checkpoints import digests
 from meshrun.errors import UsageError

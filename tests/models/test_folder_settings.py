@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import support
+from hub_folders import HUB, copy, edit, in_peers, peft_folder, scores
 from support import PAIRS, bind, refuse, training_step
-from test_hub_models import HUB, copy, edit, in_peers, scores
-from test_lora import peft_folder
 
 from meshrun.errors import UsageError
 from meshrun.models import locate

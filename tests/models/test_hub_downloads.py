@@ -8,9 +8,8 @@ import threading
 import types
 
 import pytest
+from hub_folders import HUB, WEIGHTS, copy, opened, peft_folder
 from support import refuse, tiny_huggingface_model
-from test_hub_models import HUB, WEIGHTS, copy, opened
-from test_lora import peft_folder
 
 from meshrun.errors import UsageError
 from meshrun.models import hub, locate

@@ -3,8 +3,6 @@
 import json
 import os
 import pickle
-import shutil
-import subprocess
 import zipfile
 
 import fsspec
@@ -12,60 +10,18 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import support
-from support import DATA, PAIRS, ROOT, VOCABULARY, succeed, thorough
+from hub_folders import HUB, cases, copy, edit, in_peers, opened, scores, vocabulary
+from support import PAIRS, ROOT, VOCABULARY, succeed, thorough
 
 from meshrun.data.tokenizers.vocabulary import EOS, SentencePieces
 from meshrun.errors import UsageError
 from meshrun.io import storage
 from meshrun.models import hub, vocabulary_files
-from meshrun.models.huggingface import EMBEDDING, LOGITS, HuggingFaceModel
+from meshrun.models.huggingface import EMBEDDING, LOGITS
 
-HUB = DATA / "hub"
-WEIGHTS = (".bin", ".safetensors")
 FOLDERS = sorted(path.name for path in HUB.iterdir())
 # One of each way to find the weights or the arithmetic. The rest repeat these.
 USUAL = {"5_t5_1_0", "5_mt5", "5_from_a_config", "4_bin_legacy", "4_bin_sharded", "5_added_tokens"}
-
-
-def cases(name):
-    return json.loads((HUB / name / "expected.json").read_text())["cases"]
-
-
-def vocabulary(folder):
-    return vocabulary_files.in_folder(str(folder), None, None).targets
-
-
-def opened(folder):
-    return HuggingFaceModel(str(folder), "model")
-
-
-def copy(name, tmp_path, **config):
-    folder = shutil.copytree(HUB / name, tmp_path / "model")
-    edit(folder / "config.json", **config)
-    return folder
-
-
-def edit(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
-def scores(model, pairs, tmp_path):
-    file = tmp_path / "pairs.jsonl"
-    file.write_text("".join(json.dumps({"input": i, "target": t}) + "\n" for i, t in pairs))
-    succeed(
-        "score", model, "--cpu_devices=1", f"--input_file={file}", f"--output_file={tmp_path}/s"
-    )
-    return np.loadtxt(tmp_path / "s")
-
-
-def in_peers(folder, pairs):
-    python = ROOT / ".venv-peers" / "bin" / "python"
-    if not python.exists():
-        pytest.skip("tools/peers/install has not been run")
-    command = [python, ROOT / "tools" / "peers" / "load_export.py", folder]
-    done = subprocess.run(command, input=json.dumps(pairs), capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-2000:]
-    return json.loads(done.stdout)
 
 
 @pytest.mark.parametrize("name", FOLDERS)

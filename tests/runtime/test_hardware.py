@@ -1,8 +1,8 @@
 """Which of Google's PCI devices are TPUs, and the Blackwell cards as targets."""
 
 import pytest
+from plans import needs_compiler, with_compiler
 from support import refuse, tiny
-from test_gpu_plan import needs_compiler, with_compiler
 
 from meshrun.layout import specs
 from meshrun.runtime.devices import hardware

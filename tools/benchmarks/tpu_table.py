@@ -1,4 +1,4 @@
-"""The table of docs/planning.md: what the TPU compiler needs for T5, against the estimate.
+"""The table of docs/benchmarks.md: what the TPU compiler needs for T5, against the estimate.
 
     python tools/benchmarks/tpu_table.py [MODEL ...]
 

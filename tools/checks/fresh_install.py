@@ -6,7 +6,7 @@ It makes a fresh environment with that Python, types the commands into it, and h
 compiler compile a job's fused step and its kernel check for an H100. It needs no GPU.
 
 run_only, the default, follows docs/jobs.md, and the job is prepared by the Python that runs this
-script. full follows docs/multi-gpu.md, and prepares the job in the new environment. Either
+script. full follows docs/accelerators.md, and prepares the job in the new environment. Either
 downloads CUDA's libraries, which take about 5 GB in a temporary folder.
 """
 
@@ -20,7 +20,7 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-PAGES = {"run_only": "jobs.md", "full": "multi-gpu.md"}
+PAGES = {"run_only": "jobs.md", "full": "accelerators.md"}
 TARGET = "H100"
 # T5 1.1 base's layers at their real sizes, one in each stack.
 JOB = [

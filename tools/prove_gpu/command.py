@@ -5,7 +5,7 @@
     python tools/prove_gpu table FOLDER/results.json
     python tools/prove_gpu compile L4       # Needs no GPU: do the kernels compile for one?
 
-docs/prove-a-gpu.md describes the parts.
+docs/verification.md#proving-a-gpu describes the parts.
 """
 
 import argparse
