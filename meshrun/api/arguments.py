@@ -8,7 +8,7 @@ import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import Any
 
-from meshrun.data.readers import limits, read_options, text_size
+from meshrun.data.readers import limits, read_options
 from meshrun.data.readers.columns import cells, class_names, columns, known_shapes
 from meshrun.data.readers.columns.cells import is_text
 from meshrun.data.readers.columns.columns import BadRowError
@@ -16,7 +16,6 @@ from meshrun.data.readers.columns.example_maker import ExampleMaker
 from meshrun.data.readers.pairs import ExampleReader
 from meshrun.data.readers.read_options import SIDES, ReadOptions
 from meshrun.errors import UsageError
-from meshrun.io import console
 
 Cell = str | list[str] | None  # None is a bad one that the reader is to skip.
 Pair = tuple[Cell, Cell]
@@ -55,8 +54,8 @@ def inputs(values: Any, options: ReadOptions) -> list[str]:
 
 def _short(strings: list[str]) -> list[str]:
     for index, text in enumerate(strings):
-        if len(text) > text_size.CHARACTERS:
-            raise UsageError(f"inputs[{index}] {text_size.TOO_LONG}. Split it into several.")
+        if len(text) > limits.TEXT_CHARACTERS:
+            raise limits.text_too_long(f"inputs[{index}]")
     return strings
 
 
@@ -164,7 +163,7 @@ def _made(
         if make is None:
             make = reader.maker_for(name, [dict.fromkeys(row)], classes)
             for note in reader.notes:
-                console.status(note)
+                note.show()
         row = {column: cells.from_python(row.get(column)) for column in make.columns}
         try:
             make(row)

@@ -60,7 +60,7 @@ class Inspection:
                 tally.add(chunk)
         finally:  # How it was read often explains an error.
             for note in reader.notes:
-                console.say(note)
+                note.show()
         if not tally.count:
             raise UsageError(f"No examples in {pattern}. Check the file.")
         start = f" in the first {most:,} rows" if reader.is_cut_short else ""
@@ -69,7 +69,7 @@ class Inspection:
             console.say("  " + " -> ".join(map(console.quoted, example)))
         facts = {
             "file": pattern,
-            "reading": reader.notes,
+            "reading": list(map(str, reader.notes)),
             "examples": tally.count,
             "is_whole": not reader.is_cut_short,
             "first_examples": first,
@@ -83,7 +83,7 @@ class Inspection:
     ) -> Iterator[Example]:
         if self.kind == "inputs":
             files = input_files.InputFiles(pattern, self.options, needs_target=False)
-            yield from ((record.input,) for record in files.unannounced(reader))
+            yield from ((record.input,) for record in files.records(reader))
             return
         split = dataset_folders.TRAIN if is_training else dataset_folders.VALIDATION
         paths = input_files.paths_of(dataset_folders.narrowed(pattern, split), split)
@@ -92,7 +92,7 @@ class Inspection:
         unread = itertools.takewhile(lambda _: not reader.is_cut_short, paths)
         examples: Iterator[Example] = itertools.chain.from_iterable(map(read, unread))
         if self.kind == "pairs":
-            examples = plausibility.checked(examples, pattern, self.options, reader)
+            examples = plausibility.check(examples, pattern, self.options, reader)
         yield from examples
 
 

@@ -17,7 +17,8 @@ from support import refuse, succeed, tiny
 from meshrun.data.batches import file_data, packing
 from meshrun.data.batches.token_store import TokenStore
 from meshrun.data.examples import Examples
-from meshrun.data.readers.pairs import ExampleReader, ReadOptions
+from meshrun.data.readers.pairs import ExampleReader
+from meshrun.data.readers.read_options import ReadOptions
 from meshrun.data.tokenizers.vocabulary import Bytes
 from meshrun.errors import MeshrunError, UsageError
 

@@ -25,7 +25,8 @@ from support import DATA, PAIRS, assert_same_weights, lines, refuse, succeed, ti
 
 from meshrun.data.readers import text_lines
 from meshrun.data.readers.input_files import InputFiles
-from meshrun.data.readers.pairs import ExampleReader, ReadOptions
+from meshrun.data.readers.pairs import ExampleReader
+from meshrun.data.readers.read_options import ReadOptions
 from meshrun.data.writers.record_output import Format, record_writer
 from meshrun.errors import UsageError
 from meshrun.io import console, storage
@@ -192,7 +193,8 @@ def test_the_hubs_layouts(names, expected, tmp_path):
 
 _PEAK = """
 import re, sys
-from meshrun.data.readers.pairs import ExampleReader, ReadOptions
+from meshrun.data.readers.pairs import ExampleReader
+from meshrun.data.readers.read_options import ReadOptions
 for path in sys.argv[1:]:
     count = sum(1 for _ in ExampleReader(ReadOptions()).pairs(path))
     print(count, re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])

@@ -28,7 +28,8 @@ from meshrun.data.readers.columns import cells
 from meshrun.data.readers.columns.cells import References
 from meshrun.data.readers.columns.templates import Template
 from meshrun.data.readers.input_files import InputFiles
-from meshrun.data.readers.pairs import ExampleReader, ReadOptions
+from meshrun.data.readers.pairs import ExampleReader
+from meshrun.data.readers.read_options import ReadOptions
 from meshrun.data.tokenizers.vocabulary import Bytes
 from meshrun.errors import UsageError
 from meshrun.inference.metrics.text_metrics import Selection, measure
@@ -146,7 +147,7 @@ def test_a_line_fills_a_template_of_one_field(tmp_path):
 def test_plain_text_from_tables(tmp_path):
     def texts(path, **options):
         reader = ExampleReader(ReadOptions(**options))
-        return [text for (text,) in reader.texts(str(path))], " ".join(reader.notes)
+        return [text for (text,) in reader.texts(str(path))], " ".join(map(str, reader.notes))
 
     table = write(tmp_path / "a.jsonl", [SQUAD, {}])
     found, notes = texts(table, **BOTH, skip_bad_rows=True)
@@ -176,7 +177,7 @@ def test_a_list_as_the_target_has_several_references(tmp_path):
     assert targets == ["Ann.", "he.", "."]
     stored = json.loads(json.dumps(list(map(cells.packed, targets))))
     assert cells.references(cells.unpacked(stored[0])) == ("Ann.", "she.")
-    assert "several references" in reader.notes[-2] and "empty list" in reader.notes[-1]
+    assert "several references" in reader.notes[-2].text and "empty list" in reader.notes[-1].text
 
 
 def test_metrics_use_every_reference():

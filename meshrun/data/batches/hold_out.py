@@ -8,7 +8,7 @@ from typing import Any
 from meshrun.errors import UsageError
 from meshrun.settings.sections import Settings
 
-_TICKETS = 2**64
+_HASHES = 2**64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,16 +27,16 @@ class Split:
             )
         return cls(settings.run.hold_out, settings.run.seed) if settings.run.hold_out else None
 
-    def ticket(self, text: str) -> int | None:
+    def hold_out_hash(self, text: str) -> int | None:
         """The input's hash if it is held out, and None if it is trained on."""
         words = " ".join(text.split())  # A tokenizer may not see a difference in spacing.
         digest = hashlib.blake2b(f"{self.seed} {words}".encode(), digest_size=8).digest()
         number = int.from_bytes(digest, "little")
-        return number if number < self.share * _TICKETS else None
+        return number if number < self.share * _HASHES else None
 
     def record(self, summary: Mapping[str, Any]) -> dict[str, Any]:
         """What a checkpoint keeps. The sum of the tickets stands for the held-out inputs."""
-        inputs = f"{summary['held_out_tickets'] % _TICKETS:016x}"
+        inputs = f"{summary['held_out_hash_sum'] % _HASHES:016x}"
         return {"share": self.share, "seed": self.seed, "inputs": inputs}
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from meshrun.cluster import hosts
 from meshrun.data.batches.packing import Features
+from meshrun.data.readers.remarks import Remark
 from meshrun.data.tokenizers import round_trip
 from meshrun.io import console
 
@@ -80,8 +81,8 @@ def describe(
         "packing_efficiency": {name: float((sample[name] != 0).mean()) for name in lengths},
         "features": {},
     }
-    for note in summary["notes"]:
-        console.status(note.replace(f" {os.getcwd()}{os.sep}", " "))  # Its paths are absolute.
+    for is_notice, text in summary["notes"]:
+        Remark(is_notice, text.replace(f" {os.getcwd()}{os.sep}", " ")).show()  # Shorter paths.
     share = f" (the first host's share of {hosts.share().count})" if hosts.share().count > 1 else ""
     count = console.counted(summary["examples"], "line" if is_text else "example")
     first = " -> ".join(console.quoted(text, 60) for text in summary["first_example"])

@@ -26,6 +26,9 @@ from meshrun.data.batches.hold_out import Split
 from meshrun.data.examples import Examples
 from meshrun.data.readers import pairs, plausibility, text_lines
 from meshrun.data.readers.columns import cells
+from meshrun.data.readers.formats import formats
+from meshrun.data.readers.read_options import ReadOptions
+from meshrun.data.readers.remarks import Remark
 from meshrun.data.tokenizers import cutting, round_trip
 from meshrun.data.tokenizers.vocabulary import Vocabulary
 from meshrun.errors import MeshrunError, UsageError
@@ -42,7 +45,7 @@ class TokenStore:
         self,
         paths: Sequence[str],
         vocabularies: Sequence[Vocabulary],
-        options: pairs.ReadOptions,
+        options: ReadOptions,
         split: Split | None = None,
         rooms: Sequence[int] = (),
     ) -> None:
@@ -56,7 +59,7 @@ class TokenStore:
         self.content_id = text_lines.content_id(paths)
         recipe: list[object] = [
             self.content_id,
-            self.paths,
+            [(path, formats.of(path).name) for path in paths],
             options,
             split,
             rooms,
@@ -142,7 +145,7 @@ class TokenStore:
 def _tokenize(
     paths: Sequence[str],
     vocabularies: Sequence[Vocabulary],
-    options: pairs.ReadOptions,
+    options: ReadOptions,
     split: Split | None,
     rooms: Sequence[int],
     destination: Path,
@@ -157,7 +160,7 @@ def _tokenize(
         writer = _Writer(file, vocabularies, rooms)
         every: Iterable[tuple[str, ...]] = itertools.chain.from_iterable(map(read, paths))
         if len(vocabularies) == 2:
-            every = plausibility.checked(every, console.listed(paths), options, reader)
+            every = plausibility.check(every, console.listed(paths), options, reader)
         examples = writer.for_training(every, split)
         for chunk in _chunks(
             itertools.islice(examples, hosts.share().index, None, hosts.share().count)
@@ -180,7 +183,7 @@ def _require_examples(writer: "_Writer", reader: pairs.ExampleReader, name: str)
             "Use more examples with different inputs, or --eval_file."
         )
     if not writer.on_all_hosts:
-        skipped = reader.notes[-1].removeprefix(console.NOTE) if reader.skipped else ""
+        skipped = f" {reader.skipped_rows}".rstrip()
         raise UsageError(f"No examples in {name}.{skipped} Check the file.")
     if writer.on_all_hosts < hosts.share().count:
         raise UsageError(
@@ -213,7 +216,7 @@ class _Writer:
         self._first: list[str] = []
         self._losses = round_trip.Census.for_training(vocabularies)
         self._held_out_index: list[tuple[int, int, int]] = []
-        self._tickets = 0
+        self._hash_sum = 0
         self.examples = 0
         self.on_all_hosts = 0
         self.held_out = 0
@@ -225,13 +228,13 @@ class _Writer:
         waiting: list[tuple[str, ...]] = []
         characters = 0
         for example in examples:
-            ticket = split.ticket(example[0]) if split else None
-            if ticket is None:
+            number = split.hold_out_hash(example[0]) if split else None
+            if number is None:
                 self.on_all_hosts += 1
                 yield example
                 continue
             self.held_out += 1
-            self._tickets += ticket
+            self._hash_sum += number
             waiting.append(example)
             characters += sum(map(len, example)) + 1
             if characters >= _CHUNK_CHARACTERS:
@@ -260,7 +263,7 @@ class _Writer:
             content = count + block.lengths.tobytes() + block.tokens.tobytes()
             self._index += struct.pack("<3q", *self._write(content))
 
-    def finish(self, notes: list[str], skipped: int) -> None:
+    def finish(self, notes: list[Remark], skipped: int) -> None:
         summary = {
             "examples": self.examples,
             "skipped": skipped,
@@ -270,7 +273,7 @@ class _Writer:
             "notes": notes,
             "on_all_hosts": self.on_all_hosts,
             "held_out": self.held_out,
-            "held_out_tickets": self._tickets,
+            "held_out_hash_sum": self._hash_sum,
             "held_out_index": self._held_out_index,
             **self._losses.summary,
         }

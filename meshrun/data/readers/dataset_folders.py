@@ -4,29 +4,26 @@ import collections
 import fnmatch
 import os
 import re
-from typing import NamedTuple
 
+from meshrun.data.readers import compression
+from meshrun.data.readers.formats import formats
 from meshrun.errors import UsageError
 from meshrun.io import console, storage
 
 TRAIN, VALIDATION = "train", "validation"
 _SPELLINGS = {TRAIN: (TRAIN,), VALIDATION: (VALIDATION, "valid", "val", "dev")}
-_ENDING = r"\.(?:parquet|arrow|jsonl|ndjson|json|csv|tsv)(?:\.(?:gz|bz2|xz|zst))?"
-_SHARD = re.compile(rf"(\w+)-\d+-of-(\d+)(?:-\w+)?{_ENDING}")
-_WHOLE = re.compile(rf"(train|validation|valid|val|dev|test){_ENDING}")
-_OWN = re.compile(rf"{_SHARD.pattern}|{_WHOLE.pattern}|(state|dataset_dict|dataset_info)\.json")
+_SHARD, _WHOLE = r"(\w+)-\d+-of-(\d+)(?:-\w+)?", "(train|validation|valid|val|dev|test)"
+_DESCRIPTIONS = ("state.json", "dataset_dict.json", "dataset_info.json")
 
 
-class Split(NamedTuple):
-    name: str | None  # None where the folder has no splits.
-    pattern: str  # What names it alone.
-
-
-def split_of(folder: str, wanted: str | None) -> Split:
+def _find_split(folder: str, wanted: str | None) -> tuple[str | None, str]:
     """`wanted` is the natural split for the purpose at hand, if it has one."""
     if _saved_shards(folder) is not None:
-        return Split(None, folder)
-    splits = _splits(folder) or _splits_one_level_down(folder)
+        return None, folder
+    splits = _splits(folder)
+    # The Hub keeps them in data/, or in a folder for each of a data set's configurations.
+    if not splits and len(folders := _folders_in(folder)) == 1:
+        splits = _splits(os.path.join(folder, folders[0]))
     if not splits:
         inner = console.listed(_folders_in(folder), 8)
         raise UsageError(
@@ -41,11 +38,11 @@ def split_of(folder: str, wanted: str | None) -> Split:
             f"{folder} has the splits {console.listed(splits, 8)}{lack}. "
             f"Name one, as in '{example}'."
         )
-    return Split(name, splits[name])
+    return name, splits[name]
 
 
 def files_of(folder: str, wanted: str | None) -> list[str]:
-    pattern = split_of(folder, wanted).pattern
+    _, pattern = _find_split(folder, wanted)
     if storage.is_file(pattern):
         return [pattern]
     if not storage.is_folder(pattern):
@@ -61,25 +58,32 @@ def narrowed(pattern: str, wanted: str | None) -> str:
     """The same pattern, unless it is a folder of splits. Then says which one is read."""
     if not storage.is_folder(pattern):
         return pattern
-    split = split_of(pattern, wanted)
-    if split.name:
-        console.status(f"Reading the split {split.name!r} of {pattern}: {split.pattern}")
-    return split.pattern
+    name, files = _find_split(pattern, wanted)
+    if name:
+        console.status(f"Reading the split {name!r} of {pattern}: {files}")
+    return files
 
 
 def own_files(folder: str, depth: int = 2) -> list[str]:
     """Those of all its splits, and those that describe them."""
-    names = [name for name in storage.names_in(folder) if _OWN.fullmatch(name)]
+    stem = f"(?:{_SHARD}|{_WHOLE})"
+    names = [n for n in storage.names_in(folder) if n in _DESCRIPTIONS or _match(stem, n)]
     paths = [os.path.join(folder, name) for name in [*names, *(_saved_shards(folder) or ())]]
     for inner in _folders_in(folder) if depth else ():
         paths += own_files(os.path.join(folder, inner), depth - 1)
     return paths
 
 
+def _match(stem: str, name: str) -> re.Match[str] | None:
+    """Matches a file's name that is `stem` and the suffix of any format."""
+    suffixes = "|".join(re.escape(suffix) for one in formats.FORMATS for suffix in one.suffixes)
+    return re.fullmatch(f"{stem}(?:{suffixes})(?:{compression.ENDING})?", name)
+
+
 def _shards(pattern: str) -> list[str]:
     """Without a glob, since the folder's own name may look like a pattern."""
     folder, name = os.path.split(pattern)
-    shards = filter(None, map(_SHARD.fullmatch, storage.names_in(folder)))
+    shards = filter(None, (_match(_SHARD, one) for one in storage.names_in(folder)))
     found = [shard for shard in shards if fnmatch.fnmatchcase(shard[0], name)]
     if len(found) != int(found[0][2]):
         raise UsageError(
@@ -105,9 +109,9 @@ def _splits(folder: str) -> dict[str, str]:
         return {name: os.path.join(folder, name) for name in names}
     patterns = collections.defaultdict(set)
     for name in storage.names_in(folder):
-        if match := _SHARD.fullmatch(name):
+        if match := _match(_SHARD, name):
             patterns[match[1]].add(f"{match[1]}-*.{name.partition('.')[2]}")
-        elif match := _WHOLE.fullmatch(name):
+        elif match := _match(_WHOLE, name):
             patterns[match[1]].add(name)
     for split, found in patterns.items():
         if len(found) > 1:
@@ -116,12 +120,6 @@ def _splits(folder: str) -> dict[str, str]:
                 "Name one of those."
             )
     return {split: os.path.join(folder, found.pop()) for split, found in patterns.items()}
-
-
-def _splits_one_level_down(folder: str) -> dict[str, str]:
-    """The Hub keeps them in data/, or in a folder for each of a data set's configurations."""
-    inner = _folders_in(folder)
-    return _splits(os.path.join(folder, inner[0])) if len(inner) == 1 else {}
 
 
 def _folders_in(folder: str) -> list[str]:

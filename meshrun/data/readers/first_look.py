@@ -7,8 +7,9 @@ from typing import Any
 
 from meshrun.data.objectives import objectives
 from meshrun.data.readers import text_lines
-from meshrun.data.readers.formats.formats import is_delimited
+from meshrun.data.readers.formats import formats
 from meshrun.data.readers.input_files import InputFiles
+from meshrun.data.readers.lines import read_lines
 from meshrun.data.readers.pairs import ExampleReader
 from meshrun.data.readers.read_options import ReadOptions
 from meshrun.errors import UsageError
@@ -64,9 +65,9 @@ def _check_tables(pattern: str, settings: Settings, needs_target: bool) -> None:
             for _ in itertools.islice(files.reader(_SAMPLE_LINES).records(path), _SAMPLE_ROWS):
                 pass
         except UsageError:
-            if not is_delimited(path):
+            if not formats.of(path).is_delimited:
                 raise
-            lines = text_lines.read_lines(path, settings.data.encoding)
+            lines = read_lines(path, settings.data.encoding)
             if not any('"' in line.text for line in itertools.islice(lines, _SAMPLE_LINES)):
                 raise
             # Whether quotation marks are text is settled by the whole file, which takes longer.

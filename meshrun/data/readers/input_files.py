@@ -2,16 +2,12 @@
 
 from collections.abc import Iterator
 
-from meshrun.data.readers import (
-    dataset_folders,
-    pairs,
-    plausibility,
-    read_options,
-    text_lines,
-    text_size,
-)
+from meshrun.data.readers import dataset_folders, plausibility, read_options, text_lines
 from meshrun.data.readers.formats import json_files
-from meshrun.data.readers.pairs import ExampleReader, ReadOptions, Record
+from meshrun.data.readers.formats.formats import has_table_name
+from meshrun.data.readers.lines import read_lines, refuse_long
+from meshrun.data.readers.pairs import ExampleReader, Record
+from meshrun.data.readers.read_options import ReadOptions
 from meshrun.data.readers.text_lines import STANDARD_INPUT
 from meshrun.errors import UsageError
 from meshrun.io import console
@@ -42,40 +38,41 @@ class InputFiles:
         """Any file is one if the flags describe a table."""
         if self._options.delimiter == "" and not self._needs_target:
             return False
-        return self._needs_target or self._options.describes_a_table or pairs.has_table_name(path)
+        return self._needs_target or self._options.describes_a_table or has_table_name(path)
 
     def reader(self, most_rows: int | None = None) -> ExampleReader:
         return ExampleReader(self._options, most_rows, self._needs_target)
 
     def __iter__(self) -> Iterator[Record]:
-        return self.records(self.reader())
+        return self._announce(must_be_plausible=False)
 
     def to_measure_on(self) -> Iterator[Record]:
-        """Metrics need examples that can be meant. Scores may be of one input's many targets."""
-        return self.records(self.reader(), is_judged=True)
+        """Returns the rows for metrics, which stop at implausible data. Scoring accepts any."""
+        return self._announce(must_be_plausible=True)
 
-    def records(self, reader: ExampleReader, is_judged: bool = False) -> Iterator[Record]:
-        """Says how the files are read as soon as that is known, and the rest at their end."""
+    def _announce(self, must_be_plausible: bool) -> Iterator[Record]:
+        """Yields the rows. Says how they are read once that is known, and the rest at their end."""
         dataset_folders.narrowed(self.pattern, self._split)
-        records = self.unannounced(reader)
-        if is_judged:
-            records = plausibility.checked(records, self.pattern, self._options, reader)
+        reader = self.reader()
+        records = self.records(reader)
+        if must_be_plausible:
+            records = plausibility.check(records, self.pattern, self._options, reader)
         first = next(records, None)
-        said = reader.notes if not reader.skipped else reader.remarks.lines
+        said = reader.remarks.merged()
         for note in said:
-            console.status(note)
+            note.show()
         if first is not None:
             if not self._needs_target and (self._template or self.is_table(self.paths[0])):
-                console.say(f"  first: {console.quoted(first.input)}")
+                console.status(f"  first: {console.quoted(first.input)}")
             yield first
             yield from records
         for note in reader.notes:
             if note not in said:
-                console.status(note)
+                note.show()
         if self._needs_target and first is None:
             raise UsageError(f"No examples in {self.pattern}. Check the file.")
 
-    def unannounced(self, reader: ExampleReader) -> Iterator[Record]:
+    def records(self, reader: ExampleReader) -> Iterator[Record]:
         for path in self.paths:
             yield from reader.records(path) if self.is_table(path) else self._lines(path, reader)
 
@@ -124,8 +121,8 @@ def line_record(text: str) -> Record:
 def lines_of(pattern: str, encoding: str | None) -> Iterator[str]:
     """Whole lines, whatever the files are called."""
     for path in paths_of(pattern):
-        lines = text_lines.read_lines(path, encoding, console.notice)
-        yield from (line.text for line in text_size.short(_place(path), lines))
+        lines = read_lines(path, encoding, console.notice)
+        yield from (line.text for line in refuse_long(_place(path), lines))
 
 
 def pairs_of(pattern: str, settings: Settings) -> Iterator[tuple[str, str]]:

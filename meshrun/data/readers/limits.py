@@ -6,6 +6,8 @@ from typing import TypeVar
 from meshrun.errors import UsageError
 
 ROW_CHARACTERS = 2**24
+TEXT_CHARACTERS = 2**20  # Of an input or a target. Tokenizing takes 200 bytes for each.
+TOO_LONG = f"is longer than {TEXT_CHARACTERS:,} characters, the limit"
 ROW_LINES = 2**20
 ROW_VALUES = 2**20  # In JSON, where each takes a hundred bytes of memory.
 COLUMNS = 10_000
@@ -15,6 +17,10 @@ FREE_EXPANSION_BYTES = 2**25  # So that a small, repetitive file is never refuse
 _FREE_BATCH_BYTES, _BATCH_EXPANSION = 2**28, 30
 _SAMPLE_ROWS, _SAMPLE_CHARACTERS = 200, 2**22
 Item = TypeVar("Item")
+
+
+def text_too_long(what: str) -> UsageError:
+    return UsageError(f"{what} {TOO_LONG}. Split it into several.")
 
 
 def too_long(place: str, what: str) -> UsageError:

@@ -1,27 +1,24 @@
 """The one reader of examples: for training, validation, predict, score, eval and `meshrun data`."""
 
 import contextlib
-import functools
 import itertools
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from meshrun.data.readers import text_size
+from meshrun.data.readers import limits
 from meshrun.data.readers.columns import column_choice, columns, known_shapes
 from meshrun.data.readers.columns.class_names import ClassNames
 from meshrun.data.readers.columns.columns import BadRowError, ColumnError, Side
 from meshrun.data.readers.columns.example_maker import ExampleMaker
-from meshrun.data.readers.formats import columnar, delimited, formats, json_files
+from meshrun.data.readers.formats import formats
 from meshrun.data.readers.formats.formats import has_table_name
-from meshrun.data.readers.formats.table import Place, Table
+from meshrun.data.readers.formats.table import Place, Source, Table
+from meshrun.data.readers.lines import Line, read_lines, refuse_long
 from meshrun.data.readers.read_options import SIDES, ReadOptions
-from meshrun.data.readers.remarks import Remarks
-from meshrun.data.readers.text_lines import Line, read_lines
+from meshrun.data.readers.remarks import Remark, Remarks
 from meshrun.errors import UsageError
 from meshrun.io import console
-
-__all__ = ["ColumnError", "ExampleReader", "ReadOptions", "Record", "has_table_name"]
 
 
 class Record(NamedTuple):
@@ -45,11 +42,14 @@ class ExampleReader:
         self.is_cut_short = False  # By `most_rows`.
 
     @property
-    def notes(self) -> list[str]:
-        """Lines for `console.say`."""
-        skipped = f"Skipped {console.counted(self.skipped, 'bad row')}"
-        last = f"{console.NOTE} {skipped}, starting with {self._first_bad_row}."
-        return [*self.remarks.lines, *([last] if self.skipped else [])]
+    def skipped_rows(self) -> str:
+        """Returns a sentence about the bad rows that were skipped, or "" if there were none."""
+        count = console.counted(self.skipped, "bad row")
+        return f"Skipped {count}, starting with {self._first_bad_row}." if self.skipped else ""
+
+    @property
+    def notes(self) -> list[Remark]:
+        return self.remarks.merged() + ([Remark(True, self.skipped_rows)] if self.skipped else [])
 
     def texts(self, path: str) -> Iterator[tuple[str]]:
         """Plain text: each line, or the input of each row if the file is read as a table."""
@@ -60,8 +60,8 @@ class ExampleReader:
                 "Plain text has no targets, so --target_template and --labels do not apply."
             )
         is_asked = options.input_column or (options.input_template and has_table_name(path))
-        has_fields = has_table_name(path) and formats.ending(path) != "tsv"
-        if is_asked or columnar.is_columnar(path) or (has_fields and not options.lenient_reading):
+        form = formats.of(path)
+        if is_asked or form.is_binary or not (form.may_be_prose or options.lenient_reading):
             records = self._records(path, whole_rows=False, needs_target=False)
             return ((record.input,) for record in records if record.input)
         remarks.say(f"Reading {path} as plain text, a line at a time.")
@@ -80,13 +80,13 @@ class ExampleReader:
         self, source: str, sample: Sequence[Mapping[str, Any]], classes: ClassNames | None = None
     ) -> ExampleMaker:
         """For rows that come from no table. The first of the sample has their names."""
-        sides = self._checked_sides(source, list(sample[0]), sample, self._needs_target)
+        sides = self._choose_sides(source, list(sample[0]), sample, self._needs_target)
         return ExampleMaker(sides, self._options.labels, classes or {}, self.remarks.say)
 
     def known_templates(self, path: str) -> dict[str, str]:
         """Returns the templates by side, if the file's rows have a well-known shape."""
         with contextlib.ExitStack() as files:
-            table = self._open(path, files, whole_rows=False, needs_target=True)
+            table = self._open(path, files, needs_target=True, whole_rows=False)
         if table is None or not table.is_named:
             return {}
         return known_shapes.templates_of(table.every_name, table.sample, self._options)
@@ -94,21 +94,23 @@ class ExampleReader:
     def _records(self, path: str, whole_rows: bool, needs_target: bool) -> Iterator[Record]:
         self.remarks.path = path
         with contextlib.ExitStack() as files:
-            table = self._open(path, files, whole_rows, needs_target)
+            table = self._open(path, files, needs_target, whole_rows)
             if table is None:
                 return
             make = self._maker(path, table, needs_target) if table.names else None
             needed = [name for name in make.columns if name in table.names] if make else []
-            for place, row in self._first(table.rows(needed)):
+            for place, row in self._first_rows(table.rows(needed)):
                 try:
                     if isinstance(row, BadRowError):
                         raise row
                     make = make or self.maker_for(path, [row])
                     record = Record(*make(row), row)
-                    if not self._options.lenient_reading:
-                        text_size.check_row(record.input, record.target)
+                    longest = max(len(record.input), len(record.target))
+                    if longest > limits.TEXT_CHARACTERS and not self._options.lenient_reading:
+                        problem = f"the text {limits.TOO_LONG}"
+                        raise BadRowError(problem, "Split it into several rows")
                 except BadRowError as error:
-                    self._bad_row(path, place, error)
+                    self._skip_or_stop(path, place, error)
                     continue
                 if needs_target and not (record.input and record.target):
                     self.remarks.note(
@@ -118,25 +120,19 @@ class ExampleReader:
                 yield record
 
     def _open(
-        self, path: str, files: contextlib.ExitStack, whole_rows: bool, needs_target: bool
+        self, path: str, files: contextlib.ExitStack, needs_target: bool, whole_rows: bool
     ) -> Table | None:
-        options, remarks = self._options, self.remarks
-        if columnar.is_columnar(path):
-            return files.enter_context(columnar.opened(path)).table(whole_rows)
-        lines = functools.partial(read_lines, path, options.encoding, remarks.note)
-        if not formats.is_json(path):
-            first = next((line.text for line in lines() if line.text.strip()), "")
-            if options.delimiter or not json_files.looks_like_json_lines(first):
-                return delimited.open_table(
-                    path, lines, options, needs_target, remarks, self._most_rows
-                )
-        return json_files.open_table(path, lines, options.encoding, remarks)
+        options, most = self._options, self._most_rows
+        source = Source(path, options, self.remarks, files, needs_target, whole_rows, most)
+        return formats.of(path).open(source)
 
     def lines(self, path: str) -> Iterator[Line]:
         lines = read_lines(path, self._options.encoding, self.remarks.note)
-        return self._first(lines if self._options.lenient_reading else text_size.short(path, lines))
+        return self._first_rows(
+            lines if self._options.lenient_reading else refuse_long(path, lines)
+        )
 
-    def _first(self, items: Iterator[Any]) -> Iterator[Any]:
+    def _first_rows(self, items: Iterator[Any]) -> Iterator[Any]:
         yield from itertools.islice(items, self._most_rows)
         self.is_cut_short |= next(items, None) is not None
 
@@ -155,7 +151,7 @@ class ExampleReader:
         spare = [*roles[1:], *columns.named_for(names, options, "target")]
         return list(map(Side.of_column, roles[: 1 + needs_target])), spare
 
-    def _checked_sides(
+    def _choose_sides(
         self,
         source: str,
         names: Sequence[str],
@@ -183,7 +179,7 @@ class ExampleReader:
     def _maker(self, path: str, table: Table, needs_target: bool) -> ExampleMaker:
         try:
             sample = table.sample if table.is_named else []
-            sides = self._checked_sides(path, table.names, sample, needs_target)
+            sides = self._choose_sides(path, table.names, sample, needs_target)
         except ColumnError as error:
             hint = column_choice.nested_hint(table.sample[0]) if table.sample else ""
             raise ColumnError(f"{error}{hint}") from error
@@ -192,7 +188,7 @@ class ExampleReader:
             self.remarks.say(note)
         return ExampleMaker(sides, self._options.labels, table.classes, self.remarks.say)
 
-    def _bad_row(self, path: str, place: Place, error: BadRowError) -> None:
+    def _skip_or_stop(self, path: str, place: Place, error: BadRowError) -> None:
         where = f"{path}:{place}" if isinstance(place, int) else f"{path}, {place}"
         if not self._options.skip_bad_rows:
             raise UsageError(f"{where}: {error.problem}. {error.fix}, or use --skip_bad_rows.")

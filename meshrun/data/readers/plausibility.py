@@ -13,7 +13,7 @@ _TARGETS_OF_A_LABEL = 20  # On average. An input with several references has few
 Example = TypeVar("Example", bound=tuple)
 
 
-def checked(
+def check(
     examples: Iterable[Example], source: str, options: ReadOptions, reader: ExampleReader
 ) -> Iterator[Example]:
     """Passes on examples that begin with an input and a target, and judges them at their end."""

@@ -4,7 +4,8 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from meshrun.data.readers.input_files import InputFiles
-from meshrun.data.readers.pairs import ReadOptions, Record
+from meshrun.data.readers.pairs import Record
+from meshrun.data.readers.read_options import ReadOptions
 
 
 class SeveralInputs:

@@ -11,81 +11,31 @@ import numpy as np
 
 from meshrun.data.readers import limits
 from meshrun.data.readers.columns import cells, class_names
-from meshrun.data.readers.columns.class_names import ClassNames
-from meshrun.data.readers.formats import columnar_batches
-from meshrun.data.readers.formats.table import Rows, Table
+from meshrun.data.readers.formats.columnar_batches import Arrow, Parquet
+from meshrun.data.readers.formats.table import Rows, Source, Table
 from meshrun.errors import UsageError, summarize
 from meshrun.io import storage
 
-_PARQUET_ENDINGS = (".parquet", ".pq", ".parquet.gzip")
-ENDINGS = (*_PARQUET_ENDINGS, ".arrow", ".arrows", ".feather")
-_INFO = "dataset_info.json"
+
+def open_parquet(source: Source) -> Table:
+    return source.files.enter_context(_open(source, is_parquet=True))
 
 
-def is_columnar(path: str) -> bool:
-    return path.lower().endswith(ENDINGS)
+def open_arrow(source: Source) -> Table:
+    """Opens Arrow's file or stream, or Parquet that was saved under such a name."""
+    return source.files.enter_context(_open(source, is_parquet=False))
 
 
 def info_beside(path: str) -> str | None:
-    """The file in which `datasets` describes the features of this one."""
-    info = os.path.join(os.path.dirname(path), _INFO)
-    return info if is_columnar(path) and storage.is_file(info) else None
-
-
-class ColumnarFile:
-    def __init__(self, path: str, file: Any) -> None:
-        self._path = path
-        is_parquet = file.read(4) == b"PAR1" or path.lower().endswith(_PARQUET_ENDINGS)
-        self._stored: columnar_batches.Parquet | columnar_batches.Arrow
-        self._stored = (columnar_batches.Parquet if is_parquet else columnar_batches.Arrow)(
-            path, file
-        )
-        self._schema = self._stored.schema
-        self.names: list[str] = self._schema.names
-        limits.check_columns(path, len(self.names))
-        if repeated := [name for name in self.names if self.names.count(name) > 1]:
-            raise UsageError(f"{path} has two columns named {repeated[0]!r}. Rename one.")
-
-    def table(self, whole_rows: bool) -> Table:
-        from pyarrow import types
-
-        def numbered(needed: Sequence[str]) -> Rows:
-            places = (f"row {number}" for number in itertools.count(1))
-            return zip(places, self.rows(self.names if whole_rows else needed), strict=False)
-
-        def stand_in(kind: Any) -> Any:
-            """The schema tells what a sample of rows would, without reading unused columns."""
-            if types.is_struct(kind):
-                return {field.name: stand_in(field.type) for field in kind}
-            if types.is_list(kind) or types.is_large_list(kind):
-                return [stand_in(kind.value_type)]
-            return "text" if "string" in str(kind) else None
-
-        sample = {field.name: stand_in(field.type) for field in self._schema}
-        return Table(self._stored.form, self.names, [sample], numbered, self.class_names())
-
-    def class_names(self) -> ClassNames:
-        recorded = (self._schema.metadata or {}).get(b"huggingface")
-        features = json.loads(recorded).get("info", {}).get("features") if recorded else None
-        if features is None and (info := info_beside(self._path)):
-            features = storage.read_json(info).get("features")
-        return class_names.in_features(features)
-
-    def rows(self, names: Sequence[str]) -> Iterator[dict[str, Any]]:
-        """With these columns alone."""
-        converters = [_converter(self._schema.field(name).type) for name in names]
-        for batch in self._stored.batches(names):
-            columns = [
-                map(convert, batch.column(name).to_pylist())
-                for name, convert in zip(names, converters, strict=True)
-            ]
-            for values in zip(*columns, strict=True):
-                yield dict(zip(names, values, strict=True))
+    """Returns the file in which `datasets` describes this one's features, if there is one."""
+    info = os.path.join(os.path.dirname(path), "dataset_info.json")
+    return info if storage.is_file(info) else None
 
 
 @contextlib.contextmanager
-def opened(path: str) -> Iterator[ColumnarFile]:
-    """A failure of the format, now or while rows are read, becomes one message."""
+def _open(source: Source, is_parquet: bool) -> Iterator[Table]:
+    """Opens the table, and turns pyarrow's errors, now or while rows are read, into one message."""
+    path = source.path
     try:
         import pyarrow  # Slow to import, and only these formats need it.
     except ImportError as error:
@@ -93,7 +43,8 @@ def opened(path: str) -> Iterator[ColumnarFile]:
 
     with storage.open_binary(path) as file, storage.reading(path):
         try:
-            yield ColumnarFile(path, file)
+            reader = Parquet if file.read(4) == b"PAR1" or is_parquet else Arrow
+            yield _table(source, reader(path, file))
         except UsageError:
             raise
         except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
@@ -104,6 +55,39 @@ def opened(path: str) -> Iterator[ColumnarFile]:
                 f"Cannot read {path} as Parquet or Arrow: {summarize(error).rstrip('.')}. "
                 + (fix or "Check that the file is whole, and is what its name says.")
             ) from error
+
+
+def _table(source: Source, stored: Parquet | Arrow) -> Table:
+    schema, names = stored.schema, stored.schema.names
+    limits.check_columns(source.path, len(names))
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise UsageError(f"{source.path} has two columns named {repeated[0]!r}. Rename one.")
+
+    def rows(needed: Sequence[str]) -> Rows:
+        wanted, numbers = names if source.whole_rows else needed, itertools.count(1)
+        converters = {name: _converter(schema.field(name).type) for name in wanted}
+        for batch in stored.batches(wanted):
+            columns = [map(converters[name], batch.column(name).to_pylist()) for name in wanted]
+            for values in zip(*columns, strict=True):
+                yield f"row {next(numbers)}", dict(zip(wanted, values, strict=True))
+
+    recorded = (schema.metadata or {}).get(b"huggingface")
+    features = json.loads(recorded).get("info", {}).get("features") if recorded else None
+    if features is None and (info := info_beside(source.path)):
+        features = storage.read_json(info).get("features")
+    sample = {field.name: _stand_in(field.type) for field in schema}
+    return Table(stored.form, names, [sample], rows, class_names.in_features(features))
+
+
+def _stand_in(kind: Any) -> Any:
+    """Returns a value of this type, so that a sample row needs no unused column to be read."""
+    from pyarrow import types
+
+    if types.is_struct(kind):
+        return {field.name: _stand_in(field.type) for field in kind}
+    if types.is_list(kind) or types.is_large_list(kind):
+        return [_stand_in(kind.value_type)]
+    return "text" if "string" in str(kind) else None
 
 
 def _converter(kind: Any) -> Callable[[Any], Any]:

@@ -7,32 +7,27 @@ from collections.abc import Iterator, Sequence
 from meshrun.data.readers import limits
 from meshrun.data.readers.columns import column_choice, columns
 from meshrun.data.readers.columns.columns import BadRowError, ColumnError
-from meshrun.data.readers.formats import dialects, headers
-from meshrun.data.readers.formats.dialects import Lines, Row
-from meshrun.data.readers.formats.table import Rows, Table, distinct_names
-from meshrun.data.readers.read_options import SIDES, ReadOptions
-from meshrun.data.readers.remarks import Remarks
+from meshrun.data.readers.formats import dialects, headers, json_files
+from meshrun.data.readers.formats.dialects import Row
+from meshrun.data.readers.formats.table import Rows, Source, Table, distinct_names
+from meshrun.data.readers.read_options import SIDES
 from meshrun.io import console
 
 
-def open_table(
-    path: str,
-    lines: Lines,
-    options: ReadOptions,
-    needs_target: bool,
-    remarks: Remarks,
-    most_rows: int | None,
-) -> Table | None:
-    """None if it has no rows."""
-    form, every_row = dialects.read_rows(path, lines, options, not needs_target, most_rows)
-    rows = _filled(path, every_row, None if needs_target else remarks)
+def open_table(source: Source) -> Table | None:
+    """Opens a file of cells, or of JSON Lines if its first line shows that."""
+    first = next((line.text for line in source.lines() if line.text.strip()), "")
+    if not source.options.delimiter and json_files.looks_like_json_lines(first):
+        return json_files.open_table(source)
+    form, every_row = dialects.read_rows(source)
+    rows = _without_blanks(source, every_row)
     sample = limits.sample_of(rows, lambda row: sum(map(len, row.cells)) + len(row.cells))
     if not sample:
         return None
     widths = [row.width for row in sample]
-    fewest = 2 if needs_target or max(widths) > 1 else 1
+    fewest = 2 if source.needs_target or max(widths) > 1 else 1
     width = max(fewest, max(sorted(set(widths), reverse=True), key=widths.count))
-    header = headers.find(path, sample, width, options, needs_target)
+    header = headers.find(source, sample, width)
     if header:
         title = ", under a title" if header.position else ""
         form += f", with a header on line {sample[header.position].number}{title}"
@@ -40,12 +35,12 @@ def open_table(
         names, sample = distinct_names(header.names), sample[header.position + 1 :]
     else:
         form, repeated = f"{form}, with no header", []
-        names = _names_by_role(path, sample, width, options, needs_target)
+        names = _names_by_role(source, sample, width)
 
     def as_dict(cells: list[str]) -> dict[str, str]:
         return dict(zip(names, itertools.chain(cells, itertools.repeat("")), strict=False))
 
-    def checked(needed: Sequence[str]) -> Rows:
+    def rows_with(needed: Sequence[str]) -> Rows:
         least = max(map(names.index, needed)) + 1
         for row in itertools.chain(sample, rows):
             if row.problem:
@@ -53,23 +48,17 @@ def open_table(
             elif len(row.cells) < least or any(row.cells[len(names) :]):
                 found = len(row.cells) if len(row.cells) < least else row.width
                 expected = console.counted(len(names), "column")
-                yield (
-                    row.number,
-                    BadRowError(f"expected {expected}, found {found}", _fix(row, sample)),
-                )
+                is_first = sample and row is sample[0]
+                fix = "Remove it if it is a title, check --delimiter" if is_first else "Mend it"
+                yield row.number, BadRowError(f"expected {expected}, found {found}", fix)
             elif len(repeated) < 2 or row.cells[: len(repeated)] != repeated:  # As in joined files.
                 yield row.number, as_dict(row.cells)
 
-    return Table(form, names, [as_dict(row.cells) for row in sample], checked, {}, bool(header))
+    return Table(form, names, [as_dict(row.cells) for row in sample], rows_with, {}, bool(header))
 
 
-def _fix(row: Row, sample: Sequence[Row]) -> str:
-    is_first = sample and row is sample[0]
-    return "Remove it if it is a title, check --delimiter" if is_first else "Mend it"
-
-
-def _filled(path: str, rows: Iterator[Row], remarks: Remarks | None) -> Iterator[Row]:
-    follows_blank = False
+def _without_blanks(source: Source, rows: Iterator[Row]) -> Iterator[Row]:
+    path, remarks, follows_blank = source.path, source.remarks, False
     for number, cells, problem in rows:
         if len(cells) > limits.COLUMNS:
             limits.check_columns(f"{path}:{number}", len(cells))
@@ -77,15 +66,14 @@ def _filled(path: str, rows: Iterator[Row], remarks: Remarks | None) -> Iterator
         if not (problem or any(cells)):
             follows_blank = True
             continue
-        if follows_blank and remarks:  # Later results move up a line.
+        if follows_blank and not source.needs_target:  # Later results move up a line.
             remarks.note(f"{path} has blank rows, which are skipped and get no line of output.")
         follows_blank = False
         yield Row(number, cells, problem)
 
 
-def _names_by_role(
-    path: str, sample: Sequence[Row], width: int, options: ReadOptions, needs_target: bool
-) -> list[str]:
+def _names_by_role(source: Source, sample: Sequence[Row], width: int) -> list[str]:
+    path, options, needs_target = source.path, source.options, source.needs_target
     has_template = columns.templates_for(options, needs_target)
     with contextlib.suppress(*([ColumnError] if has_template else [])):
         cells = [row.cells for row in sample]

@@ -9,14 +9,12 @@ from typing import NamedTuple
 
 from meshrun.data.readers import limits
 from meshrun.data.readers.columns.columns import ColumnError
-from meshrun.data.readers.formats import formats
-from meshrun.data.readers.read_options import ReadOptions
-from meshrun.data.readers.text_lines import Line
+from meshrun.data.readers.formats.table import Source
+from meshrun.data.readers.lines import Line
 from meshrun.errors import UsageError
 
 _NAMES = {"\t": "tabs", ",": "commas", ";": "semicolons", "|": "bars"}
 _EXCELS_HINT = re.compile(r'"?sep=(.)"?')
-Lines = Callable[[], Iterator[Line]]  # Each call starts at the top.
 
 
 class Row(NamedTuple):
@@ -30,10 +28,9 @@ class Row(NamedTuple):
         return max((index + 1 for index, cell in enumerate(self.cells) if cell.strip()), default=0)
 
 
-def read_rows(
-    path: str, lines: Lines, options: ReadOptions, may_be_one_column: bool, most_rows: int | None
-) -> tuple[str, Iterator[Row]]:
-    """The format in words, and the rows. A TSV's quoting is judged by its first `most_rows`."""
+def read_rows(source: Source) -> tuple[str, Iterator[Row]]:
+    """Returns the file's dialect in words, and its rows."""
+    options, lines = source.options, source.lines
     filled = (line for line in lines() if line.text.strip())
     sample = limits.sample_of(filled, lambda line: len(line.text))
     hint = _EXCELS_HINT.fullmatch(sample[0].text) if sample else None
@@ -42,13 +39,13 @@ def read_rows(
         return itertools.dropwhile(lambda line: hint and line.text in ("", hint[0]), lines())
 
     given = options.delimiter_character or (hint and hint[1])
-    delimiter = given or _delimiter(path, sample, may_be_one_column)
+    delimiter = given or _delimiter(source, sample)
     if delimiter is None:
         rows = _quoted_rows(body(), ",")
-        return "CSV", (row if len(row.cells) == 1 else _whole(used) for row, used in rows)
+        return "CSV", (row if len(row.cells) == 1 else _as_one_cell(used) for row, used in rows)
     is_quoted = options.quoting == "yes"
     if options.quoting == "auto":
-        is_quoted = delimiter != "\t" or _tabs_are_quoted(path, body, most_rows, options)
+        is_quoted = delimiter != "\t" or _tabs_are_quoted(source, body)
     usual = {"\t": "TSV, quoted" if is_quoted else "TSV", ",": "CSV"}
     form = usual.get(delimiter, f"CSV with {_NAMES.get(delimiter, repr(delimiter))}")
     if is_quoted:
@@ -56,13 +53,14 @@ def read_rows(
     return form, (Row(line.number, line.text.split(delimiter)) for line in body())
 
 
-def _whole(lines: list[Line]) -> Row:
+def _as_one_cell(lines: list[Line]) -> Row:
     return Row(lines[0].number, ["\n".join(line.text for line in lines)])
 
 
-def _delimiter(path: str, sample: list[Line], may_be_one_column: bool) -> str | None:
+def _delimiter(source: Source, sample: list[Line]) -> str | None:
     """None for a CSV file of one column, whose commas are its text's own."""
-    is_csv = formats.ending(path) == "csv"
+    path, is_csv = source.path, source.has_suffix(".csv")
+    may_be_one_column = not source.needs_target
     if not sample or (not is_csv and any("\t" in line.text for line in sample)):
         return "\t"
     text = "\n".join(line.text for line in sample)
@@ -109,7 +107,7 @@ def _widths(sample: list[Line], delimiter: str) -> list[int]:
 
 def _quoted_rows(lines: Iterable[Line], delimiter: str) -> Iterator[tuple[Row, list[Line]]]:
     """Each row by the rules of CSV, with the lines that it was made from."""
-    source = iter(lines)
+    rest = iter(lines)
     used: list[Line] = []
     characters = 0
 
@@ -118,7 +116,7 @@ def _quoted_rows(lines: Iterable[Line], delimiter: str) -> Iterator[tuple[Row, l
         if len(used) >= limits.ROW_LINES or characters > limits.ROW_CHARACTERS:
             most = f"{limits.ROW_LINES:,} lines and {limits.ROW_CHARACTERS:,} characters"
             raise csv.Error(f"a row may have {most}")
-        used.append(next(source))
+        used.append(next(rest))
         characters += len(used[-1].text)
         return used[-1].text + "\n"
 
@@ -140,15 +138,15 @@ def _quoted_rows(lines: Iterable[Line], delimiter: str) -> Iterator[tuple[Row, l
         used, characters = [], 0
 
 
-def _tabs_are_quoted(path: str, lines: Lines, most_rows: int | None, options: ReadOptions) -> bool:
+def _tabs_are_quoted(source: Source, lines: Callable[[], Iterator[Line]]) -> bool:
     """True only if a spreadsheet quoted the cells. In a plain TSV, quotation marks are text."""
-    if not any('"' in line.text for line in itertools.islice(lines(), most_rows)):
+    if not any('"' in line.text for line in itertools.islice(lines(), source.most_rows)):
         return False
     cell = r'(?:"(?:[^"]|"")*+"|[^"\t\n]*)'
     well_quoted = re.compile(rf"{cell}(?:\t{cell})*+")
     all_text_quoted, starts_quoted = True, None
     needed_quotes, first_quoted, doubtful = False, 0, 0
-    for row, used in itertools.islice(_quoted_rows(lines(), "\t"), most_rows):
+    for row, used in itertools.islice(_quoted_rows(lines(), "\t"), source.most_rows):
         raw = "\n".join(line.text for line in used)
         if not raw.strip():
             continue
@@ -172,8 +170,9 @@ def _tabs_are_quoted(path: str, lines: Lines, most_rows: int | None, options: Re
             doubtful = doubtful or row.number  # Excel quotes such a cell too.
     is_quoted = needed_quotes or (all_text_quoted and bool(starts_quoted))
     if (doubtful or all_text_quoted) and not is_quoted:
-        options.doubt(
-            f"{path}:{doubtful or first_quoted} has quotation marks that could be text or CSV's "
-            "quoting. Give --quoting=no to keep them, or --quoting=yes if a program added them."
+        source.options.doubt(
+            f"{source.path}:{doubtful or first_quoted} has quotation marks that could be text or "
+            "CSV's quoting. Give --quoting=no to keep them, or --quoting=yes if a program added "
+            "them."
         )
     return is_quoted

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from meshrun.data.readers.columns import column_names, columns
 from meshrun.data.readers.columns.column_names import usual_column
 from meshrun.data.readers.columns.columns import ColumnError
-from meshrun.data.readers.formats import formats
 from meshrun.data.readers.formats.dialects import Row
+from meshrun.data.readers.formats.table import Source
 from meshrun.data.readers.read_options import SIDES, ReadOptions
 from meshrun.errors import UsageError
 
@@ -25,10 +25,9 @@ class Header(NamedTuple):
     names: list[str]
 
 
-def find(
-    path: str, sample: Sequence[Row], width: int, options: ReadOptions, needs_target: bool
-) -> Header | None:
-    """`width` is that of most rows."""
+def find(source: Source, sample: Sequence[Row], width: int) -> Header | None:
+    """Returns the header, or None if there is none. `width` is the number of cells in most rows."""
+    path, options, needs_target = source.path, source.options, source.needs_target
     needed = _names_asked_for(options, needs_target)
     if options.header == "no":
         if needed:
@@ -59,7 +58,7 @@ def find(
         return Header(named, top[named])
     if full is None:
         return None
-    expects_one = full > 0 or formats.ending(path) == "csv"
+    expects_one = full > 0 or source.has_suffix(".csv")
     verdict = _is_header(top[full], sample[full + 1 :], expects_one)
     if verdict:
         return Header(full, top[full])

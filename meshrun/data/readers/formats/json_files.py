@@ -1,18 +1,15 @@
 """Opens JSON Lines, or a JSON document, as a table."""
 
-import itertools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from meshrun.data.readers import charsets, limits
 from meshrun.data.readers.columns.cells import JsonNumber
 from meshrun.data.readers.columns.columns import BadRowError
-from meshrun.data.readers.formats import formats, json_documents
-from meshrun.data.readers.formats.dialects import Lines
-from meshrun.data.readers.formats.table import Place, Rows, Table, distinct_names
-from meshrun.data.readers.remarks import Remarks
-from meshrun.data.readers.text_lines import Line
+from meshrun.data.readers.formats import json_documents
+from meshrun.data.readers.formats.table import Place, Rows, Source, Table, distinct_names
+from meshrun.data.readers.lines import Line
 
 _HEAD_CHARACTERS = 2**20
 _DECODER = json.JSONDecoder(parse_int=JsonNumber, parse_float=JsonNumber)
@@ -26,27 +23,17 @@ def looks_like_json_lines(first: str) -> bool:
         return False
 
 
-def open_table(path: str, lines: Lines, encoding: str | None, remarks: Remarks) -> Table | None:
-    """None if it has no rows."""
-    form = "JSON Lines"
-    values: Iterator[tuple[Place, Any]] = _values_of_lines(path, lines())
+def open_table(source: Source) -> Table | None:
+    path, encoding, form = source.path, source.options.encoding, "JSON Lines"
+    values: Iterator[tuple[Place, Any]] = _values_of_lines(path, source.lines())
     head = _head(path, encoding)
     first, rest = _first_value(path, head)
-    if _is_document(path, head, first, rest):
-        chunks = charsets.text_chunks(path, encoding, remarks.note)
+    if _is_document(source, head, first, rest):
+        chunks = charsets.text_chunks(path, encoding, source.remarks.note)
         is_sequence = isinstance(first, dict) and (bool(rest) or json_documents.is_one_row(first))
         form, items = "JSON", json_documents.rows(path, chunks, is_sequence)
         values = ((f"item {number}", item) for number, item in enumerate(items, 1))
-    rows = _rows(path, values)
-    sample = limits.sample_of(rows, lambda row: len(str(row[1])))
-    if not sample:
-        return None
-
-    def every_row(_: Sequence[str]) -> Rows:
-        return itertools.chain(sample, rows)
-
-    objects = [row for _, row in sample if isinstance(row, dict)]
-    return Table(form, list(objects[0]) if objects else [], objects, every_row)
+    return Table.of(form, _rows(path, values))
 
 
 def _head(path: str, encoding: str | None) -> str:
@@ -69,18 +56,17 @@ def _first_value(path: str, head: str) -> tuple[Any, str]:
     return value, head[end:].strip()
 
 
-def _is_document(path: str, head: str, first: Any, rest: str) -> bool:
+def _is_document(source: Source, head: str, first: Any, rest: str) -> bool:
     top, *below = head.rstrip().replace("\r", "\n").split("\n", 1)
     if first is None:
-        is_long = not below and formats.ending(path) == "json"
+        is_long = not below and source.has_suffix(".json")
         is_open = bool(below) and top.rstrip().endswith(("{", "[", ","))
         return head.startswith("[") or (head.startswith("{") and (is_long or is_open))
-    is_named_json = formats.ending(path) == "json"
     if isinstance(first, list) and not all(isinstance(item, str) for item in first[:1] or [0]):
         return True
     if rest:
-        return _first_value(path, top)[0] is None  # As jq prints them, over several lines each.
-    return bool(below) or (is_named_json and not json_documents.is_one_row(first))
+        return _first_value(source.path, top)[0] is None  # jq prints each over several lines.
+    return bool(below) or (source.has_suffix(".json") and not json_documents.is_one_row(first))
 
 
 def _values_of_lines(path: str, lines: Iterator[Line]) -> Iterator[tuple[int, Any]]:
