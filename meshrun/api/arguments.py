@@ -4,13 +4,14 @@ import dataclasses
 import itertools
 import math
 import numbers
-import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Set
+from reprlib import repr as brief
 from typing import Any
 
 from meshrun.data.readers import limits, read_options
 from meshrun.data.readers.columns import cells, class_names, columns, known_shapes
 from meshrun.data.readers.columns.cells import is_text
+from meshrun.data.readers.columns.class_names import ClassNames
 from meshrun.data.readers.columns.columns import BadRowError
 from meshrun.data.readers.columns.example_maker import ExampleMaker
 from meshrun.data.readers.pairs import ExampleReader
@@ -23,36 +24,36 @@ Pair = tuple[Cell, Cell]
 
 def texts(name: str, values: Any) -> list[str]:
     if isinstance(values, str):
-        raise UsageError(f"{name} must be a list of strings. For one, write [{_brief(values)}].")
+        raise UsageError(f"{name} must be a list of strings. For one, write [{brief(values)}].")
     if _is_frame(values):
         raise UsageError(f"{name} must be a list of strings. Give one column of the table.")
     if not _is_ordered(values):
-        raise UsageError(f"{name} must be a list of strings, not {_brief(values)}.")
+        raise UsageError(f"{name} must be a list of strings, not {brief(values)}.")
     found = list(values)
     for index, value in enumerate(found):
         if not is_text(value):
-            raise UsageError(f"{name}[{index}] is {_brief(value)}, which is not text. Mend it.")
+            raise UsageError(f"{name}[{index}] is {brief(value)}, which is not text. Mend it.")
     return list(map(str, found))
 
 
 def inputs(values: Any, options: ReadOptions) -> list[str]:
-    """Strings; or for a model with a template, dicts or a DataFrame too."""
+    """Returns the model's inputs from strings or, if it has a template, dicts or a DataFrame."""
     template = options.template("input")
     if not template:
-        return _short(texts("inputs", values))
+        return _refuse_long(texts("inputs", values))
     items, has_columns = _items(values)
     if has_columns:
-        rows = _made("inputs", items, _features(values), options, needs_target=False)
-        return _short([template.fill(row) for row in rows])
+        rows = _field_texts("inputs", items, _features(values), options, needs_target=False)
+        return _refuse_long([template.fill(row) for row in rows])
     strings = texts("inputs", items)
     if not strings:
         return []
     fix = "Give dicts or a DataFrame."
     field = read_options.field_of_whole_text(options, "input", "a string", fix)
-    return _short([template.fill({str(field): text.strip()}) for text in strings])
+    return _refuse_long([template.fill({str(field): text.strip()}) for text in strings])
 
 
-def _short(strings: list[str]) -> list[str]:
+def _refuse_long(strings: list[str]) -> list[str]:
     for index, text in enumerate(strings):
         if len(text) > limits.TEXT_CHARACTERS:
             raise limits.text_too_long(f"inputs[{index}]")
@@ -60,19 +61,19 @@ def _short(strings: list[str]) -> list[str]:
 
 
 def rows_to_save(name: str, data: Any, options: ReadOptions) -> list[dict[str, Any]]:
-    """Objects from which the run's flags, which hold for all its files, make the same examples."""
+    """Returns the data as JSON objects that, read with the run's flags, give the same examples."""
     items, has_columns = _items(data)
     classes = _features(data)
     if has_columns and not (options.says_what_is("input") or options.lenient_reading):
-        sample, items = _sampled(items)
+        sample, items = _sample(items)
         names = list(dict.fromkeys(itertools.chain(*sample)))
         if known := known_shapes.templates_of(names, sample, options):
             return _of_known_shape(name, items, classes, options, known)
         if sample:
-            ExampleReader(options).maker_for(name, sample)  # It stops at text that is not used.
+            ExampleReader(options).maker_for(name, sample, {})  # It stops at text that is not used.
     is_nested = any("." in (options.column(side) or "") for side in SIDES)
     if has_columns and (classes or is_nested or columns.templates_for(options, True)):
-        return _made(name, items, classes, options, needs_target=True)
+        return _field_texts(name, items, classes, options, needs_target=True)
     keys = _saved_keys(options)
     for index, side in enumerate(SIDES):
         field = read_options.field_of_whole_text(options, side, "a pair", "Give dicts.")
@@ -86,7 +87,7 @@ def rows_to_save(name: str, data: Any, options: ReadOptions) -> list[dict[str, A
 def _of_known_shape(
     name: str,
     items: Iterable[Any],
-    classes: class_names.ClassNames,
+    classes: ClassNames,
     options: ReadOptions,
     known: Mapping[str, str],
 ) -> list[dict[str, Any]]:
@@ -95,11 +96,11 @@ def _of_known_shape(
     if "target" in known:
         filled = dataclasses.replace(filled, target_column=known["target"].strip("{}"))
     keys = {filled.target_column: options.target_column or "target"}
-    rows = _made(name, items, classes, filled, needs_target=True)
+    rows = _field_texts(name, items, classes, filled, needs_target=True)
     return [{keys.get(k, k.removesuffix("?")): value for k, value in r.items()} for r in rows]
 
 
-def _sampled(items: Iterable[Any]) -> tuple[list[dict[str, Any]], Iterator[Any]]:
+def _sample(items: Iterable[Any]) -> tuple[list[dict[str, Any]], Iterator[Any]]:
     """Returns the first rows as a file's would be, and all of the items."""
     rest = iter(items)
     first = limits.sample_of(rest, lambda _: 0)
@@ -108,14 +109,14 @@ def _sampled(items: Iterable[Any]) -> tuple[list[dict[str, Any]], Iterator[Any]]
 
 
 def pairs(name: str, data: Any, options: ReadOptions) -> list[Pair]:
-    """From (input, target) pairs, dicts or a DataFrame. Columns are chosen as for a file."""
+    """Returns checked pairs from pairs, dicts or a DataFrame. Columns are chosen as for a file."""
     found = []
     for index, row in enumerate(_rows(name, data, options)):
         pair: Pair = (_cell(row[0]), _target_cell(row[1]))
         if None in pair and not options.skip_bad_rows:
             side = pair.index(None)
             raise UsageError(
-                f"The {('input', 'target')[side]} in row {index} of {name} is {_brief(row[side])}, "
+                f"The {('input', 'target')[side]} in row {index} of {name} is {brief(row[side])}, "
                 "which is not text. Mend it, or use skip_bad_rows=True."
             )
         found.append(pair)
@@ -125,7 +126,7 @@ def pairs(name: str, data: Any, options: ReadOptions) -> list[Pair]:
 
 
 def _items(data: Any) -> tuple[Any, bool]:
-    """The data's items, and whether they are rows with named columns."""
+    """Returns the data's items, and whether they are rows with named columns."""
     if _is_frame(data):
         keys = list(data.columns)
         if keys == [0, 1]:  # A DataFrame that was made from pairs.
@@ -139,26 +140,22 @@ def _items(data: Any) -> tuple[Any, bool]:
     return itertools.chain(first, rest), any(isinstance(item, Mapping) for item in first)
 
 
-def _features(data: Any) -> class_names.ClassNames:
-    """The class names of a `datasets.Dataset`."""
+def _features(data: Any) -> ClassNames:
+    """Returns the class names of a `datasets.Dataset`."""
     features = None if _is_frame(data) else getattr(data, "features", None)
     to_dict = getattr(features, "to_dict", None)
     return class_names.in_features(to_dict()) if to_dict else {}
 
 
-def _made(
-    name: str,
-    items: Iterable[Any],
-    classes: class_names.ClassNames,
-    options: ReadOptions,
-    needs_target: bool,
+def _field_texts(
+    name: str, items: Iterable[Any], classes: ClassNames, options: ReadOptions, needs_target: bool
 ) -> list[dict[str, Any]]:
-    """For each row, the text of each field that is used, by the name that the flags give it."""
+    """Returns for each row the text of each used field, under the name that the flags give it."""
     reader = ExampleReader(options, needs_target=needs_target)
     make, found = None, []
     for index, item in enumerate(items):
         if not isinstance(item, Mapping):
-            raise UsageError(f"Row {index} of {name} is {_brief(item)}. Give a dict for each row.")
+            raise UsageError(f"Row {index} of {name} is {brief(item)}. Give a dict for each row.")
         row = {str(key): value for key, value in item.items()}
         if make is None:
             make = reader.maker_for(name, [dict.fromkeys(row)], classes)
@@ -196,7 +193,7 @@ def _fields(make: ExampleMaker, row: dict[str, Any], options: ReadOptions) -> di
 
 
 def _slots(make: ExampleMaker, options: ReadOptions) -> Iterator[tuple[str, int, str]]:
-    """Each field's key in a saved object, its side and its name."""
+    """Yields each field's key in a saved object, its side and its name."""
     for index, side in enumerate(make.sides):
         for name in side.fields:
             key = name if options.template(SIDES[index]) else _saved_keys(options)[index]
@@ -225,7 +222,7 @@ def _rows(name: str, data: Any, options: ReadOptions) -> Iterator[tuple[Any, ...
             yield both
         else:
             raise UsageError(
-                f"Row {index} of {name} is {_brief(row)}. Give (input, target) pairs, or name "
+                f"Row {index} of {name} is {brief(row)}. Give (input, target) pairs, or name "
                 "several files with a pattern such as 'data/*.tsv'."
             )
 
@@ -236,11 +233,11 @@ def _keys(name: str, names: Iterable[Any], options: ReadOptions) -> list[Any]:
         return keys  # A DataFrame that was made from pairs.
     reader = ExampleReader(dataclasses.replace(options, input_template=None, target_template=None))
     by_name = {str(key): key for key in keys}
-    return [by_name[column] for column in reader.maker_for(name, [dict.fromkeys(by_name)]).columns]
+    return [by_name[one] for one in reader.maker_for(name, [dict.fromkeys(by_name)], {}).columns]
 
 
 def _target_cell(value: Any) -> Cell:
-    """A list has several references."""
+    """Returns the target as text, or a list of references as a list of texts."""
     if not _is_ordered(value):
         return _cell(value)
     every = list(map(_cell, value))
@@ -248,7 +245,7 @@ def _target_cell(value: Any) -> Cell:
 
 
 def _cell(value: Any) -> str | None:
-    """Labels are often numbers. A missing one is NaN, which must not become the text 'nan'."""
+    """Returns text or a number as text, and None for all else, such as a missing label's NaN."""
     if isinstance(value, numbers.Real) and math.isfinite(value):
         return str(value)
     return str(value) if is_text(value) else None
@@ -260,7 +257,3 @@ def _is_frame(value: Any) -> bool:
 
 def _is_ordered(value: Any) -> bool:
     return isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping | Set)
-
-
-def _brief(value: Any) -> str:
-    return reprlib.repr(value)

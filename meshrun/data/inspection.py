@@ -1,11 +1,10 @@
 """`meshrun data`: how files are read, and what a model's vocabulary would make of them."""
 
 import array
-import collections
 import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -14,14 +13,12 @@ from meshrun.data.readers import dataset_folders, input_files, plausibility
 from meshrun.data.readers.pairs import ExampleReader
 from meshrun.data.readers.read_options import ReadOptions
 from meshrun.data.tokenizers import coverage, round_trip
+from meshrun.data.tokenizers.round_trip import SIDES
+from meshrun.data.tokenizers.vocabulary import Vocabularies
 from meshrun.errors import UsageError
 from meshrun.io import console
 
-if TYPE_CHECKING:
-    from meshrun.data.tokenizers.vocabulary import Vocabularies
-
 GLANCE_ROWS = 10_000  # Without a model no more is read, so that a file of any size shows at once.
-_FEATURES = ("inputs", "targets")
 _CHUNK_EXAMPLES = 256
 Example = tuple[str, ...]
 
@@ -31,7 +28,7 @@ class Inspection:
     options: ReadOptions
     kind: str  # "pairs", "inputs" or "text".
     shown: int  # Examples of each file.
-    vocabularies: "Vocabularies | None" = None
+    vocabularies: Vocabularies | None = None
     lengths: Mapping[str, int] = dataclasses.field(default_factory=dict)
 
     def report(self, patterns: Sequence[str], validation: Sequence[str]) -> list[dict[str, Any]]:
@@ -53,7 +50,7 @@ class Inspection:
         reader = ExampleReader(self.options, most, needs_target=self.kind == "pairs")
         tally = _Tally(self.vocabularies, self.kind)
         first: list[Example] = []
-        examples = self._examples(pattern, reader, is_training)
+        examples = self._read(pattern, reader, is_training)
         try:
             while chunk := list(itertools.islice(examples, _CHUNK_EXAMPLES)):
                 first += chunk[: self.shown - len(first)]
@@ -78,9 +75,7 @@ class Inspection:
             facts |= tally.report(self.lengths, is_training)
         return facts, np.array(tally.inputs)
 
-    def _examples(
-        self, pattern: str, reader: ExampleReader, is_training: bool
-    ) -> Iterator[Example]:
+    def _read(self, pattern: str, reader: ExampleReader, is_training: bool) -> Iterator[Example]:
         if self.kind == "inputs":
             files = input_files.InputFiles(pattern, self.options, needs_target=False)
             yield from ((record.input,) for record in files.records(reader))
@@ -91,36 +86,30 @@ class Inspection:
         read = reader.pairs if self.kind == "pairs" else reader.texts
         unread = itertools.takewhile(lambda _: not reader.is_cut_short, paths)
         examples: Iterator[Example] = itertools.chain.from_iterable(map(read, unread))
-        if self.kind == "pairs":
-            examples = plausibility.check(examples, pattern, self.options, reader)
-        yield from examples
+        is_pairs = self.kind == "pairs"
+        yield from plausibility.check(examples, pattern, reader) if is_pairs else examples
 
 
 class _Tally:
-    """Keeps 16 bytes of each example, to find those that are equal."""
+    """Counts lengths, losses and duplicates. It keeps 16 bytes of each example."""
 
-    def __init__(self, vocabularies: "Vocabularies | None", kind: str) -> None:
+    def __init__(self, vocabularies: Vocabularies | None, kind: str) -> None:
         self.count = 0
         self.inputs, self._examples = array.array("q"), array.array("q")
         self._is_text = kind == "text"
         self._words = list(vocabularies or ())[: 2 if kind == "pairs" else 1]
-        self._histograms = [collections.Counter[int]() for _ in self._words]
-        self._census = round_trip.Census(dict(zip(_FEATURES, self._words, strict=False)), _FEATURES)
+        self._census = round_trip.Census(self._words, decoded=SIDES)
 
     def add(self, chunk: list[Example]) -> None:
         self.count += len(chunk)
         self.inputs.extend(hash(example[0]) for example in chunk)
         self._examples.extend(map(hash, chunk))
-        for side, words in enumerate(self._words):
-            texts = [example[side] for example in chunk]
-            ids = words.encode(texts)
-            self._histograms[side].update(map(len, ids))
-            self._census.add(side, texts, ids)
+        for side in range(len(self._words)):
+            self._census.encode(side, [example[side] for example in chunk])
 
     def report(self, lengths: Mapping[str, int], is_training: bool) -> dict[str, Any]:
         features, suggested = {}, {}
-        for name, counts in zip(_FEATURES, self._histograms, strict=False):
-            histogram = sorted(counts.items())
+        for name, histogram in zip(SIDES, self._census.histograms, strict=False):
             suggested[name] = statistics.length_for(histogram, 99)
             limit = lengths.get(name, suggested[name])
             features[name] = statistics.of_lengths(histogram, limit)

@@ -21,7 +21,7 @@ Seeds = tuple[int, int]  # TensorFlow's global seed and op seed.
 
 
 def words(counter: tuple[Words, Words, Words, Words], key: tuple[Words, Words]) -> np.ndarray:
-    """Four words for each counter, along a new last axis. The arguments broadcast."""
+    """Returns four words for each counter, along a new last axis. The arguments broadcast."""
     a, b, c, d, first_key, second_key = (np.asarray(w, np.uint64) for w in (*counter, *key))
     for _ in range(10):
         left, right = a * _MULTIPLIERS[0], c * _MULTIPLIERS[1]
@@ -33,7 +33,7 @@ def words(counter: tuple[Words, Words, Words, Words], key: tuple[Words, Words]) 
 
 
 def stateless_uniform(seeds: np.ndarray, count: int) -> np.ndarray:
-    """`tf.random.stateless_uniform([count], seed)` for each row of non-negative `seeds`."""
+    """Returns `tf.random.stateless_uniform([count], seed)` for each row of non-negative seeds."""
     mixed = words((seeds[:, :1], 0, seeds[:, 1:], 0), _STATELESS_KEY)
     counter = (np.arange(-(-count // 4)), 0, mixed[..., 2], mixed[..., 3])
     blocks = words(counter, (mixed[..., 0], mixed[..., 1]))
@@ -49,7 +49,7 @@ def normal(seeds: Seeds, count: int) -> np.ndarray:
 
 
 def truncated_normal(seeds: Seeds, count: int) -> np.ndarray:
-    """Normal values, of which those beyond two standard deviations are drawn again."""
+    """Returns normal values, drawing again those beyond two standard deviations."""
 
     def first_four(starts: np.ndarray, blocks: int) -> np.ndarray:
         drawn = _box_muller(_stream(seeds, starts[:, None] + np.arange(blocks)))
@@ -71,7 +71,7 @@ def _stream(seeds: Seeds, blocks: np.ndarray) -> np.ndarray:
 
 
 def _in_groups(count: int, draw: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-    """`draw` takes the numbers of some groups, and returns four values for each."""
+    """Returns `count` values. `draw` takes some groups' numbers, and returns four for each."""
     values = np.empty((-(-count // 4), 4), np.float32)
 
     def fill(start: int) -> None:

@@ -225,7 +225,7 @@ def test_resuming_reads_one_window_however_late(numbers, monkeypatch):
 
 
 def test_a_damaged_token_cache_is_never_used(numbers):
-    path = numbers()._path
+    path = numbers().path
     path.write_bytes(b"\xff" * 40 + path.read_bytes()[40:])
     with pytest.raises(MeshrunError, match="was damaged"):
         numbers().read([0])

@@ -17,7 +17,7 @@ from meshrun.data.examples import Examples
 from meshrun.data.objectives import objectives
 from meshrun.data.objectives.objective import Objective, Transform
 from meshrun.data.readers.read_options import SIDES, ReadOptions
-from meshrun.data.tokenizers.vocabulary import Vocabularies
+from meshrun.data.tokenizers.vocabulary import Vocabularies, Vocabulary
 from meshrun.errors import UsageError
 from meshrun.io import console
 from meshrun.job.spec import TrainFiles
@@ -30,22 +30,10 @@ _WINDOW_TOKENS = 2**19
 _MIN_WINDOW_BLOCKS = 16
 
 
-def tokenized(
-    paths: Sequence[str],
-    objective: Objective,
-    vocabularies: Vocabularies,
-    settings: Settings,
-    split: Split | None = None,
-    rooms: Sequence[int] = (),
-) -> TokenStore:
-    used = [vocabularies.targets] if objective.reads_text else list(vocabularies)
-    return TokenStore(paths, used, ReadOptions.of(settings), split, rooms)
-
-
 def training_store(
     files: TrainFiles, vocabularies: Vocabularies, settings: Settings
 ) -> TokenStore | Mixture:
-    """The training files, split and mixed as the settings say."""
+    """Returns the tokenized training files, split and mixed as the settings say."""
     if settings.launch.recorded_epoch and settings.data.header == "auto":
         # The run did not record whether it took a row for a header, but its examples' count tells.
         for header in ("auto", "no", "yes"):
@@ -64,9 +52,9 @@ def _store(
     if is_mixed:
         mixture.weights_of(settings, len(files.sources))  # Its mistakes show before the slow part.
     with contextlib.ExitStack() as on_failure:
-        stores, objective = [], objectives.named(files.objective)
+        stores, used = [], _used_by(objectives.named(files.objective), vocabularies)
         for source in files.sources:
-            stores.append(tokenized(source, objective, vocabularies, settings, split, rooms))
+            stores.append(TokenStore(source, used, ReadOptions.of(settings), split, rooms))
             on_failure.callback(stores[-1].close)
         store = Mixture(stores, settings) if is_mixed else stores[0]
         if split and not store.summary["held_out"]:
@@ -89,10 +77,12 @@ def open_for_training(
     if not make_examples and is_strict and _must_cut_fields(store, lengths, settings):
         store.close()
         store = _store(files, vocabularies, settings, [length - 1 for length in lengths.values()])
-    tight = bool(settings.run.shaped_lengths)
-    return FileData(
-        store, lengths, settings.run.seed, make_examples, settings.run.epochs, tight, is_strict
-    )
+    run, tight = settings.run, bool(settings.run.shaped_lengths)
+    return FileData(store, lengths, run.seed, make_examples, run.epochs, tight, is_strict)
+
+
+def _used_by(objective: Objective, vocabularies: Vocabularies) -> list[Vocabulary]:
+    return [vocabularies.targets] if objective.reads_text else list(vocabularies)
 
 
 def _transform(
@@ -121,9 +111,9 @@ def open_files(
     settings: Settings,
     epochs: int | None = None,
 ) -> "FileData":
-    """All of the files, with nothing held out or mixed."""
+    """Opens the files whole, with nothing held out or mixed."""
     make_examples = _transform(objective, lengths, vocabularies, settings)
-    store = tokenized(paths, objective, vocabularies, settings)
+    store = TokenStore(paths, _used_by(objective, vocabularies), ReadOptions.of(settings))
     return FileData(store, lengths, settings.run.seed, make_examples, epochs)
 
 
@@ -160,18 +150,12 @@ class FileData:
             f"{' tight' if tight_rows else ''}"
         )
         self._split = store.split.record(store.summary) if store.split else None
-
-    @property
-    def stores(self) -> Sequence[TokenStore]:
-        """One for each source of a mixture, or else one for all the files."""
-        return self._store.stores if isinstance(self._store, Mixture) else [self._store]
-
-    @property
-    def is_text(self) -> bool:
-        return self._transform is not None
+        self.stores = store.stores if isinstance(store, Mixture) else (store,)
+        self.is_text = transform is not None
+        self.histograms: list[Any] = list(store.summary["histograms"])
 
     def every_row(self) -> Iterator[packing.Features]:
-        """One epoch, a window at a time."""
+        """Yields the rows of one epoch, a window at a time."""
         for window in range(self._windows):
             packed = self._window(0, window)
             yield packed.features(0, len(packed.rows))
@@ -186,10 +170,6 @@ class FileData:
             useful_share=float(useful / (rows * cost.flops(row[0], row[-1]))),
             target_fill=float(sizes[:, -1].sum() / (rows * row[-1])),
         )
-
-    @property
-    def histograms(self) -> list[Any]:
-        return list(self._store.summary["histograms"])
 
     def describe(self) -> dict[str, Any]:
         sample = self._window(0, 0).features(0, 1024)
@@ -207,7 +187,7 @@ class FileData:
         return facts
 
     def steps_left(self, size: int, position: dict[str, Any] | None = None) -> int:
-        """How many batches from `position` on complete the epochs."""
+        """Returns how many batches from `position` on complete the epochs."""
         epoch, window, row = self._start(position)
         windows = range(epoch * self._windows + window, (self._epochs or 0) * self._windows)
         rows = sum(len(self._window(*divmod(number, self._windows)).rows) for number in windows)
@@ -226,7 +206,7 @@ class FileData:
         if position and "epoch" in position:  # A task's position says nothing of these files.
             is_same_content = position.get("order", "").startswith(self._store.content_id[:16])
             hold_out.check_same(position.get("hold_out"), self._split, is_same_content)
-        if position and position.get("order") != self._order_id:
+        if position and not self.has_order_of(position):
             console.notice("The data or its order has changed, so the current epoch starts over.")
         size //= hosts.share().count
         parts: list[packing.Features] = []
@@ -262,18 +242,18 @@ class FileData:
     def _start(self, position: dict[str, Any] | None) -> tuple[int, int, int]:
         if position is None:
             return 0, 0, 0
-        if position.get("order") == self._order_id:
+        if self.has_order_of(position):
             return position["epoch"], position["window"], position["row"]
         return position.get("epoch", 0), 0, 0
 
     def _window(self, epoch: int, window: int) -> packing.PackedRows:
-        """Keeps the last one, since planning, describing and training all begin with the first."""
+        """Returns a window's rows. The last is kept, since several callers begin with the first."""
         last = self._last_window
         if last is None or last[0] != (epoch, window):
-            last = self._last_window = (epoch, window), self._packed(epoch, window)
+            last = self._last_window = (epoch, window), self._pack(epoch, window)
         return last[1]
 
-    def _packed(self, epoch: int, window: int) -> packing.PackedRows:
+    def _pack(self, epoch: int, window: int) -> packing.PackedRows:
         examples = self._store.window(self._seed, epoch, window, self._windows)
         random = np.random.default_rng([self._seed, epoch, window + 1])
         order = random.permutation(len(examples.lengths))

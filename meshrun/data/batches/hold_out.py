@@ -13,7 +13,7 @@ _HASHES = 2**64
 
 @dataclasses.dataclass(frozen=True)
 class Split:
-    """An input's hash picks its side, so neither the file's order nor its other rows matter."""
+    """Splits examples by their input's hash, so neither their order nor the other rows matter."""
 
     share: float
     seed: int
@@ -28,14 +28,14 @@ class Split:
         return cls(settings.run.hold_out, settings.run.seed) if settings.run.hold_out else None
 
     def hold_out_hash(self, text: str) -> int | None:
-        """The input's hash if it is held out, and None if it is trained on."""
+        """Returns the input's hash if it is held out, and None if it is trained on."""
         words = " ".join(text.split())  # A tokenizer may not see a difference in spacing.
         digest = hashlib.blake2b(f"{self.seed} {words}".encode(), digest_size=8).digest()
         number = int.from_bytes(digest, "little")
         return number if number < self.share * _HASHES else None
 
     def record(self, summary: Mapping[str, Any]) -> dict[str, Any]:
-        """What a checkpoint keeps. The sum of the tickets stands for the held-out inputs."""
+        """Returns what a checkpoint keeps. The held-out inputs are known by their hashes' sum."""
         inputs = f"{summary['held_out_hash_sum'] % _HASHES:016x}"
         return {"share": self.share, "seed": self.seed, "inputs": inputs}
 
@@ -47,7 +47,7 @@ def how_to_clear(setting: str) -> str:
 def check_same(
     before: Mapping[str, Any] | None, now: Mapping[str, Any] | None, is_same_content: bool
 ) -> None:
-    """A resume that moved examples across the split would validate on what it has trained on."""
+    """Checks that a resume keeps the split, so that it never validates on what it trained on."""
     was, asked = _in_flags(before), _in_flags(now)
     if is_same_content and (before or {}).get("inputs") != (now or {}).get("inputs"):
         change = f"now has {asked}" if asked != was else "now has another input column or template"

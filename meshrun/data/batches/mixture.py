@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 
 from meshrun.data.batches import hold_out
-from meshrun.data.batches.token_store import BLOCK_EXAMPLES, Examples, TokenStore
+from meshrun.data.batches.token_store import BLOCK_EXAMPLES, TokenStore
+from meshrun.data.examples import Examples
 from meshrun.data.readers import text_lines
 from meshrun.errors import UsageError
 from meshrun.io import console
@@ -26,7 +27,7 @@ def is_asked_for(settings: Settings) -> bool:
 
 
 def weights_of(settings: Settings, sources: int) -> list[float] | None:
-    """Checks the mixing flags against the number of --train_file. None is for a temperature."""
+    """Returns the checked --train_weights, or None if a temperature sets the shares."""
     text = settings.run.train_weights
     if text is not None and settings.run.mixing_temperature is not None:
         raise UsageError(
@@ -58,13 +59,13 @@ def weights_of(settings: Settings, sources: int) -> list[float] | None:
 
 
 class Mixture:
-    """Takes the place of one `TokenStore`."""
+    """Several token stores that are read as one `TokenStore` is."""
 
     def __init__(self, stores: Sequence[TokenStore], settings: Settings) -> None:
         self.stores = tuple(stores)
         self.split = stores[0].split
         self.content_id = text_lines.content_id([path for one in stores for path in one.paths])
-        self.summary = _summed([store.summary for store in stores])
+        self.summary = _sum_of([store.summary for store in stores])
         self.block_count = sum(store.block_count for store in stores)
         # Counted over all hosts, so that each arrives at the same shares.
         self._sizes = [store.summary["on_all_hosts"] for store in stores]
@@ -75,21 +76,16 @@ class Mixture:
         relative = [weight / max(weights) for weight in weights]
         self._shares = [weight / sum(relative) for weight in relative]
         # In each epoch. As fractions, so that one pass is exactly one, however long the run.
-        self._passes = [
+        passes = [
             Fraction(share * sum(self._sizes) / size).limit_denominator(10**9)
             for share, size in zip(self._shares, self._sizes, strict=True)
         ]
-
-    @property
-    def epoch_id(self) -> str:
-        return "+".join(f"{store.epoch_id}*{passes}" for store, passes in self._parts)
-
-    @property
-    def epoch_tokens(self) -> int:
-        return math.ceil(sum(store.epoch_tokens * passes for store, passes in self._parts))
+        self._parts = list(zip(stores, passes, strict=True))
+        self.epoch_id = "+".join(f"{store.epoch_id}*{count}" for store, count in self._parts)
+        self.epoch_tokens = math.ceil(sum(one.epoch_tokens * count for one, count in self._parts))
 
     def window(self, seed: int, epoch: int, window: int, windows: int) -> Examples:
-        """Its place in each source follows from its number, so a resume replays nothing."""
+        """Returns a window, which follows from its number alone, so a resume replays nothing."""
         parts: list[Examples] = []
         number = epoch * windows + window
         for index, (store, passes) in enumerate(self._parts):
@@ -103,9 +99,8 @@ class Mixture:
         epoch = console.counted(sum(self._sizes), noun)
         console.say(f"Mixing {len(self.stores)} sources, in epochs of {epoch}:")
         facts, rows = [], []
-        for (store, passes), size, share in zip(
-            self._parts, self._sizes, self._shares, strict=True
-        ):
+        for (store, passes), share in zip(self._parts, self._shares, strict=True):
+            size = store.summary["on_all_hosts"]
             rows.append([store.name, f"{size:,}", f"{share:.1%}", f"{float(passes):.3g}"])
             facts.append(
                 {"files": store.paths, "examples": size, "share": share, "passes": float(passes)}
@@ -123,13 +118,9 @@ class Mixture:
         for store in self.stores:
             store.close()
 
-    @property
-    def _parts(self) -> Iterator[tuple[TokenStore, Fraction]]:
-        return zip(self.stores, self._passes, strict=True)
-
 
 def _stretch(store: TokenStore, start: int, stop: int, seeds: list[int]) -> Iterator[Examples]:
-    """The examples from `start` to `stop` in the endless series of passes over a store."""
+    """Yields the examples from `start` to `stop` in the endless series of passes over a store."""
     size = store.summary["examples"]
     whole = None
     while start < stop:
@@ -148,18 +139,18 @@ def _stretch(store: TokenStore, start: int, stop: int, seeds: list[int]) -> Iter
         yield store.read(blocks[low : high + 1].tolist()).between(skipped, skipped + count)
 
 
-def _summed(summaries: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """As if the sources had been read as one."""
+def _sum_of(summaries: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """Returns the summary that the sources would have if they had been read as one."""
 
-    def added(counts: Sequence[Any]) -> collections.Counter[Any]:
+    def total(counts: Sequence[Any]) -> collections.Counter[Any]:
         return sum((collections.Counter(dict(one)) for one in counts), collections.Counter())
 
     each = {key: [summary[key] for summary in summaries] for key in summaries[0]}
     features = zip(*each.pop("histograms"), strict=True)
     others = {
-        "histograms": [sorted(added(histograms).items()) for histograms in features],
+        "histograms": [sorted(total(histograms).items()) for histograms in features],
         "first_example": each.pop("first_example")[0],
         "notes": [note for notes in each.pop("notes") for note in notes],
-        "lost": dict(added(each.pop("lost"))),
+        "lost": dict(total(each.pop("lost"))),
     }
     return {key: sum(counts) for key, counts in each.items()} | others

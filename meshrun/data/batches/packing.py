@@ -20,7 +20,7 @@ class PackedRows:
     def __init__(
         self, examples: Examples, order: np.ndarray, lengths: Mapping[str, int], tight: bool = False
     ) -> None:
-        """`tight` pays off in rows that are shaped so that inputs and targets fill together."""
+        """Packs the examples. `tight` pays off in rows whose lengths `row_shapes` chose."""
         self._tokens, self._starts, self._lengths = examples.tokens, examples.starts, lengths
         limits = list(lengths.values())
         self.sizes = sizes_in_rows(examples, limits)
@@ -83,5 +83,5 @@ def pad_rows(features: Features, count: int) -> Features:
 
 
 def _counting_up(counts: np.ndarray) -> np.ndarray:
-    """0, 1, ..., n - 1 for each n, joined together."""
+    """Returns 0, 1, ..., n - 1 for each n, joined together."""
     return np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)

@@ -26,7 +26,7 @@ class TrainingData(Protocol):
         """Tells the user about the data, and returns the same facts for the record."""
 
     def batches(self, size: int, position: dict[str, Any] | None) -> Iterator[Batch]:
-        """Batches from the start, or from a position that an earlier batch gave.
+        """Yields batches from the start, or from a position that an earlier batch gave.
 
         `size` counts the rows of all hosts, and each batch holds this host's share of them.
         """

@@ -1,4 +1,4 @@
-"""What a tokenized file holds, and what the sequence lengths will do to it."""
+"""Reports what tokenized files hold, and how much the sequence lengths will cut."""
 
 import math
 import os
@@ -23,13 +23,13 @@ def token_count(summary: Mapping[str, Any]) -> int:
 
 
 def percentile(histogram: Sequence[Sequence[int]], percent: float) -> int:
-    """Of the lengths with their EOS."""
+    """Returns a percentile of the examples' lengths, counting their EOS."""
     lengths, counts = np.array(histogram).T
     return int(lengths[np.searchsorted(np.cumsum(counts), counts.sum() * percent / 100)]) + 1
 
 
 def length_for(histogram: Sequence[Sequence[int]], percent: float) -> int:
-    """A round sequence length that holds this share of the examples."""
+    """Returns a round sequence length that holds this percentage of the examples."""
     return round_length(percentile(histogram, percent))
 
 
@@ -96,9 +96,8 @@ def describe(
         return facts
     for (name, limit), histogram in zip(lengths.items(), summary["histograms"], strict=True):
         feature = facts["features"][name] = of_lengths(histogram, limit)
-        (console.say if feature["truncated_share"] else console.detail)(
-            lengths_in_words(name, feature)
-        )
+        tell = console.say if feature["truncated_share"] else console.detail
+        tell(lengths_in_words(name, feature))
         warn_of_truncation(name, feature)
     facts["lossy_targets"] = round_trip.report(summary)
     return facts

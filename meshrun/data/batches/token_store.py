@@ -1,11 +1,10 @@
-"""Files tokenized once, then read back in blocks, so memory does not depend on their size.
+"""Tokenizes files once and reads them back in blocks, so memory does not depend on their size.
 
-The cache file holds the blocks, an index of (offset, size, checksum) per block, a JSON
-summary, and a footer with the sizes and checksum of those two. Held-out examples lie among the
-blocks as JSON text, and the summary says where.
+The cache file holds the blocks, an index of (offset, size, checksum) per block, a JSON summary, and
+a footer with the sizes and checksum of those two. Held-out examples lie among the blocks as JSON
+text, and the summary says where.
 """
 
-import collections
 import contextlib
 import hashlib
 import itertools
@@ -22,11 +21,13 @@ import numpy as np
 from tqdm import tqdm
 
 from meshrun.cluster import hosts
+from meshrun.data.batches import statistics
 from meshrun.data.batches.hold_out import Split
 from meshrun.data.examples import Examples
-from meshrun.data.readers import pairs, plausibility, text_lines
+from meshrun.data.readers import plausibility, text_lines
 from meshrun.data.readers.columns import cells
 from meshrun.data.readers.formats import formats
+from meshrun.data.readers.pairs import ExampleReader
 from meshrun.data.readers.read_options import ReadOptions
 from meshrun.data.readers.remarks import Remark
 from meshrun.data.tokenizers import cutting, round_trip
@@ -36,7 +37,6 @@ from meshrun.io import cache, console, storage
 
 BLOCK_EXAMPLES = 64
 _CHUNK_CHARACTERS = 2**20
-_NAMES = ("inputs", "targets")
 _FOOTER = struct.Struct("<QQI")
 
 
@@ -49,54 +49,33 @@ class TokenStore:
         split: Split | None = None,
         rooms: Sequence[int] = (),
     ) -> None:
-        """With two vocabularies the files hold pairs; with one, plain text.
+        """Opens the files' tokens: of pairs with two vocabularies, and of plain text with one.
 
         With `rooms`, each feature's texts are cut to that many tokens, and counted whole.
         """
-        self.paths = list(paths)
-        self.split = split
-        self.features = len(vocabularies)
+        self.paths, self.split, self.features = list(paths), split, len(vocabularies)
         self.content_id = text_lines.content_id(paths)
-        recipe: list[object] = [
-            self.content_id,
-            [(path, formats.of(path).name) for path in paths],
-            options,
-            split,
-            rooms,
-            hosts.share(),
-            *(words.identity for words in vocabularies),
-        ]
+        files = [(path, formats.of(path).name) for path in paths]
+        recipe: list[object] = [self.content_id, files, options, split, rooms, hosts.share()]
+        recipe += [words.identity for words in vocabularies]
         for module in sorted(Path(__file__).parents[1].rglob("*.py")):
             recipe.append(module.read_bytes())  # A mended reader must read again.
-        self._path = cache.folder("tokens") / hashlib.sha256(ascii(recipe).encode()).hexdigest()
-        if not (self._open() or (cache.fetch(self._path) and self._open())):
-            _tokenize(paths, vocabularies, options, split, rooms, self._path)
-            cache.publish(self._path)
-            cache.trim("tokens", keep=self._path)
+        # The cache file, named for all that decides its content.
+        self.path = cache.folder("tokens") / hashlib.sha256(ascii(recipe).encode()).hexdigest()
+        if not (self._open() or (cache.fetch(self.path) and self._open())):
+            _tokenize(self, ExampleReader(options), vocabularies, rooms)
+            cache.publish(self.path)
+            cache.trim("tokens", keep=self.path)
             if not self._open():
-                raise MeshrunError(f"Cannot read back {self._path}. Set MESHRUN_CACHE_DIR.")
-
-    @property
-    def block_count(self) -> int:
-        return len(self._index)
-
-    @property
-    def name(self) -> str:
-        return console.listed(self.paths, limit=1)
-
-    @property
-    def epoch_id(self) -> str:
-        """With the content and the seed, this decides which examples an epoch holds."""
-        return str(self.summary["examples"])
-
-    @property
-    def epoch_tokens(self) -> int:
-        histograms = self.summary["histograms"]
-        tokens = sum(length * count for feature in histograms for length, count in feature)
-        return int(tokens + self.summary["examples"])
+                raise MeshrunError(f"Cannot read back {self.path}. Set MESHRUN_CACHE_DIR.")
+        self.name = console.listed(self.paths, limit=1)
+        self.block_count = len(self._index)
+        # With the content and the seed, this decides which examples an epoch holds.
+        self.epoch_id = str(self.summary["examples"])
+        self.epoch_tokens: int = statistics.token_count(self.summary) + self.summary["examples"]
 
     def window(self, seed: int, epoch: int, window: int, windows: int) -> Examples:
-        """One of the `windows` parts of an epoch: blocks from all over the files."""
+        """Returns one of the `windows` parts of an epoch: blocks from all over the files."""
         blocks = np.random.default_rng([seed, epoch]).permutation(self.block_count)
         return self.read(blocks[window::windows].tolist())
 
@@ -109,7 +88,7 @@ class TokenStore:
         return Examples.joined(parts)
 
     def held_out(self) -> Iterator[tuple[str, ...]]:
-        """The texts of all hosts' held-out examples, which only the first host keeps."""
+        """Yields the texts of all hosts' held-out examples, which only the first host keeps."""
         for place in self._held_out_index:
             for example in json.loads(self._content(*place)):
                 yield tuple(map(cells.unpacked, example))
@@ -120,13 +99,13 @@ class TokenStore:
     def _content(self, offset: int, size: int, checksum: int) -> bytes:
         content = os.pread(self._file.fileno(), size, offset)
         if zlib.crc32(content) != checksum:
-            self._path.unlink(missing_ok=True)
-            raise MeshrunError(f"The cache file {self._path} was damaged and is gone. Run again.")
+            self.path.unlink(missing_ok=True)
+            raise MeshrunError(f"The cache file {self.path} was damaged and is gone. Run again.")
         return content
 
     def _open(self) -> bool:
         with contextlib.ExitStack() as on_failure, contextlib.suppress(OSError, ValueError):
-            file = on_failure.enter_context(self._path.open("rb"))
+            file = on_failure.enter_context(self.path.open("rb"))
             file.seek(-_FOOTER.size, os.SEEK_END)
             index_size, summary_size, checksum = _FOOTER.unpack(file.read())
             file.seek(-_FOOTER.size - index_size - summary_size, os.SEEK_END)
@@ -136,46 +115,40 @@ class TokenStore:
                 self.summary: dict[str, Any] = json.loads(tail[index_size:])
                 self._held_out_index = self.summary.pop("held_out_index")
                 self._file = file
-                self._path.touch()
+                self.path.touch()
                 on_failure.pop_all()
                 return True
         return False
 
 
 def _tokenize(
-    paths: Sequence[str],
-    vocabularies: Sequence[Vocabulary],
-    options: ReadOptions,
-    split: Split | None,
-    rooms: Sequence[int],
-    destination: Path,
+    store: TokenStore, reader: ExampleReader, words: Sequence[Vocabulary], rooms: Sequence[int]
 ) -> None:
-    reader = pairs.ExampleReader(options)
-    read = reader.pairs if len(vocabularies) == 2 else reader.texts
+    """Writes the store's cache file, with this host's share of the examples."""
+    destination, name, share = store.path, console.listed(store.paths), hosts.share()
+    read = reader.pairs if len(words) == 2 else reader.texts
+    every: Iterable[tuple[str, ...]] = itertools.chain.from_iterable(map(read, store.paths))
+    if len(words) == 2:
+        every = plausibility.check(every, name, reader)
     with (
         storage.writing(f"the token cache in {destination.parent}"),
         tempfile.NamedTemporaryFile(dir=destination.parent) as file,
         tqdm(desc="tokenizing", unit=" examples", delay=2, disable=None, leave=False) as progress,
     ):
-        writer = _Writer(file, vocabularies, rooms)
-        every: Iterable[tuple[str, ...]] = itertools.chain.from_iterable(map(read, paths))
-        if len(vocabularies) == 2:
-            every = plausibility.check(every, console.listed(paths), options, reader)
-        examples = writer.for_training(every, split)
-        for chunk in _chunks(
-            itertools.islice(examples, hosts.share().index, None, hosts.share().count)
-        ):
+        writer = _Writer(file, words, rooms)
+        examples = writer.for_training(every, store.split)
+        for chunk in _chunks(itertools.islice(examples, share.index, None, share.count)):
             writer.add(chunk)
             progress.update(len(chunk))
-        _require_examples(writer, reader, console.listed(paths))
+        _require_examples(writer, reader, name)
         writer.finish(reader.notes, reader.skipped)
         destination.unlink(missing_ok=True)
         with contextlib.suppress(FileExistsError):  # Another run got there first.
             os.link(file.name, destination)
 
 
-def _require_examples(writer: "_Writer", reader: pairs.ExampleReader, name: str) -> None:
-    """By counts that all hosts have, so that all of them stop."""
+def _require_examples(writer: "_Writer", reader: ExampleReader, name: str) -> None:
+    """Stops if there is too little to train on. All hosts have these counts, so all stop."""
     if writer.held_out and not writer.on_all_hosts:
         raise UsageError(
             f"--hold_out leaves nothing to train on in {name}, which has "
@@ -211,15 +184,10 @@ class _Writer:
     ) -> None:
         self._file, self._vocabularies, self._rooms = file, vocabularies, rooms
         self._index = bytearray()
-        self._histograms = [collections.Counter[int]() for _ in vocabularies]
-        self._unknown = 0
         self._first: list[str] = []
-        self._losses = round_trip.Census.for_training(vocabularies)
+        self._census = round_trip.Census(vocabularies, decoded=["targets"])
         self._held_out_index: list[tuple[int, int, int]] = []
-        self._hash_sum = 0
-        self.examples = 0
-        self.on_all_hosts = 0
-        self.held_out = 0
+        self._unknown = self._hash_sum = self.examples = self.on_all_hosts = self.held_out = 0
 
     def for_training(
         self, examples: Iterable[tuple[str, ...]], split: Split | None
@@ -248,14 +216,12 @@ class _Writer:
         columns = []
         for feature, words in enumerate(self._vocabularies):
             texts = [example[feature] for example in chunk]
-            ids = words.encode(texts)
-            self._losses.add(feature, texts, ids)
-            self._histograms[feature].update(map(len, ids))
+            ids = self._census.encode(feature, texts)
             self._unknown += sum(row.count(words.unk_id) for row in ids)
+            if self._rooms:
+                name = round_trip.SIDES[feature]
+                ids = cutting.cut_to_fit(texts, ids, words, self._rooms[feature], name)
             columns.append(ids)
-        for feature, room in enumerate(self._rooms):
-            texts, words = [example[feature] for example in chunk], self._vocabularies[feature]
-            columns[feature] = cutting.fitted(texts, columns[feature], words, room, _NAMES[feature])
         encoded = list(zip(*columns, strict=True))
         for start in range(0, len(encoded), BLOCK_EXAMPLES):
             block = Examples.of(encoded[start : start + BLOCK_EXAMPLES])
@@ -268,14 +234,14 @@ class _Writer:
             "examples": self.examples,
             "skipped": skipped,
             "unknown_tokens": self._unknown,
-            "histograms": [sorted(histogram.items()) for histogram in self._histograms],
+            "histograms": self._census.histograms,
             "first_example": self._first,
             "notes": notes,
             "on_all_hosts": self.on_all_hosts,
             "held_out": self.held_out,
             "held_out_hash_sum": self._hash_sum,
             "held_out_index": self._held_out_index,
-            **self._losses.summary,
+            **self._census.summary,
         }
         text = json.dumps(summary).encode()
         tail = bytes(self._index) + text

@@ -25,7 +25,7 @@ _NOT_TEXT = {
 
 
 def text_chunks(path: str, encoding: str | None, note: Callable[[str], None]) -> Iterator[str]:
-    """Bytes that do not belong to the encoding come as surrogate escapes."""
+    """Yields the file's text in pieces. Bytes outside its encoding become surrogate escapes."""
     chunks = compression.chunks(path)
     for number, chunk in enumerate(chunks):
         if number == 0 and chunk.startswith(b"version https://git-lfs"):
@@ -35,11 +35,11 @@ def text_chunks(path: str, encoding: str | None, note: Callable[[str], None]) ->
             continue
         chunk += next(chunks, b"")
         guessed = None if encoding else _encoding_of(path, chunk, note)
-        texts = _decoded(path, itertools.chain([chunk], chunks), encoding or str(guessed))
-        yield from (_unmixed(path, text) if guessed == _COMMONEST else text for text in texts)
+        texts = _decode(path, itertools.chain([chunk], chunks), encoding or str(guessed))
+        yield from (_refuse_mixed(path, one) if guessed == _COMMONEST else one for one in texts)
 
 
-def _decoded(path: str, chunks: Iterator[bytes], encoding: str) -> Iterator[str]:
+def _decode(path: str, chunks: Iterator[bytes], encoding: str) -> Iterator[str]:
     try:
         yield from codecs.iterdecode(chunks, encoding, "surrogateescape")
     except UnicodeError as error:
@@ -88,8 +88,8 @@ def _encoding_of(path: str, sample: bytes, note: Callable[[str], None]) -> str:
     return encoding
 
 
-def _unmixed(path: str, text: str) -> str:
-    """Joining two files can put UTF-8 after Windows-1252, which would decode without an error."""
+def _refuse_mixed(path: str, text: str) -> str:
+    """Returns the text, unless it is UTF-8 that was decoded as Windows-1252, as in joined files."""
     if found := re.search("Ã[\xa1-\xbf]|â€[™œ“”]", text):
         raise UsageError(
             f"{path} mixes encodings: most is Windows-1252, and "

@@ -1,4 +1,4 @@
-"""Streams a file's bytes, decompressed if it is compressed."""
+"""Streams a file's bytes, decompressed if its first bytes show compression, whatever its name."""
 
 import bz2
 import contextlib
@@ -36,14 +36,15 @@ _OPENERS: dict[bytes, Callable[[Any], Any]] = {
 
 def chunks(path: str) -> Iterator[bytes]:
     try:
-        with _opened(path) as file:
-            open_compressed = _opener(file.peek(16))
-            if open_compressed is None:
+        with _open(path) as file:
+            head = file.peek(16)
+            opener = next((one for magic, one in _OPENERS.items() if re.match(magic, head)), None)
+            if opener is None:
                 yield from iter(lambda: file.read(_CHUNK_BYTES), b"")
                 return
             if path != STANDARD_INPUT:
-                _try_the_start(path, open_compressed)
-            yield from _expanded(path, file, open_compressed)
+                _check_start(path, opener)
+            yield from _expand(path, file, opener)
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise UsageError(
             f"Cannot read {path}: {summarize(error).rstrip('.')}. "
@@ -51,20 +52,16 @@ def chunks(path: str) -> Iterator[bytes]:
         ) from error
 
 
-def _opener(head: bytes) -> Callable[[Any], Any] | None:
-    return next((opener for start, opener in _OPENERS.items() if re.match(start, head)), None)
-
-
-def _try_the_start(path: str, open_compressed: Callable[[Any], Any]) -> None:
-    """Parsing all that the limit allows would take a minute, and merely expanding it does not."""
-    with _opened(path) as file:
-        for _ in _expanded(path, file, open_compressed):
+def _check_start(path: str, opener: Callable[[Any], Any]) -> None:
+    """Expands the file's start without parsing it, so that a bomb is refused at once."""
+    with _open(path) as file:
+        for _ in _expand(path, file, opener):
             if file.tell() > _CHUNK_BYTES:
                 return
 
 
-def _expanded(path: str, file: Any, open_compressed: Callable[[Any], Any]) -> Iterator[bytes]:
-    stream, size = open_compressed(file), 0
+def _expand(path: str, file: Any, opener: Callable[[Any], Any]) -> Iterator[bytes]:
+    stream, size = opener(file), 0
     while chunk := stream.read(_CHUNK_BYTES):
         size += len(chunk)
         limits.check_expansion(path, file.tell(), size)
@@ -72,7 +69,7 @@ def _expanded(path: str, file: Any, open_compressed: Callable[[Any], Any]) -> It
 
 
 @contextlib.contextmanager
-def _opened(path: str) -> Iterator[io.BufferedReader]:
+def _open(path: str) -> Iterator[io.BufferedReader]:
     if path == STANDARD_INPUT:
         yield io.BufferedReader(_Counted(sys.stdin.buffer.read))
         return
@@ -85,11 +82,10 @@ def _opened(path: str) -> Iterator[io.BufferedReader]:
 
 
 class _Counted(io.RawIOBase):
-    """Knows its position even in a pipe."""
+    """A stream that counts the bytes read from it, since a pipe cannot tell its position."""
 
     def __init__(self, read: Callable[[int], bytes]) -> None:
-        self._read = read
-        self._position = 0
+        self._read, self._position = read, 0
 
     def readable(self) -> bool:
         return True

@@ -17,7 +17,7 @@ _DESCRIPTIONS = ("state.json", "dataset_dict.json", "dataset_info.json")
 
 
 def _find_split(folder: str, wanted: str | None) -> tuple[str | None, str]:
-    """`wanted` is the natural split for the purpose at hand, if it has one."""
+    """Returns the wanted split's name, or None if there are no splits, and its path or pattern."""
     if _saved_shards(folder) is not None:
         return None, folder
     splits = _splits(folder)
@@ -42,6 +42,7 @@ def _find_split(folder: str, wanted: str | None) -> tuple[str | None, str]:
 
 
 def files_of(folder: str, wanted: str | None) -> list[str]:
+    """Returns the files of the wanted split, and stops if any is missing."""
     _, pattern = _find_split(folder, wanted)
     if storage.is_file(pattern):
         return [pattern]
@@ -55,7 +56,7 @@ def files_of(folder: str, wanted: str | None) -> list[str]:
 
 
 def narrowed(pattern: str, wanted: str | None) -> str:
-    """The same pattern, unless it is a folder of splits. Then says which one is read."""
+    """Returns the pattern, or for a folder of splits that of the wanted one, which it announces."""
     if not storage.is_folder(pattern):
         return pattern
     name, files = _find_split(pattern, wanted)
@@ -65,7 +66,7 @@ def narrowed(pattern: str, wanted: str | None) -> str:
 
 
 def own_files(folder: str, depth: int = 2) -> list[str]:
-    """Those of all its splits, and those that describe them."""
+    """Returns the files of all the folder's splits, and those that describe them."""
     stem = f"(?:{_SHARD}|{_WHOLE})"
     names = [n for n in storage.names_in(folder) if n in _DESCRIPTIONS or _match(stem, n)]
     paths = [os.path.join(folder, name) for name in [*names, *(_saved_shards(folder) or ())]]
@@ -81,7 +82,7 @@ def _match(stem: str, name: str) -> re.Match[str] | None:
 
 
 def _shards(pattern: str) -> list[str]:
-    """Without a glob, since the folder's own name may look like a pattern."""
+    """Returns all of a split's shards. It uses no glob, since a folder's name may look like one."""
     folder, name = os.path.split(pattern)
     shards = filter(None, (_match(_SHARD, one) for one in storage.names_in(folder)))
     found = [shard for shard in shards if fnmatch.fnmatchcase(shard[0], name)]
@@ -94,7 +95,7 @@ def _shards(pattern: str) -> list[str]:
 
 
 def _saved_shards(folder: str) -> list[str] | None:
-    """From the list that `save_to_disk` wrote: `map` and `filter` leave other Arrow files there."""
+    """Returns the shards that `save_to_disk` listed. `map` and `filter` leave other Arrow files."""
     state = os.path.join(folder, "state.json")
     files = storage.read_json(state).get("_data_files") if storage.is_file(state) else None
     if not isinstance(files, list):

@@ -1,4 +1,4 @@
-"""A quick look at the start of each file, for the mistakes that it can already show."""
+"""Reads the start of each file, to find mistakes before the slow part of a run."""
 
 import contextlib
 import itertools
@@ -21,11 +21,8 @@ _SAMPLE_LINES, _SAMPLE_ROWS, _SAMPLE_FILES = 1000, 200, 8
 
 def known_templates(patterns: Sequence[str], settings: Settings) -> dict[str, Any]:
     """Returns the settings for training files of a well-known shape, where flags name no input."""
-    if (
-        settings.data.input_column
-        or settings.model.input_template is not None
-        or settings.launch.lenient_reading
-    ):
+    names_input = settings.data.input_column or settings.model.input_template is not None
+    if names_input or settings.launch.lenient_reading:
         return {}
     options = ReadOptions.of(settings)
     for pattern in filter(text_lines.STANDARD_INPUT.__ne__, patterns):
@@ -41,7 +38,7 @@ def with_known_templates(patterns: Sequence[str], settings: Settings) -> Setting
 
 
 def check_files(patterns: Sequence[str], settings: Settings, are_pairs: bool) -> None:
-    """Files of pairs, or of plain text."""
+    """Checks that the files exist and, if they hold pairs, that their first rows can be read."""
     for pattern in patterns:
         if are_pairs:
             _check_tables(pattern, settings, needs_target=True)
@@ -50,7 +47,7 @@ def check_files(patterns: Sequence[str], settings: Settings, are_pairs: bool) ->
 
 
 def check_files_for_use(request: Request, settings: Settings) -> None:
-    """Checks the files of predict, score or eval. Unless they hold pairs, the first has inputs."""
+    """Checks the files of predict, score or eval. Without pairs, the first holds the inputs."""
     mode, patterns, reads_pairs = request.mode, request.data_files, request.reads_pairs
     is_text = mode == "eval" and objectives.chosen(settings).reads_text
     check_files(patterns, settings, reads_pairs and not is_text)

@@ -19,8 +19,7 @@ class InputFiles:
 
     def __init__(self, pattern: str, options: ReadOptions, needs_target: bool) -> None:
         self.pattern = pattern
-        self._options = options
-        self._needs_target = needs_target
+        self._options, self._needs_target = options, needs_target
         # No split is the natural one to predict from.
         self._split = dataset_folders.VALIDATION if needs_target else None
         self.paths = paths_of(pattern, self._split)
@@ -35,7 +34,7 @@ class InputFiles:
             self._line_field = field or "input"
 
     def is_table(self, path: str) -> bool:
-        """Any file is one if the flags describe a table."""
+        """Whether the file is read as a table, as any is if the flags describe one."""
         if self._options.delimiter == "" and not self._needs_target:
             return False
         return self._needs_target or self._options.describes_a_table or has_table_name(path)
@@ -56,7 +55,7 @@ class InputFiles:
         reader = self.reader()
         records = self.records(reader)
         if must_be_plausible:
-            records = plausibility.check(records, self.pattern, self._options, reader)
+            records = plausibility.check(records, self.pattern, reader)
         first = next(records, None)
         said = reader.remarks.merged()
         for note in said:
@@ -73,15 +72,15 @@ class InputFiles:
             raise UsageError(f"No examples in {self.pattern}. Check the file.")
 
     def records(self, reader: ExampleReader) -> Iterator[Record]:
+        """Yields the rows, and leaves it to the caller to show the reader's remarks."""
         for path in self.paths:
             yield from reader.records(path) if self.is_table(path) else self._lines(path, reader)
 
     def column_names(self) -> list[str]:
-        """Those of all rows, since JSON objects, and the files of a pattern, may differ."""
+        """Returns the columns of all rows, since JSON objects and a pattern's files may differ."""
         names: dict[str, None] = {}
         for path in self.paths:
-            rows = self.reader().records(path) if self.is_table(path) else [self._line("")]
-            for record in rows:
+            for record in self.reader().records(path) if self.is_table(path) else [self._line("")]:
                 names.update(dict.fromkeys(record.columns))
         return list(names)
 
@@ -119,7 +118,7 @@ def line_record(text: str) -> Record:
 
 
 def lines_of(pattern: str, encoding: str | None) -> Iterator[str]:
-    """Whole lines, whatever the files are called."""
+    """Yields the files' whole lines, whatever the files are called."""
     for path in paths_of(pattern):
         lines = read_lines(path, encoding, console.notice)
         yield from (line.text for line in refuse_long(_place(path), lines))

@@ -24,17 +24,13 @@ def text_too_long(what: str) -> UsageError:
 
 
 def too_long(place: str, what: str) -> UsageError:
-    return UsageError(
-        f"{place}: {what} is longer than {ROW_CHARACTERS:,} characters, the limit. "
-        "Put one example in each row."
-    )
+    problem = f"{what} is longer than {ROW_CHARACTERS:,} characters"
+    return UsageError(f"{place}: {problem}, the limit. Put one example in each row.")
 
 
 def too_many_values(place: str) -> UsageError:
-    return UsageError(
-        f"{place}: a row has more than {ROW_VALUES:,} values, the limit. "
-        "Put one example in each row."
-    )
+    problem = f"a row has more than {ROW_VALUES:,} values"
+    return UsageError(f"{place}: {problem}, the limit. Put one example in each row.")
 
 
 def too_deep(place: str) -> UsageError:
@@ -60,7 +56,7 @@ def check_expansion(path: str, compressed: int, expanded: float) -> None:
 
 
 def check_batch(path: str, compressed: int, expanded: int) -> None:
-    """An Arrow file's batch is expanded whole, so its limit is lower than a file's."""
+    """Checks an Arrow batch's expanded size. It is held whole, so its limit is below a file's."""
     if expanded > _FREE_BATCH_BYTES + _BATCH_EXPANSION * compressed:
         raise UsageError(
             f"{path} has a batch that expands to more than {_BATCH_EXPANSION} times its size, the "

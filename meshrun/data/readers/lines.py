@@ -17,7 +17,7 @@ class Line(NamedTuple):
 def read_lines(
     path: str, encoding: str | None = None, note: Callable[[str], None] = lambda _: None
 ) -> Iterator[Line]:
-    """Every line, blank ones included, without its line end."""
+    """Yields every line, blank ones included, without its line end."""
     for number, text in enumerate(_split(charsets.text_chunks(path, encoding, note)), 1):
         if len(text) > limits.ROW_CHARACTERS:
             raise limits.too_long(f"{path}:{number}", "the line")
@@ -34,7 +34,7 @@ def read_lines(
 
 
 def _split(chunks: Iterator[str]) -> Iterator[str]:
-    """A line that is too long comes as soon as it is, without its end."""
+    """Yields the lines in some text. One over the limit is yielded unfinished, and is the last."""
     first = next(chunks, "")
     chunks = itertools.chain([first], chunks)
     # Where lines end in LF, a stray CR is text: splitting on it would shift every later line.

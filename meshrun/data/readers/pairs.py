@@ -3,13 +3,13 @@
 import contextlib
 import itertools
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from meshrun.data.readers import limits
 from meshrun.data.readers.columns import column_choice, columns, known_shapes
 from meshrun.data.readers.columns.class_names import ClassNames
-from meshrun.data.readers.columns.columns import BadRowError, ColumnError, Side
+from meshrun.data.readers.columns.columns import BadRowError, ColumnError, Sample, Side
 from meshrun.data.readers.columns.example_maker import ExampleMaker
 from meshrun.data.readers.formats import formats
 from meshrun.data.readers.formats.formats import has_table_name
@@ -28,14 +28,13 @@ class Record(NamedTuple):
 
 
 class ExampleReader:
-    """Reads files, and keeps what there is to say of how it read them."""
+    """Reads files as examples, and keeps remarks on how it read them."""
 
     def __init__(
         self, options: ReadOptions, most_rows: int | None = None, needs_target: bool = True
     ) -> None:
-        self._options = options
-        self._needs_target = needs_target
-        self._most_rows = most_rows
+        self.options = options
+        self._needs_target, self._most_rows = needs_target, most_rows
         self._first_bad_row = ""
         self.remarks = Remarks()
         self.skipped = 0
@@ -52,8 +51,8 @@ class ExampleReader:
         return self.remarks.merged() + ([Remark(True, self.skipped_rows)] if self.skipped else [])
 
     def texts(self, path: str) -> Iterator[tuple[str]]:
-        """Plain text: each line, or the input of each row if the file is read as a table."""
-        options, remarks = self._options, self.remarks
+        """Returns plain text: each line, or each row's input if the file is read as a table."""
+        options, remarks = self.options, self.remarks
         remarks.path = path
         if options.target_template or options.labels:
             remarks.note(
@@ -73,28 +72,24 @@ class ExampleReader:
         return ((record.input, record.target) for record in self.records(path, whole_rows=False))
 
     def records(self, path: str, whole_rows: bool = True) -> Iterator[Record]:
-        """Without `whole_rows`, a format that can leave the other columns unread does."""
+        """Returns a table's rows. Without `whole_rows`, they may lack the unused columns."""
         return self._records(path, whole_rows, self._needs_target)
 
-    def maker_for(
-        self, source: str, sample: Sequence[Mapping[str, Any]], classes: ClassNames | None = None
-    ) -> ExampleMaker:
-        """For rows that come from no table. The first of the sample has their names."""
+    def maker_for(self, source: str, sample: Sample, classes: ClassNames) -> ExampleMaker:
+        """Returns the maker of examples for rows from no file. The first row has their names."""
         sides = self._choose_sides(source, list(sample[0]), sample, self._needs_target)
-        return ExampleMaker(sides, self._options.labels, classes or {}, self.remarks.say)
+        return ExampleMaker(sides, self.options.labels, classes, self.remarks)
 
     def known_templates(self, path: str) -> dict[str, str]:
         """Returns the templates by side, if the file's rows have a well-known shape."""
-        with contextlib.ExitStack() as files:
-            table = self._open(path, files, needs_target=True, whole_rows=False)
-        if table is None or not table.is_named:
-            return {}
-        return known_shapes.templates_of(table.every_name, table.sample, self._options)
+        with self._open(path, needs_target=True, whole_rows=False) as table:
+            if table is None or not table.is_named:
+                return {}
+        return known_shapes.templates_of(table.every_name, table.sample, self.options)
 
     def _records(self, path: str, whole_rows: bool, needs_target: bool) -> Iterator[Record]:
         self.remarks.path = path
-        with contextlib.ExitStack() as files:
-            table = self._open(path, files, needs_target, whole_rows)
+        with self._open(path, needs_target, whole_rows) as table:
             if table is None:
                 return
             make = self._maker(path, table, needs_target) if table.names else None
@@ -103,10 +98,10 @@ class ExampleReader:
                 try:
                     if isinstance(row, BadRowError):
                         raise row
-                    make = make or self.maker_for(path, [row])
+                    make = make or self.maker_for(path, [row], {})
                     record = Record(*make(row), row)
                     longest = max(len(record.input), len(record.target))
-                    if longest > limits.TEXT_CHARACTERS and not self._options.lenient_reading:
+                    if longest > limits.TEXT_CHARACTERS and not self.options.lenient_reading:
                         problem = f"the text {limits.TOO_LONG}"
                         raise BadRowError(problem, "Split it into several rows")
                 except BadRowError as error:
@@ -119,57 +114,36 @@ class ExampleReader:
                     )
                 yield record
 
-    def _open(
-        self, path: str, files: contextlib.ExitStack, needs_target: bool, whole_rows: bool
-    ) -> Table | None:
-        options, most = self._options, self._most_rows
-        source = Source(path, options, self.remarks, files, needs_target, whole_rows, most)
-        return formats.of(path).open(source)
+    @contextlib.contextmanager
+    def _open(self, path: str, needs_target: bool, whole_rows: bool) -> Iterator[Table | None]:
+        options, most = self.options, self._most_rows
+        with contextlib.ExitStack() as files:
+            source = Source(path, options, self.remarks, files, needs_target, whole_rows, most)
+            yield formats.of(path).open(source)
 
     def lines(self, path: str) -> Iterator[Line]:
-        lines = read_lines(path, self._options.encoding, self.remarks.note)
-        return self._first_rows(
-            lines if self._options.lenient_reading else refuse_long(path, lines)
-        )
+        lines = read_lines(path, self.options.encoding, self.remarks.note)
+        return self._first_rows(lines if self.options.lenient_reading else refuse_long(path, lines))
 
     def _first_rows(self, items: Iterator[Any]) -> Iterator[Any]:
         yield from itertools.islice(items, self._most_rows)
         self.is_cut_short |= next(items, None) is not None
 
-    def _sides(
-        self, source: str, names: Sequence[str], needs_target: bool
-    ) -> tuple[list[Side], list[str]]:
-        """Returns how each side is made, and the columns of a target that is not needed."""
-        options = self._options
-        if columns.templates_for(options, needs_target, names):
-            plain: Sequence[int | None] = (None, None)
-            with contextlib.suppress(ColumnError):
-                plain = column_choice.by_name(source, names, options, needs_target)
-            return columns.templated_sides(source, names, options, needs_target, plain), []
-        chosen = column_choice.by_name(source, names, options, needs_target)
-        roles = [names[index] for index in chosen if index is not None]
-        spare = [*roles[1:], *columns.named_for(names, options, "target")]
-        return list(map(Side.of_column, roles[: 1 + needs_target])), spare
-
     def _choose_sides(
-        self,
-        source: str,
-        names: Sequence[str],
-        sample: Sequence[Mapping[str, Any]],
-        needs_target: bool,
+        self, source: str, names: Sequence[str], sample: Sample, needs_target: bool
     ) -> list[Side]:
-        """Stops if the input is chosen here, and that would leave a column of text unused."""
-        sides, spare = self._sides(source, names, needs_target)
-        if self._options.says_what_is("input"):
+        """Returns the sides. Stops if no flag names the input and a column of text goes unused."""
+        sides, spare = column_choice.Chooser(source, names, self.options, needs_target).sides()
+        if self.options.says_what_is("input"):
             return sides
         used = [field.column for side in sides for field in side.fields.values()]
         if needs_target == self._needs_target:  # Plain text has no target to spare.
             used += spare
         every = list(dict.fromkeys(itertools.chain(names, *sample)))
         if unused := column_choice.unused_text(every, sample, used):
-            known = known_shapes.templates_of(every, sample, self._options).get("input")
+            known = known_shapes.templates_of(every, sample, self.options).get("input")
             template = known or column_choice.template_with(every, [used[0], *unused[:8]])
-            self._options.doubt(
+            self.options.doubt(
                 f"{source} has text in {columns.listed(unused)}, which the model would not see. To "
                 f"use it, give --input_template {shlex.quote(template)}; to leave it out, give "
                 f"--input_column {shlex.quote(used[0])}."
@@ -184,13 +158,13 @@ class ExampleReader:
             hint = column_choice.nested_hint(table.sample[0]) if table.sample else ""
             raise ColumnError(f"{error}{hint}") from error
         self.remarks.say(_description(path, table, sides))
-        for note in self._options.notes(needs_target):
+        for note in self.options.notes(needs_target):
             self.remarks.say(note)
-        return ExampleMaker(sides, self._options.labels, table.classes, self.remarks.say)
+        return ExampleMaker(sides, self.options.labels, table.classes, self.remarks)
 
     def _skip_or_stop(self, path: str, place: Place, error: BadRowError) -> None:
         where = f"{path}:{place}" if isinstance(place, int) else f"{path}, {place}"
-        if not self._options.skip_bad_rows:
+        if not self.options.skip_bad_rows:
             raise UsageError(f"{where}: {error.problem}. {error.fix}, or use --skip_bad_rows.")
         self.skipped += 1
         self._first_bad_row = self._first_bad_row or f"{where} ({error.problem})"

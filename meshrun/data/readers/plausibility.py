@@ -1,10 +1,9 @@
-"""Stops at data that nobody can have meant, which is how a wrong column or delimiter shows."""
+"""Stops at data that nobody can have meant, which is the sign of a wrong column or delimiter."""
 
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 from meshrun.data.readers.pairs import ExampleReader
-from meshrun.data.readers.read_options import ReadOptions
 from meshrun.errors import UsageError
 from meshrun.io import console
 
@@ -13,10 +12,8 @@ _TARGETS_OF_A_LABEL = 20  # On average. An input with several references has few
 Example = TypeVar("Example", bound=tuple)
 
 
-def check(
-    examples: Iterable[Example], source: str, options: ReadOptions, reader: ExampleReader
-) -> Iterator[Example]:
-    """Passes on examples that begin with an input and a target, and judges them at their end."""
+def check(examples: Iterable[Example], source: str, reader: ExampleReader) -> Iterator[Example]:
+    """Yields the (input, target, ...) examples, and checks them as a whole after the last."""
     inputs: set[int] = set()
     targets: set[int] = set()
     count, last_input, has_target = 0, "", False
@@ -34,14 +31,14 @@ def check(
         raise UsageError(
             f"Every target in {source} is empty. Check --target_column and --delimiter; {look}."
         )
-    if options.says_what_is("input"):
+    if reader.options.says_what_is("input"):
         return
     fix = "Name the input with --input_column, even if it is that."
     shown = console.quoted(last_input, 40) if last_input else "empty"
     if len(inputs) == 1 < len(targets):
         raise UsageError(f"Every input in {source} is {shown}. {fix}")
     if len(targets) >= _TARGETS_OF_A_LABEL * len(inputs) > 0:
-        options.doubt(
+        reader.options.doubt(
             f"{source} has only {len(inputs)} different inputs, such as {shown}, which look like "
             f"labels. {fix}"
         )

@@ -5,7 +5,6 @@ import dataclasses
 from meshrun.data.readers.columns.templates import Template, parse_labels
 from meshrun.errors import UsageError
 from meshrun.io import console
-from meshrun.settings.fields import TAB_SPELLINGS
 from meshrun.settings.sections import Settings
 
 SIDES = ("input", "target")
@@ -43,13 +42,9 @@ class ReadOptions:
         return cls(**{n: value for n, value in values.items() if value != "" or n == "delimiter"})
 
     def doubt(self, message: str) -> None:
-        """Stops the run, unless it is one that has to go on with the likeliest reading."""
+        """Stops the run with this message. Under lenient reading, the likeliest reading goes on."""
         if not self.lenient_reading:
             raise UsageError(message)
-
-    @property
-    def delimiter_character(self) -> str | None:
-        return "\t" if self.delimiter in TAB_SPELLINGS else self.delimiter
 
     def column(self, side: str) -> str | None:
         return self.input_column if side == "input" else self.target_column
@@ -63,29 +58,29 @@ class ReadOptions:
 
     @property
     def describes_a_table(self) -> bool:
-        """A model's own settings say nothing about the file at hand."""
+        """Whether a flag says that the file has columns. A model's saved settings do not count."""
         flags = (self.input_column, self.target_column, self.delimiter, self.skip_bad_rows)
         return any(flags) or (self.header, self.quoting) != ("auto", "auto")
 
     def notes(self, with_target: bool) -> list[str]:
-        """What the model's own settings do, since nobody may have typed them for this run."""
+        """Returns sentences on the templates and labels, which may have come with the model."""
         notes = []
         if self.input_template:
-            notes.append(f"Inputs are made by the template {shown(self.input_template)}.")
+            notes.append(f"Inputs are made by the template {_as_typed(self.input_template)}.")
         if with_target and self.target_template:
-            notes.append(f"Targets are made by the template {shown(self.target_template)}.")
+            notes.append(f"Targets are made by the template {_as_typed(self.target_template)}.")
         if with_target and self.labels:
-            notes.append(f"Targets use the labels {shown(self.labels)}.")
+            notes.append(f"Targets use the labels {_as_typed(self.labels)}.")
         return notes
 
 
-def shown(text: str) -> str:
-    """As it was typed, where that is safe: `repr` would double each backslash."""
+def _as_typed(text: str) -> str:
+    """Returns the text in quotation marks, without doubling backslashes as `repr` would."""
     return f"'{text}'" if text.isprintable() else console.quoted(text, len(text))
 
 
 def field_of_whole_text(options: ReadOptions, side: str, what: str, fix: str) -> str | None:
-    """The template's one field, which a text that has no columns fills. `what` is that text."""
+    """Returns the template's only field, for a text with no columns. `what` names that text."""
     template = options.template(side)
     if template and len(template.required_fields) > 1:
         raise UsageError(

@@ -1,4 +1,4 @@
-"""Finds the files that a pattern names, and streams the lines of one, whatever its line ends."""
+"""Finds the files that a path, a pattern or a data set's folder names, and hashes their content."""
 
 import hashlib
 from collections.abc import Sequence
@@ -12,10 +12,7 @@ STANDARD_INPUT = compression.STANDARD_INPUT
 
 
 def expand(patterns: str | Sequence[str], split: str | None = dataset_folders.TRAIN) -> list[str]:
-    """The files that paths or glob patterns name, in a fixed order.
-
-    Of a data set's folder, they are the files of `split`.
-    """
+    """Returns the files that the patterns name, in a fixed order; of a folder, those of `split`."""
     paths = []
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
         if storage.is_file(pattern):  # Even if its name looks like a pattern.
@@ -30,7 +27,7 @@ def expand(patterns: str | Sequence[str], split: str | None = dataset_folders.TR
 
 
 def content_id(paths: Sequence[str]) -> str:
-    """Equal for files with the same bytes, wherever they lie."""
+    """Returns a hash that is equal for files with the same bytes, wherever they are."""
     binary = [path for path in paths if formats.of(path).is_binary]
     infos = filter(None, map(columnar.info_beside, binary))  # They may hold the class names.
     return hashlib.sha256(b"".join(map(storage.digest, [*paths, *infos]))).hexdigest()

@@ -14,7 +14,7 @@ _ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "\\": "\\"}
 
 
 def parse(typed: Sequence[str]) -> list[str]:
-    """A backslash before anything else stands for itself, since T5 lacks that character too."""
+    """Returns the tokens of --add_tokens. A backslash that begins no escape stands for itself."""
     tokens = [re.sub(r"\\([ntr\\])", lambda match: _ESCAPES[match[1]], text) for text in typed]
     for token in tokens:
         if token == " " or "▁" in token:
@@ -35,7 +35,7 @@ def lacking(vocabulary: Vocabulary, tokens: Sequence[str]) -> list[str]:
 
 
 def extended(vocabulary: Vocabulary, tokens: Sequence[str]) -> Vocabulary:
-    """The vocabulary itself, if it has them all."""
+    """Returns the vocabulary with these tokens, which is the same one if it has them all."""
     spec, new = vocabulary.spec, lacking(vocabulary, tokens)
     if not (spec and new):
         return vocabulary
@@ -49,7 +49,8 @@ def can_be_completed(vocabulary: Vocabulary) -> bool:
     spec = vocabulary.spec
     if spec and spec.tokenizer:
         return verbatim.is_possible(json.loads(spec.tokenizer.content))
-    return bool(spec and spec.sentencepiece) and tokenizer_json.can_describe(_model_file(spec))
+    model = spec.sentencepiece if spec else None
+    return bool(model and tokenizer_json.can_describe(model.content))
 
 
 def completed(vocabulary: Vocabulary, lost: Sequence[str]) -> Vocabulary:
@@ -63,14 +64,10 @@ def _with_tokens(spec: VocabularySpec, tokens: Sequence[str], keeps_spaces: bool
     if spec.tokenizer:
         described = json.loads(spec.tokenizer.content)
     else:
-        described = tokenizer_json.from_sentencepiece(_model_file(spec), spec.extra_ids)
+        assert spec.sentencepiece is not None
+        described = tokenizer_json.from_sentencepiece(spec.sentencepiece.content, spec.extra_ids)
     content = tokenizer_json.as_file(tokenizer_json.with_tokens(described, tokens, keeps_spaces))
     return from_spec(VocabularySpec(None, 0, Blob(content)))
-
-
-def _model_file(spec: VocabularySpec | None) -> bytes:
-    assert spec is not None and spec.sentencepiece is not None
-    return spec.sentencepiece.content
 
 
 def extends(longer: Vocabulary, shorter: Vocabulary) -> bool:

@@ -37,13 +37,13 @@ class Gaps:
 
     @classmethod
     def on_all_hosts(cls, summaries: Iterable[Mapping[str, Any]]) -> "Gaps":
-        """Each host has read only its share, and all must arrive at the same vocabulary."""
+        """Adds up all hosts' summaries, since they must arrive at the same vocabulary."""
         own = [{key: one[key] for key in ("lost", *round_trip.LETTER_COUNTS)} for one in summaries]
         return cls.of(one for of_host in hosts.gather(own) for one in of_host)
 
     @property
     def other_script(self) -> str | None:
-        """The reason not to train, if the vocabulary was made for another script."""
+        """Returns the reason not to train, if the vocabulary was made for another script."""
         side, share = max(self.foreign.items(), key=lambda item: item[1])
         if share <= MOST_FOREIGN:
             return None

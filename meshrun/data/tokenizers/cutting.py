@@ -9,12 +9,12 @@ from meshrun.errors import UsageError
 from meshrun.io import console
 
 
-def fitted(
+def cut_to_fit(
     texts: Sequence[str], encoded: list[list[int]], words: Vocabulary, room: int, feature: str
 ) -> list[list[int]]:
     """Returns each text's ids, cut to `room`. A text that no template made loses its end."""
     return [
-        _fitted(text, ids, words, room, feature) if len(ids) > room else ids
+        _cut(text, ids, words, room, feature) if len(ids) > room else ids
         for text, ids in zip(texts, encoded, strict=True)
     ]
 
@@ -22,13 +22,13 @@ def fitted(
 def fitted_on_all_hosts(
     texts: Sequence[str], encoded: list[list[int]], words: Vocabulary, room: int, feature: str
 ) -> list[list[int]]:
-    """Is `fitted` for texts that all hosts have, and whose fields only the first one knows."""
+    """Returns the first host's `cut_to_fit`, since only it knows where the texts' fields lie."""
     if all(len(ids) <= room for ids in encoded):
         return encoded
-    return hosts.from_first(fitted(texts, encoded, words, room, feature))
+    return hosts.from_first(cut_to_fit(texts, encoded, words, room, feature))
 
 
-def _fitted(text: str, ids: list[int], words: Vocabulary, room: int, feature: str) -> list[int]:
+def _cut(text: str, ids: list[int], words: Vocabulary, room: int, feature: str) -> list[int]:
     if not isinstance(text, Filled):
         return ids[:room]
     # Tokens are dropped from those of the whole text, so the others stay just what they were.

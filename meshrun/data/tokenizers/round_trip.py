@@ -20,7 +20,7 @@ _DECODED_CHARACTERS = 2**21  # Decoding is slower than encoding, so counting sto
 
 
 class Losses:
-    """Each character is tried once, and only targets that have a doubtful one are decoded."""
+    """Counts what texts lose. It tries each character once, and decodes only doubtful texts."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
@@ -29,18 +29,16 @@ class Losses:
         self._foreign: set[str] = set()
         self._budget = _DECODED_CHARACTERS
         self._lost = collections.Counter[str]()
-        self._targets = 0
-        self._uncounted = 0
-        self.letters = 0
+        self._targets = self._uncounted = self.letters = 0
         self.foreign_letters = 0  # Unknown to the vocabulary, and beyond ASCII.
 
     def count_letters(self, texts: Sequence[str]) -> set[str]:
         """Adds to the counts of letters, and returns the doubtful parts of the texts."""
-        text = self._composed("".join(texts))
+        text = self._compose("".join(texts))
         counts = np.bincount(np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.int32))
         found = {chr(code): int(counts[code]) for code in np.flatnonzero(counts)}
         present = {*found, SPACES} if SPACES in text else set(found)
-        self._try(sorted(present - self._tried))
+        self._try_parts(sorted(present - self._tried))
         self.letters += sum(count for one, count in found.items() if one.isalpha())
         self.foreign_letters += sum(found[one] for one in self._foreign & present)
         return present & self._doubtful
@@ -49,7 +47,7 @@ class Losses:
         if not self.count_letters(targets):
             return
         for given, ids in zip(targets, encoded, strict=True):
-            target = self._composed(given).strip(" ")
+            target = self._compose(given).strip(" ")
             doubtful = _parts(target) & self._doubtful
             if doubtful and self._budget <= 0 and doubtful <= self._lost.keys():
                 self._uncounted += 1
@@ -63,7 +61,7 @@ class Losses:
 
     @property
     def summary(self) -> dict[str, Any]:
-        """Its counts are of targets."""
+        """Returns how many targets lose anything, lose each part, and were not checked."""
         return {"lossy": self._targets, "lost": dict(self._lost), "uncounted": self._uncounted}
 
     @functools.cached_property
@@ -75,11 +73,11 @@ class Losses:
         apart, together = self._vocabulary.encode(["e\u0301", "\u00e9"])
         return apart == together
 
-    def _composed(self, text: str) -> str:
-        """A letter and its accent are the same text as one character or as two."""
+    def _compose(self, text: str) -> str:
+        """Joins letters and their accents, if the vocabulary reads both forms alike."""
         return unicodedata.normalize("NFC", text) if self._composes else text
 
-    def _try(self, parts: list[str]) -> None:
+    def _try_parts(self, parts: list[str]) -> None:
         self._tried.update(parts)
         encoded = self._vocabulary.encode([f"a{part}a" for part in parts]) if parts else []
         for part, ids in zip(parts, encoded, strict=True):
@@ -95,27 +93,29 @@ class Losses:
 
 
 class Census:
-    """Counts the letters of each side of some examples, and finds what the targets lose."""
+    """Encodes examples, and counts each side's lengths, its letters and what it loses."""
 
-    def __init__(self, sides: Mapping[str, Vocabulary], decoded: Sequence[str]) -> None:
-        """Only the sides in `decoded` are searched for what they lose, which is slower."""
+    def __init__(self, vocabularies: Sequence[Vocabulary], decoded: Sequence[str]) -> None:
+        """Takes one vocabulary for each side. Finding losses is slow, so only `decoded` get it."""
+        self._vocabularies, self._decoded = vocabularies, decoded
+        self._lengths = [collections.Counter[int]() for _ in vocabularies]
         # A user's own kind of vocabulary, which has no spec, need not be able to decode.
-        self._sides = list(sides)
-        self._losses = {side: Losses(words) for side, words in sides.items() if words.spec}
-        self._decoded = decoded
+        sides = zip(SIDES, vocabularies, strict=False)
+        self._losses = {side: Losses(words) for side, words in sides if words.spec}
 
-    @classmethod
-    def for_training(cls, vocabularies: Sequence[Vocabulary]) -> "Census":
-        """For pairs, or with one vocabulary for plain text, which may lose its layout."""
-        return cls(dict(zip(SIDES, vocabularies, strict=False)), ["targets"])
-
-    def add(self, index: int, texts: Sequence[str], encoded: Sequence[Sequence[int]]) -> None:
-        """`index` is the side's place in an example."""
-        side = self._sides[index]
+    def encode(self, index: int, texts: Sequence[str]) -> list[list[int]]:
+        """Counts one side's texts and returns their ids. `index` is its place in an example."""
+        side, encoded = SIDES[index], self._vocabularies[index].encode(texts)
+        self._lengths[index].update(map(len, encoded))
         if side in self._losses and side in self._decoded:
             self._losses[side].add(texts, encoded)
         elif side in self._losses:
             self._losses[side].count_letters(texts)
+        return encoded
+
+    @property
+    def histograms(self) -> list[list[tuple[int, int]]]:
+        return [sorted(counts.items()) for counts in self._lengths]
 
     def lost_by(self, side: str) -> dict[str, int]:
         return dict(self._losses[side].summary["lost"]) if side in self._losses else {}

@@ -1,6 +1,5 @@
 """The ids and the special tokens that every kind of vocabulary has."""
 
-import itertools
 import re
 from collections.abc import Callable, Sequence
 
@@ -33,11 +32,9 @@ def sentinel(number: int) -> str:
 
 
 def sentinel_ids(id_of: Callable[[str], int | None]) -> list[int]:
-    """Those of <extra_id_0>, <extra_id_1> and so on, for as long as the vocabulary has them."""
-    ids = []
-    for number in itertools.count():
-        if (found := id_of(sentinel(number))) is None:
-            break
+    """Returns the ids of <extra_id_0>, <extra_id_1> and so on, as far as there are any."""
+    ids: list[int] = []
+    while (found := id_of(sentinel(len(ids)))) is not None:
         ids.append(found)
     return ids
 

@@ -10,17 +10,8 @@ from typing import Any
 
 from sentencepiece import sentencepiece_model_pb2
 
-from meshrun.data.tokenizers import verbatim
-from meshrun.data.tokenizers.token_ids import (
-    EOS,
-    PAD,
-    SENTINEL,
-    SPECIAL_TOKENS,
-    before_eos,
-    check_id,
-    sentinel,
-    sentinel_ids,
-)
+from meshrun.data.tokenizers import token_ids, verbatim
+from meshrun.data.tokenizers.token_ids import EOS, PAD, SENTINEL, SPECIAL_TOKENS, before_eos
 from meshrun.data.tokenizers.verbatim import steps_of
 from meshrun.errors import UsageError
 from meshrun.job.spec import Blob, VocabularySpec
@@ -34,7 +25,7 @@ _SENTINEL_AFTER_TEXT = re.compile(rf"(?<=\S)(?={SENTINEL.pattern})")
 
 
 class JsonTokenizer:
-    """Applied by the `tokenizers` library, as in Transformers."""
+    """A vocabulary that the `tokenizers` library applies, as in Transformers."""
 
     extra_ids = 0  # Its sentinels need not come last.
 
@@ -51,7 +42,7 @@ class JsonTokenizer:
         self.size: int = max(by_id) + 1
         self.pieces = [by_id.get(number, "") for number in range(self.size)]
         # mT5 has its sentinels among its pieces, each with its space.
-        self.sentinels = sentinel_ids(lambda name: self.id_of(name) or self.id_of(_SPACE + name))
+        self.sentinels = token_ids.sentinel_ids(lambda s: self.id_of(s) or self.id_of(_SPACE + s))
         self.unk_id: int = self.id_of(unknown) or -1
         self._frame = self._tokenizer.encode("").ids
 
@@ -86,7 +77,7 @@ def names_by_id(described: Description) -> list[str]:
     names = dict(enumerate(p[0] for p in vocab)) if is_unigram else {n: t for t, n in vocab.items()}
     names |= {token["id"]: token["content"] for token in described.get("added_tokens", ())}
     for number in (min(names), max(names)):
-        check_id(names[number], number)
+        token_ids.check_id(names[number], number)
     return [names.get(number, "") for number in range(max(names) + 1)]
 
 
@@ -118,7 +109,7 @@ def from_sentencepiece(model_file: bytes, extra_ids: int) -> Description:
         )
     model = _Model.FromString(model_file)
     vocab = [[entry.piece, entry.score] for entry in model.pieces]
-    vocab += [[sentinel(number), 0.0] for number in reversed(range(extra_ids))]
+    vocab += [[token_ids.sentinel(number), 0.0] for number in reversed(range(extra_ids))]
     special = [*range(len(SPECIAL_TOKENS)), *range(len(model.pieces), len(vocab))]
     rules = base64.b64encode(model.normalizer_spec.precompiled_charsmap).decode()
     end = {"SpecialToken": {"id": "</s>", "type_id": 0}}
@@ -143,7 +134,7 @@ def from_sentencepiece(model_file: bytes, extra_ids: int) -> Description:
 
 
 def to_sentencepiece(described: Description, count: int, keeps_spaces: bool = False) -> bytes:
-    """A model of the first `count` pieces. `is_like_sentencepiece` says whether it is faithful."""
+    """Returns a model of the first `count` pieces, faithful if `is_like_sentencepiece`."""
     model = _Model()
     kinds = model.SentencePiece
     for number, (piece, score) in enumerate(described["model"]["vocab"][:count]):
@@ -191,17 +182,17 @@ def is_like_sentencepiece(described: Description, may_lack_rules: bool = False) 
 
 
 def sentinels_if_usual(described: Description) -> int | None:
-    """How many follow the pieces, if SentencePiece with extra ids is the whole of it."""
+    """Returns the number of extra ids, or None unless it is just SentencePiece with those."""
     if not is_like_sentencepiece(described):
         return None
     names = names_by_id(described)
     count = sum(bool(SENTINEL.fullmatch(name)) for name in names)
-    are_last = names[len(names) - count :] == [sentinel(n) for n in reversed(range(count))]
-    return count if are_last else None
+    usual = [token_ids.sentinel(number) for number in reversed(range(count))]
+    return count if names[len(names) - count :] == usual else None
 
 
 def with_entries(described: Description, entries: Sequence[dict[str, Any]]) -> Description:
-    """With these among its `added_tokens`."""
+    """Returns the tokenizer with these entries among its `added_tokens`."""
     by_id = {token["id"]: token for token in [*entries, *described["added_tokens"]]}
     return described | {"added_tokens": [by_id[number] for number in sorted(by_id)]}
 
@@ -209,7 +200,7 @@ def with_entries(described: Description, entries: Sequence[dict[str, Any]]) -> D
 def with_tokens(
     described: Description, tokens: Sequence[str], keeps_spaces: bool = False
 ) -> Description:
-    """Gives them the next ids, in such a way that decoding gives a text back as it was.
+    """Returns the tokenizer with these tokens at the next ids, such that text decodes as it was.
 
     Transformers' `add_tokens` cuts a text at each token, and what follows gains a space. So a token
     becomes one more piece instead. Only a longer token that has white space, or that the normalizer
@@ -237,7 +228,7 @@ def with_tokens(
             described.setdefault("added_tokens", []).append(_entry(number, token, special=False))
     if has_pieces and any(token[-1].isspace() for token in tokens):
         described["decoder"] = verbatim.decoder()
-    return verbatim.keeping(described, kept) if kept or keeps_spaces else described
+    return verbatim.with_verbatim_text(described, kept) if kept or keeps_spaces else described
 
 
 def _entry(number: int, content: str, special: bool) -> dict[str, Any]:

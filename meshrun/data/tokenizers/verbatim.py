@@ -35,8 +35,8 @@ def stand_ins(characters: Sequence[str]) -> dict[str, str]:
     return {one: chr(number) for number, one in enumerate(characters, _FIRST_STAND_IN)}
 
 
-def keeping(described: Step, characters: Sequence[str]) -> Step:
-    """Returns the tokenizer, keeping all spaces, these characters, and any that it kept before."""
+def with_verbatim_text(described: Step, characters: Sequence[str]) -> Step:
+    """Returns the tokenizer, made to keep all spaces, these characters, and any it kept before."""
     described, kept = taken_apart(described)
     hidden = stand_ins([*(kept or ()), *characters])
     own = steps_of(described.get("normalizer"), "normalizers")
@@ -55,7 +55,7 @@ def keeping(described: Step, characters: Sequence[str]) -> Step:
 
 
 def taken_apart(described: Step) -> tuple[Step, list[str] | None]:
-    """Returns the tokenizer with its own normalizer, and what `keeping` made it keep, if any."""
+    """Undoes `with_verbatim_text`. Returns the tokenizer, and the characters it kept or None."""
     steps = steps_of(described.get("normalizer"), "normalizers")
     if steps[-1:] != [_TRIM]:
         return described, None
@@ -64,7 +64,7 @@ def taken_apart(described: Step) -> tuple[Step, list[str] | None]:
 
 
 def decoder() -> Step:
-    """Metaspace's decoder, but a word gets no space before it after a token of white space."""
+    """Returns a decoder like Metaspace's that puts no space after a token of white space."""
     steps = [
         {"type": "Fuse"},
         _replace("Regex", rf"(\A|(?<=[{BREAKS} ])){SPACE}", ""),

@@ -1,4 +1,4 @@
-"""SentencePiece and byte vocabularies, with seqio's ids but for special tokens that are typed."""
+"""SentencePiece and byte vocabularies. They give seqio's ids, except for typed special tokens."""
 
 import functools
 import hashlib
@@ -11,17 +11,8 @@ from typing import NamedTuple, Protocol
 import sentencepiece
 from sentencepiece import sentencepiece_model_pb2
 
-from meshrun.data.tokenizers.token_ids import (
-    EOS,
-    PAD,
-    SENTINEL,
-    SPECIAL_TOKENS,
-    before_eos,
-    check_extra_ids,
-    check_id,
-    sentinel,
-    sentinel_ids,
-)
+from meshrun.data.tokenizers import token_ids
+from meshrun.data.tokenizers.token_ids import EOS, PAD, SENTINEL, SPECIAL_TOKENS, before_eos
 from meshrun.data.tokenizers.tokenizer_json import JsonTokenizer
 from meshrun.errors import UsageError
 from meshrun.job.spec import AddedToken, Blob, VocabularySpec
@@ -46,19 +37,19 @@ class Vocabulary(Protocol):
     def encode(self, texts: Sequence[str]) -> list[list[int]]: ...
 
     def decode(self, ids: Sequence[int]) -> str:
-        """The text up to the first EOS."""
+        """Returns the text up to the first EOS."""
 
 
 class SentencePieces:
     def __init__(self, model_file: bytes, extra_ids: int) -> None:
-        check_extra_ids(extra_ids)
+        token_ids.check_extra_ids(extra_ids)
         self.spec: VocabularySpec | None = VocabularySpec(Blob(model_file), extra_ids)
         self.model_file = model_file
         model = sentencepiece_model_pb2.ModelProto.FromString(model_file)
         self.pieces = [entry.piece for entry in model.pieces]
         for number in reversed(range(extra_ids)):  # The first sentinel is the last id.
             kind = model.SentencePiece.USER_DEFINED
-            model.pieces.add(piece=f"▁{sentinel(number)}", score=0.0, type=kind)
+            model.pieces.add(piece=f"▁{token_ids.sentinel(number)}", score=0.0, type=kind)
         self.model_with_extra_ids: bytes = model.SerializeToString()
         self._tokenizer = sentencepiece.SentencePieceProcessor()
         self._tokenizer.LoadFromSerializedProto(self.model_with_extra_ids)
@@ -68,8 +59,8 @@ class SentencePieces:
         self.identity = hashlib.sha256(self.model_with_extra_ids + _RULES.encode()).hexdigest()
         check_special_ids(self._tokenizer.pad_id(), self._tokenizer.eos_id())
         # mT5 has its sentinels among its pieces, and Transformers leaves those to SentencePiece.
-        self.sentinels = sentinel_ids(lambda name: self.id_of(f"▁{name}"))
-        self._typed = {sentinel(n): self.size - 1 - n for n in range(extra_ids)}
+        self.sentinels = token_ids.sentinel_ids(lambda name: self.id_of(f"▁{name}"))
+        self._typed = {token_ids.sentinel(n): self.size - 1 - n for n in range(extra_ids)}
         self._typed |= {"</s>": EOS, "<unk>": self.unk_id}
         self._pattern = re.compile(f"({'|'.join(self._typed)})")
 
@@ -91,9 +82,9 @@ class SentencePieces:
 
 class Bytes:
     def __init__(self, extra_ids: int = 0, added: tuple[AddedToken, ...] = ()) -> None:
-        check_extra_ids(extra_ids)
+        token_ids.check_extra_ids(extra_ids)
         for token in added:
-            check_id(token.text, token.id)
+            token_ids.check_id(token.text, token.id)
         self.spec: VocabularySpec | None = VocabularySpec(None, extra_ids, added=added)
         self.size = max([BYTE_IDS + extra_ids, *(token.id + 1 for token in added)])
         self.extra_ids = extra_ids
@@ -108,7 +99,7 @@ class Bytes:
             _with_spaces(token) for token in tokens if token != AddedToken(token.id, token.text)
         ]
         last = list(reversed(range(BYTE_IDS, BYTE_IDS + extra_ids)))
-        self.sentinels = last or sentinel_ids(self._ids.get)
+        self.sentinels = last or token_ids.sentinel_ids(self._ids.get)
         self.pieces = [
             token.text
             for token in added
@@ -153,7 +144,7 @@ def _around_tokens(
     ids: Mapping[str, int],
     plain: Callable[[list[str]], list[list[int]]],
 ) -> list[list[int]]:
-    """Each match is one id, and what lies between is a text of its own, as in Transformers."""
+    """Encodes each match as one id, and what lies between as its own text, as Transformers does."""
     split = [pattern.split(text) for text in texts]
     between = iter(plain(list(itertools.chain.from_iterable(parts[::2] for parts in split))))
     rows = []
@@ -183,7 +174,7 @@ class Vocabularies(NamedTuple):
         return (inputs, targets) if inputs and targets else None
 
     def tokenize_like(self, other: "Vocabularies") -> bool:
-        """Sentinels come after the pieces, so their number does not change how text is split."""
+        """Whether both split text alike. Sentinels come after the pieces, so they do not count."""
 
         def pieces(vocabulary: Vocabulary) -> object:
             return (isinstance(vocabulary, Bytes), vocabulary.spec is None, vocabulary.pieces)

@@ -27,7 +27,7 @@ _AFTER_ESCAPING = re.compile(rf"(?<!\\)(\\+)({'|'.join(_ESCAPED)})")
 
 @contextlib.contextmanager
 def text_writer(path: str, inputs: Iterable[str] = ()) -> Iterator[Callable[[str], None]]:
-    """A file appears only once it is complete."""
+    """Yields a function that writes text. The file appears only once it is complete."""
     check_destination(path, inputs)
     file: Any
     with contextlib.ExitStack() as stack:
@@ -47,7 +47,7 @@ def text_writer(path: str, inputs: Iterable[str] = ()) -> Iterator[Callable[[str
 
 
 def check_destination(path: str, inputs: Iterable[str]) -> None:
-    """`inputs` are paths, glob patterns, data sets' folders or standard input."""
+    """Checks that the output can be written, and is none of the files that `inputs` name."""
     if path != STANDARD_OUTPUT and any(overwriting.would_replace(path, one) for one in inputs):
         raise UsageError(f"The output {path} would overwrite an input. Name another file.")
     if storage.is_folder(path):
@@ -56,7 +56,7 @@ def check_destination(path: str, inputs: Iterable[str]) -> None:
 
 
 def require_some(count: int, input_file: str) -> None:
-    """For use before the writer closes, so that no empty output appears."""
+    """Stops if there were no inputs. Call it before the writer closes, so that no file appears."""
     if not count:
         raise UsageError(f"The input {input_file} is empty. Put one input on each line.")
 
@@ -88,16 +88,12 @@ def unescaped(line: str) -> str:
 
 def write_lines(path: str, values: Iterable[object]) -> None:
     """Writes a file in the original's form, which has a space for each line break."""
+    texts = (one.decode(errors="replace") if isinstance(one, bytes) else str(one) for one in values)
     with text_writer(path) as write:
-        write("".join(f"{_one_line(value)}\n" for value in values))
-
-
-def _one_line(value: object) -> str:
-    text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
-    return _LINE_BREAK.sub(" ", text)
+        write("".join(_LINE_BREAK.sub(" ", text) + "\n" for text in texts))
 
 
 def json_line(record: object) -> str:
-    """JSON leaves a few line breaks unescaped, which `_one_line` would turn into spaces."""
+    """Returns JSON on one line, escaping the Unicode line breaks that `json` leaves alone."""
     text = json.dumps(record, ensure_ascii=False)
     return _LINE_BREAK.sub(lambda match: f"\\u{ord(match[0]):04x}", text)

@@ -44,18 +44,14 @@ _DESCRIPTOR = re.compile(r"/dev/(stdout|stderr|fd/\d+)|/proc/\w+/fd/\d+")
 def output_file(path: str) -> Iterator[Any]:
     """Opens an output for bytes. A file, or the target of a link, changes only once it is whole."""
     local = storage.absolute(path.removeprefix("file://"))
-    is_there = storage.is_local(local) and os.path.exists(local)
-    if (
-        is_there
-        and hosts.is_first()
-        and (_DESCRIPTOR.fullmatch(local) or not os.path.isfile(local))
-    ):
+    is_there = hosts.is_first() and storage.is_local(local) and os.path.exists(local)
+    if is_there and (_DESCRIPTOR.fullmatch(local) or not os.path.isfile(local)):
         # A pipe or a device cannot be replaced, and /dev/stdout may be a log that grows.
         with storage.writing(path), open(local, "ab") as stream:
             yield stream
         return
     with storage.replacing(os.path.realpath(local) if os.path.islink(local) else path) as file:
-        if is_there and hosts.is_first():
+        if is_there:
             with contextlib.suppress(OSError):  # Some file systems have no permissions.
                 shutil.copymode(local, file.name)
         yield file
@@ -88,23 +84,21 @@ def _is_of_a_model(path: str) -> bool:
 
 
 def would_replace(output: str, source: str) -> bool:
-    """`source` is a path, a glob pattern, a data set's folder or standard input."""
+    """Whether the output is a file of `source`: a path, a pattern, a folder or standard input."""
     target = _identity(output)
     if source == STANDARD_INPUT:
         return target == _identity_of_standard_input()
-    return any(target == _identity(path) for path in _files_of(source))
-
-
-def _files_of(source: str) -> list[str]:
-    """A file's own name is no pattern. One that matches nothing may be another output's."""
-    if storage.is_file(source):
-        return [source]
-    if storage.is_folder(source):
-        return dataset_folders.own_files(source)
-    return storage.files_matching(source) or [source]
+    if storage.is_file(source):  # Even if its name looks like a pattern.
+        paths = [source]
+    elif storage.is_folder(source):
+        paths = dataset_folders.own_files(source)
+    else:  # A pattern that matches nothing may be another output's name.
+        paths = storage.files_matching(source) or [source]
+    return target in map(_identity, paths)
 
 
 def _identity(path: str) -> object:
+    """Returns a value that is equal for all paths to one file."""
     path = path.removeprefix("file://")
     if not storage.is_local(path):
         protocol, _, key = path.partition("://")
@@ -118,7 +112,7 @@ def _identity(path: str) -> object:
 
 
 def _identity_of_standard_input() -> object:
-    """None unless it comes from a file. A terminal may well be the output too."""
+    """Returns None unless it comes from a file, since a terminal may well be the output too."""
     try:
         status = os.fstat(sys.stdin.fileno())
     except (AttributeError, OSError, ValueError):

@@ -35,9 +35,7 @@ class RecordWriter:
     def __init__(
         self, write: Callable[[str], None], form: Format, column_names: Callable[[], list[str]]
     ) -> None:
-        self._write = write
-        self._form = form
-        self._column_names = column_names
+        self._write, self._form, self._column_names = write, form, column_names
         self._header: list[str] | None = None  # The input's columns, once they are written.
         self._renamed: dict[str, str] = {}
         self._formulas = 0
@@ -78,7 +76,7 @@ class RecordWriter:
         self._write_row([*map(record.columns.get, self._header), *results.values()])
 
     def _kept_names(self, columns: Collection[str], results: Results) -> list[str]:
-        """A result keeps its name, so a column that has the same one gets another."""
+        """Returns the columns' names in the output, renaming any that has a result's name."""
         names = []
         for name in columns:
             new = name
@@ -88,12 +86,12 @@ class RecordWriter:
         return names
 
     def _write_row(self, values: Sequence[Any]) -> None:
-        cells = [_cell(value) for value in values]
+        cells = ["" if one is None else one for one in values]
+        cells = [one if isinstance(one, str) else _json(one) for one in cells]
         self._formulas += sum(map(_is_formula, cells))
         row = io.StringIO()
         # The dialect's own line end has both CR and LF, which is what gets either one quoted.
-        writer = csv.writer(row)
-        writer.writerow(f"'{cell}" if _is_formula(cell) else cell for cell in cells)
+        csv.writer(row).writerow(f"'{cell}" if _is_formula(cell) else cell for cell in cells)
         self._write(row.getvalue().removesuffix("\r\n") + "\n")
 
 
@@ -101,7 +99,7 @@ class RecordWriter:
 def record_writer(
     path: str, form: Format, column_names: Callable[[], list[str]], inputs: Iterable[str]
 ) -> Iterator[RecordWriter]:
-    """`column_names` gives every column of the rows to come. `inputs` are never overwritten."""
+    """Yields a writer of rows with the `column_names`, which never overwrites `inputs`."""
     with line_output.text_writer(path, inputs) as write:
         writer = RecordWriter(write, form, column_names)
         yield writer
@@ -116,14 +114,8 @@ def _is_formula(cell: str) -> bool:
     return bool(_FORMULA.match(cell)) and not _NUMBER.fullmatch(cell)
 
 
-def _cell(value: Any) -> str:
-    if value is None:
-        return ""
-    return value if isinstance(value, str) else _json(value)
-
-
 def _json(value: Any) -> str:
-    """The json module would quote the numbers that were kept as text."""
+    """Returns JSON with numbers as their file spelled them, which `json` would quote as text."""
     if isinstance(value, JsonNumber):
         return value
     if isinstance(value, dict):

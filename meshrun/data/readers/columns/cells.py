@@ -33,13 +33,14 @@ def references(target: str) -> tuple[str, ...]:
 
 
 def packed(text: str) -> Any:
-    """Returns it as JSON can keep it: with all of its references, or with its fields' places."""
+    """Returns the text in a form that JSON can store, with its references or its fields' spans."""
     if isinstance(text, Filled):
         return {"text": text, "spans": text.spans}
     return list(text.every) if isinstance(text, References) else text
 
 
 def unpacked(value: Any) -> str:
+    """Returns the text that `packed` was given."""
     if isinstance(value, dict):
         return Filled.of(**value)
     return References.of(value) if isinstance(value, list) else value
@@ -51,7 +52,7 @@ def is_text(value: object) -> bool:
 
 
 def from_python(value: Any) -> Any:
-    """None for what is missing, which includes NaN, and for objects that have no one spelling."""
+    """Returns a Python value as a cell: None if it is missing or NaN, or has no one spelling."""
     if isinstance(value, str):
         return value
     if isinstance(value, bool | np.bool_):

@@ -1,7 +1,7 @@
 """Words for class numbers: from --labels, and from the features that `datasets` records."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from meshrun.data.readers.columns.columns import BadRowError, Field
@@ -12,9 +12,20 @@ ClassNames = Mapping[tuple[str, ...], Sequence[str]]
 _UNLABELLED = "-1"
 
 
-def in_features(features: Any) -> ClassNames:
-    """`features` is the JSON of a data set's features."""
-    return dict(_class_labels(features, ()))
+def in_features(feature: Any, path: tuple[str, ...] = ()) -> ClassNames:
+    """Returns the class names in the JSON of a data set's features, or of the one at `path`."""
+    if isinstance(feature, list):  # `datasets` used to write a list of one feature.
+        parts = [in_features(item, path) for item in feature]
+    elif not isinstance(feature, dict):
+        return {}
+    elif feature.get("_type") == "ClassLabel":
+        names = feature.get("names")
+        return {path: list(map(str, names))} if isinstance(names, list) else {}
+    elif isinstance(feature.get("_type"), str):
+        return in_features(feature.get("feature"), path)
+    else:
+        parts = [in_features(inner, (*path, name)) for name, inner in feature.items()]
+    return {field: names for part in parts for field, names in part.items()}
 
 
 def of_field(names: ClassNames, field: Field) -> Sequence[str]:
@@ -22,7 +33,7 @@ def of_field(names: ClassNames, field: Field) -> Sequence[str]:
 
 
 class Words:
-    """What one field's labels stand for. `given` comes before the data set's own `names`."""
+    """Turns one field's labels into words. `given` wins over the data set's own `names`."""
 
     def __init__(self, field: Field, names: Sequence[str], given: Mapping[str, str]) -> None:
         self._field, self._is_given = field, bool(given)
@@ -59,19 +70,3 @@ def _as_whole_number(label: str) -> str:
         if (number := float(label)).is_integer() and len(label) < 16:
             return str(int(number))
     return label
-
-
-def _class_labels(feature: Any, path: tuple[str, ...]) -> Iterator[tuple[Any, list[str]]]:
-    if isinstance(feature, list):  # A list of one feature, as older releases wrote it.
-        for item in feature:
-            yield from _class_labels(item, path)
-    elif not isinstance(feature, dict):
-        return
-    elif feature.get("_type") == "ClassLabel":
-        if isinstance(feature.get("names"), list):
-            yield path, list(map(str, feature["names"]))
-    elif isinstance(feature.get("_type"), str):
-        yield from _class_labels(feature.get("feature"), path)
-    else:
-        for name, inner in feature.items():
-            yield from _class_labels(inner, (*path, name))

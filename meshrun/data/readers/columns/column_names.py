@@ -1,30 +1,25 @@
-"""What the names that people give their columns say about them."""
+"""Tells from a column's name what it holds."""
 
 import re
 from collections.abc import Sequence
 
-
-def _words(text: str) -> tuple[str, ...]:
-    return tuple(text.split())
-
-
 # The first of each side wins over all others, and the usual ones over the further ones.
 USUAL = {
-    "input": _words("input source src prompt question text document article"),
-    "target": _words("target tgt output completion response answer label summary"),
+    "input": str.split("input source src prompt question text document article"),
+    "target": str.split("target tgt output completion response answer label summary"),
 }
-LABELS = _words("label class category sentiment intent target")
+LABELS = str.split("label class category sentiment intent target")
 _FURTHER = {
-    "input": _words(
+    "input": str.split(
         "sentence instruction query review tweet comment message utterance dialogue content "
         "context passage body"
     ),
-    "target": (*LABELS, *_words("highlight translation reference gold")),
+    "target": LABELS + str.split("highlight translation reference gold"),
 }
 _BOOKKEEPING = re.compile(
     r"|#|(.*[_ ])?(id|idx|uid|uuid|guid|url|index)|unnamed: \d+|column_\d+|__index_level_\d+__"
 )
-_OTHERS = _words(
+_OTHERS = str.split(
     "id idx index key name title headline abstract description prefix task premise hypothesis "
     "score rating topic tag type lang language date url split word lemma phrase original "
     "corrected paraphrase prediction code column col field value "
@@ -39,7 +34,7 @@ def plain(name: str) -> str:
 
 
 def usual_column(names: Sequence[str], side: str, further: bool = True) -> int | None:
-    """The one column whose name marks it as the input, or as the target."""
+    """Returns the index of the one column whose name marks it as this side, if there is one."""
     plains = list(map(plain, names))
     tiers = [USUAL[side][:1], USUAL[side], *([_FURTHER[side]] if further else [])]
     for tier in tiers:
@@ -48,12 +43,20 @@ def usual_column(names: Sequence[str], side: str, further: bool = True) -> int |
     return None
 
 
+def likely_column(names: Sequence[str], side: str) -> str | None:
+    """Returns the column that has a usual name for this side, or the only one that is no id."""
+    if (index := usual_column(names, side)) is not None:
+        return names[index]
+    usable = [name for name in names if not is_bookkeeping(name)]
+    return usable[0] if len(usable) == 1 else None
+
+
 def suggests(name: str, side: str) -> bool:
     return usual_column([name], side) is not None
 
 
 def is_bookkeeping(name: str) -> bool:
-    """Such a column is never taken for the input or the target unasked."""
+    """Whether it names an id or the like, which only a flag can make the input or the target."""
     return bool(_BOOKKEEPING.fullmatch(name.lower()))
 
 

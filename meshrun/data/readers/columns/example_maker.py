@@ -1,6 +1,6 @@
 """Makes an input and its target from each row of one table."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from meshrun.data.readers.columns import class_names, columns
@@ -8,24 +8,22 @@ from meshrun.data.readers.columns.cells import References, is_text
 from meshrun.data.readers.columns.class_names import ClassNames, Words
 from meshrun.data.readers.columns.columns import BadRowError, ColumnError, Field, Side
 from meshrun.data.readers.columns.templates import parse_labels
+from meshrun.data.readers.remarks import Remarks
 
 _LABEL_NAMES = ("label", "class", "target")
 
 
 class ExampleMaker:
+    """Turns rows into examples. `sides` has the input's, then the target's if one is wanted."""
+
     def __init__(
-        self,
-        sides: Sequence[Side],
-        labels: str | None,
-        classes: ClassNames,
-        note: Callable[[str], None],
+        self, sides: Sequence[Side], labels: str | None, classes: ClassNames, remarks: Remarks
     ) -> None:
-        """`sides` has the input's, and then the target's if one is wanted."""
         self.sides = sides
-        self._note = note
+        self._say = remarks.say
         self._labels = parse_labels(labels) if labels else {}
         self._words: list[dict[str, Words]] = [{} for _ in sides]
-        self.labelled = _labelled(sides[1], classes) if labels and len(sides) > 1 else None
+        self.labelled = _labelled_field(sides[1], classes) if labels and len(sides) > 1 else None
         for index, side in enumerate(sides):
             for name, field in side.fields.items():
                 own = class_names.of_field(classes, field)
@@ -33,7 +31,7 @@ class ExampleMaker:
                     self._words[index][name] = Words(field, own, self._labels)
                 elif own:
                     words = self._words[index][name] = Words(field, own, {})
-                    note(f"{str(field)!r} is read as the data set's class names: {words}.")
+                    self._say(f"{str(field)!r} is read as the data set's class names: {words}.")
 
     @property
     def columns(self) -> list[str]:
@@ -41,33 +39,33 @@ class ExampleMaker:
         return list(dict.fromkeys(field.column for field in fields))
 
     def __call__(self, row: Mapping[str, Any]) -> tuple[str, str]:
-        text = self._filled(0, self.values(0, row))
+        text = self._fill(0, self.values(0, row))
         return text, self._target(self.values(1, row)) if len(self.sides) > 1 else ""
 
     def values(self, side: int, row: Mapping[str, Any]) -> dict[str, Any]:
         return {name: field.value_in(row) for name, field in self.sides[side].fields.items()}
 
     def text(self, side: int, name: str, value: Any) -> str:
-        """One field's value as it goes into the template."""
+        """Returns one field's value as it goes into the template."""
         text = _text(self.sides[side].fields[name], value)
         words = self._words[side].get(name)
         return words(text) if words else text
 
     def as_label_keys(self, value: Any) -> Any:
-        """The labelled field's value as --labels spells it, which needs no class names to read."""
+        """Returns the labelled field's value as a key of --labels, which needs no class names."""
         if isinstance(value, list):
             return [self.as_label_keys(item) for item in value]
         word = self.text(1, str(self.labelled), value)
         return next(key for key, given in self._labels.items() if given == word)
 
-    def _filled(self, side: int, values: Mapping[str, Any]) -> str:
+    def _fill(self, side: int, values: Mapping[str, Any]) -> str:
         texts = {name: self.text(side, name, value) for name, value in values.items()}
         return self.sides[side].template.fill(texts)
 
     def _target(self, values: dict[str, Any]) -> str:
         lists = [name for name, value in values.items() if isinstance(value, list)]
         if not lists:
-            return self._filled(1, values)
+            return self._fill(1, values)
         name = lists[0]
         if len(lists) > 1:
             raise BadRowError(
@@ -75,14 +73,14 @@ class ExampleMaker:
                 f"Name one item, as in {{{lists[1]}.0}}",
             )
         if not values[name]:  # As for a question that has no answer.
-            self._note(f"{name!r} is an empty list in some rows, which are kept with empty text.")
+            self._say(f"{name!r} is an empty list in some rows, which are kept with empty text.")
             return self.sides[1].template.fill(
                 {n: "" if n == name else self.text(1, n, value) for n, value in values.items()}
             )
-        texts = [self._filled(1, values | {name: item}) for item in values[name]]
+        texts = [self._fill(1, values | {name: item}) for item in values[name]]
         if len(texts) == 1:
             return texts[0]
-        self._note(
+        self._say(
             f"{name!r} has several references for an input. Training, the loss and scores take "
             "the first; the other metrics take all."
         )
@@ -108,8 +106,8 @@ def _text(field: Field, value: Any) -> str:
     raise BadRowError(f"{str(field)!r} is missing or is not text")
 
 
-def _labelled(target: Side, classes: ClassNames) -> str:
-    """The field of the target that --labels is for."""
+def _labelled_field(target: Side, classes: ClassNames) -> str:
+    """Returns the field of the target that --labels is for."""
     every = list(target.fields)
     with_classes = [name for name in every if class_names.of_field(classes, target.fields[name])]
     named_so = [name for name in every if name.lower().removesuffix("s") in _LABEL_NAMES]

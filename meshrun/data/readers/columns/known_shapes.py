@@ -1,9 +1,11 @@
 """The templates of well-known kinds of rows, whose input lies in several columns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from meshrun.data.readers.columns import column_choice, columns
+from meshrun.data.readers.columns.column_names import likely_column
+from meshrun.data.readers.columns.columns import Sample
 from meshrun.data.readers.columns.templates import Template
 from meshrun.data.readers.read_options import ReadOptions
 
@@ -26,9 +28,7 @@ _SPARE = {
 }
 
 
-def templates_of(
-    names: Sequence[str], sample: Sequence[Mapping[str, Any]], options: ReadOptions
-) -> dict[str, str]:
+def templates_of(names: Sequence[str], sample: Sample, options: ReadOptions) -> dict[str, str]:
     """Returns the templates by side, if a shape and a target account for all the table's text."""
     lower = {name.lower() for name in names}
     spare = {name for name, beside in _SPARE.items() if beside <= lower}
@@ -36,18 +36,14 @@ def templates_of(
         template = Template.parse(text, "input_template")
         fields = {name.removesuffix("?") for name in template.fields}
         rest = [name for name in names if name.lower() not in fields | spare]
-        targets = columns.named_for(names, options, "target") or _likely_target(rest)
+        likely = likely_column(rest, "target")
+        targets = columns.named_for(names, options, "target") or ([likely] if likely else [])
         fits = lower >= set(template.required_fields) and targets and set(targets) <= set(rest)
         if fits and not column_choice.unused_text(rest, sample, targets):
             has_spans = any(_has_text_field(row.get("answers")) for row in sample)
             is_open = targets == ["answers"] and not options.says_what_is("target")
             return {"input": text} | ({"target": "{answers.text}"} if has_spans and is_open else {})
     return {}
-
-
-def _likely_target(names: Sequence[str]) -> list[str]:
-    found = columns.likely_column(names, "target")
-    return [found] if found else []
 
 
 def _has_text_field(answers: Any) -> bool:

@@ -81,7 +81,7 @@ class Template:
 
 
 def parse_labels(text: str) -> dict[str, str]:
-    """From a row of CSV, so that a word can have a comma."""
+    """Returns the word for each label. The text is a row of CSV, so a word can have a comma."""
     example = 'Write it like 0=no,1=yes,"2=yes, but".'
     try:
         items = next(csv.reader([text], strict=True, skipinitialspace=True))

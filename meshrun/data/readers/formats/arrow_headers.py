@@ -1,4 +1,4 @@
-"""Reads what an Arrow file's compressed batches expand to, which pyarrow learns by expanding them.
+"""Reads from an Arrow file's headers how large its compressed batches will be once expanded.
 
 The numbers of the fields are those of Arrow's Message.fbs and File.fbs.
 """
@@ -75,7 +75,7 @@ def _messages(file: Any) -> Iterator[tuple[_Table, int]]:
 
 
 def _message_at(file: Any, start: int) -> tuple[_Table, int] | None:
-    """None at the mark that ends a stream."""
+    """Returns a message's header and its body's start, or None at the end of a stream."""
     start += 4 * (_number_at(file, start, "<i") == _CONTINUATION)
     size = _number_at(file, start, "<i")
     return (_Table(_bytes_at(file, start + 4, size)), start + 4 + size) if size > 0 else None

@@ -12,7 +12,7 @@ _VALUE_BYTES = 8  # For whatever is not text, and for each item of a list.
 
 
 def can_repeat(kind: Any) -> bool:
-    """Whether a type has one of those encodings, at any depth."""
+    """Whether a type has a dictionary, runs or views, at any depth."""
     return bool(re.search(r"dictionary<|run_end_encoded<|_view\b", str(kind)))
 
 
@@ -71,6 +71,6 @@ def _of_lists(items: Any, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
 
 
 def _buffer(array: Any, number: int, kind: Any) -> np.ndarray:
-    """One of its buffers of offsets or lengths, from its first row on."""
+    """Returns one of the array's buffers of offsets or lengths, from its first row on."""
     buffer, width = array.buffers()[number], kind.byte_width
     return np.frombuffer(buffer, f"<i{width}", buffer.size // width)[array.offset :]

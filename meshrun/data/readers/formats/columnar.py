@@ -91,7 +91,7 @@ def _stand_in(kind: Any) -> Any:
 
 
 def _converter(kind: Any) -> Callable[[Any], Any]:
-    """From pyarrow's Python values to cells, where the value alone does not say enough."""
+    """Returns a function that turns pyarrow's Python values of this type into cells."""
     from pyarrow import types
 
     convert: Callable[[Any], Any]

@@ -19,7 +19,7 @@ class Parquet:
 
     def __init__(self, path: str, file: Any) -> None:
         self._path, self._file, self._size = path, file, storage.size_of(path)
-        self._whole = self._opened()
+        self._whole = self._open()
         self.schema = self._whole.schema_arrow
         self._groups = list(map(self._whole.metadata.row_group, range(self._whole.num_row_groups)))
         self._stated_bytes = sum(group.total_byte_size for group in self._groups)
@@ -56,7 +56,7 @@ class Parquet:
         coded = [c.path_in_schema for c in chunks if c.physical_type == "BYTE_ARRAY"]
         if not (coded and any(chunk.has_dictionary_page for chunk in chunks)):
             return row, 0
-        as_stored = self._opened(metadata=self._whole.metadata, read_dictionary=coded)
+        as_stored = self._open(metadata=self._whole.metadata, read_dictionary=coded)
 
         def arrays(rows: int) -> Iterator[Any]:
             batches = as_stored.iter_batches(rows, [number], [name], use_threads=False)
@@ -71,7 +71,7 @@ class Parquet:
             limits.check_expansion(self._path, self._size, total)
         return row, max(0, total - stated)
 
-    def _opened(self, **options: Any) -> Any:
+    def _open(self, **options: Any) -> Any:
         import pyarrow.parquet
 
         return pyarrow.parquet.ParquetFile(
@@ -84,7 +84,7 @@ class Arrow:
 
     def __init__(self, path: str, file: Any) -> None:
         self._path, self._file, self._size = path, file, storage.size_of(path)
-        self.schema = self._opened().schema
+        self.schema = self._open().schema
         expanded = 0
         try:
             for stored, batch in arrow_headers.compressed_batches(file):
@@ -97,15 +97,15 @@ class Arrow:
     def batches(self, names: Sequence[str]) -> Iterator[Any]:
         repeating = [name for name in names if arrow_sizes.can_repeat(self.schema.field(name).type)]
         # Using all that the limit allows would take minutes, and merely measuring it does not.
-        for _ in self._measured(repeating) if repeating else ():
+        for _ in self._measure_parts(repeating) if repeating else ():
             if self._file.tell() > _TRIED_BYTES:
                 break
-        for part, rows in self._measured(repeating):
+        for part, rows in self._measure_parts(repeating):
             yield from _slices(part, rows)
 
-    def _measured(self, names: Sequence[str]) -> Iterator[tuple[Any, int]]:
+    def _measure_parts(self, names: Sequence[str]) -> Iterator[tuple[Any, int]]:
         """Yields parts of the stored batches, each with how many of its rows fit in memory."""
-        reader, expanded = self._opened(), 0.0
+        reader, expanded = self._open(), 0.0
         is_file = hasattr(reader, "num_record_batches")
         for batch in map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader:
             for part in _slices(batch, _MEASURED_ROWS):
@@ -114,7 +114,7 @@ class Arrow:
                 limits.check_expansion(self._path, self._size, expanded)
                 yield part, _rows_for(1 + sum(sizes.max() for sizes in columns))
 
-    def _opened(self) -> Any:
+    def _open(self) -> Any:
         import pyarrow.ipc
 
         self._file.seek(0)

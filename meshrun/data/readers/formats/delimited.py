@@ -1,11 +1,11 @@
 """Opens a TSV or CSV file as a table."""
 
-import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 
 from meshrun.data.readers import limits
-from meshrun.data.readers.columns import column_choice, columns
+from meshrun.data.readers.columns import columns
+from meshrun.data.readers.columns.column_choice import Chooser
 from meshrun.data.readers.columns.columns import BadRowError, ColumnError
 from meshrun.data.readers.formats import dialects, headers, json_files
 from meshrun.data.readers.formats.dialects import Row
@@ -29,10 +29,9 @@ def open_table(source: Source) -> Table | None:
     width = max(fewest, max(sorted(set(widths), reverse=True), key=widths.count))
     header = headers.find(source, sample, width)
     if header:
-        title = ", under a title" if header.position else ""
-        form += f", with a header on line {sample[header.position].number}{title}"
-        repeated = sample[header.position].cells[: widths[header.position]]
-        names, sample = distinct_names(header.names), sample[header.position + 1 :]
+        at, names = header[0], distinct_names(header[1])
+        form += f", with a header on line {sample[at].number}{', under a title' if at else ''}"
+        repeated, sample = sample[at].cells[: widths[at]], sample[at + 1 :]
     else:
         form, repeated = f"{form}, with no header", []
         names = _names_by_role(source, sample, width)
@@ -73,11 +72,15 @@ def _without_blanks(source: Source, rows: Iterator[Row]) -> Iterator[Row]:
 
 
 def _names_by_role(source: Source, sample: Sequence[Row], width: int) -> list[str]:
-    path, options, needs_target = source.path, source.options, source.needs_target
-    has_template = columns.templates_for(options, needs_target)
-    with contextlib.suppress(*([ColumnError] if has_template else [])):
-        cells = [row.cells for row in sample]
-        chosen = column_choice.by_position(path, cells, width, options, needs_target)
-        roles = dict(zip(chosen, SIDES, strict=True))
-        return distinct_names([roles.get(index, "") for index in range(width)])
-    return distinct_names([""] * max(row.width for row in sample))
+    """Returns names for the columns of a table with no header: "input", "target" and numbers."""
+    cells = [row.cells for row in sample]
+    fullest = max(cells[:10], key=lambda row: sum(map(bool, row)))
+    shown = [*fullest, *[""] * width][:width]
+    try:
+        chosen = Chooser(source.path, shown, source.options, source.needs_target).by_position(cells)
+    except ColumnError:
+        if not columns.templates_for(source.options, source.needs_target):
+            raise
+        return distinct_names([""] * max(row.width for row in sample))
+    roles = dict(zip(chosen, SIDES, strict=True))
+    return distinct_names([roles.get(index, "") for index in range(width)])

@@ -12,6 +12,7 @@ from meshrun.data.readers.columns.columns import ColumnError
 from meshrun.data.readers.formats.table import Source
 from meshrun.data.readers.lines import Line
 from meshrun.errors import UsageError
+from meshrun.settings.fields import TAB_SPELLINGS
 
 _NAMES = {"\t": "tabs", ",": "commas", ";": "semicolons", "|": "bars"}
 _EXCELS_HINT = re.compile(r'"?sep=(.)"?')
@@ -24,7 +25,7 @@ class Row(NamedTuple):
 
     @property
     def width(self) -> int:
-        """The number of cells without trailing empty ones."""
+        """Returns the number of cells, without empty ones at the end."""
         return max((index + 1 for index, cell in enumerate(self.cells) if cell.strip()), default=0)
 
 
@@ -38,8 +39,8 @@ def read_rows(source: Source) -> tuple[str, Iterator[Row]]:
     def body() -> Iterator[Line]:
         return itertools.dropwhile(lambda line: hint and line.text in ("", hint[0]), lines())
 
-    given = options.delimiter_character or (hint and hint[1])
-    delimiter = given or _delimiter(source, sample)
+    given = "\t" if options.delimiter in TAB_SPELLINGS else options.delimiter
+    delimiter = given or (hint and hint[1]) or _delimiter(source, sample)
     if delimiter is None:
         rows = _quoted_rows(body(), ",")
         return "CSV", (row if len(row.cells) == 1 else _as_one_cell(used) for row, used in rows)
@@ -58,7 +59,7 @@ def _as_one_cell(lines: list[Line]) -> Row:
 
 
 def _delimiter(source: Source, sample: list[Line]) -> str | None:
-    """None for a CSV file of one column, whose commas are its text's own."""
+    """Returns the delimiter, or None for a CSV file of one column, whose commas are text."""
     path, is_csv = source.path, source.has_suffix(".csv")
     may_be_one_column = not source.needs_target
     if not sample or (not is_csv and any("\t" in line.text for line in sample)):
@@ -106,7 +107,7 @@ def _widths(sample: list[Line], delimiter: str) -> list[int]:
 
 
 def _quoted_rows(lines: Iterable[Line], delimiter: str) -> Iterator[tuple[Row, list[Line]]]:
-    """Each row by the rules of CSV, with the lines that it was made from."""
+    """Yields each row by the rules of CSV, with the lines that it was made from."""
     rest = iter(lines)
     used: list[Line] = []
     characters = 0
@@ -139,7 +140,7 @@ def _quoted_rows(lines: Iterable[Line], delimiter: str) -> Iterator[tuple[Row, l
 
 
 def _tabs_are_quoted(source: Source, lines: Callable[[], Iterator[Line]]) -> bool:
-    """True only if a spreadsheet quoted the cells. In a plain TSV, quotation marks are text."""
+    """Whether a spreadsheet quoted a TSV's cells. Otherwise quotation marks are text."""
     if not any('"' in line.text for line in itertools.islice(lines(), source.most_rows)):
         return False
     cell = r'(?:"(?:[^"]|"")*+"|[^"\t\n]*)'

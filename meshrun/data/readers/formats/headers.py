@@ -3,7 +3,6 @@
 import collections
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from meshrun.data.readers.columns import column_names, columns
 from meshrun.data.readers.columns.column_names import usual_column
@@ -20,12 +19,7 @@ _NAME_WORDS = 3
 _NUMBER = re.compile(r"[-+]?\d[\d.,:/ -]*([eE][-+]?\d+)?%?|true|false", re.IGNORECASE)
 
 
-class Header(NamedTuple):
-    position: int  # Among the rows. Those before it are a title.
-    names: list[str]
-
-
-def find(source: Source, sample: Sequence[Row], width: int) -> Header | None:
+def find(source: Source, sample: Sequence[Row], width: int) -> tuple[int, list[str]] | None:
     """Returns the header, or None if there is none. `width` is the number of cells in most rows."""
     path, options, needs_target = source.path, source.options, source.needs_target
     needed = _names_asked_for(options, needs_target)
@@ -55,13 +49,13 @@ def find(source: Source, sample: Sequence[Row], width: int) -> Header | None:
     if named is None and options.header == "yes":
         named = full or 0
     if named is not None:
-        return Header(named, top[named])
+        return named, top[named]
     if full is None:
         return None
     expects_one = full > 0 or source.has_suffix(".csv")
     verdict = _is_header(top[full], sample[full + 1 :], expects_one)
     if verdict:
-        return Header(full, top[full])
+        return full, top[full]
     if full and sample[0].width == 1 < min(width, len(sample[0].cells)):
         raise UsageError(
             f"{path}:{sample[0].number} is either a title or an example with no target. Use "
@@ -77,13 +71,14 @@ def find(source: Source, sample: Sequence[Row], width: int) -> Header | None:
 
 def _names_asked_for(options: ReadOptions, needs_target: bool) -> list[str]:
     templates = columns.templates_for(options, needs_target)
-    flags = (options.column(side) for side in SIDES[: 1 + needs_target])
-    by_flag = [name for name in flags if name and not name.isdecimal()]
-    return [*(name for _, name in columns.header_names(templates)), *by_flag]
+    fields = (name for template in templates.values() for name in template.required_fields)
+    flags = filter(None, map(options.column, SIDES[: 1 + needs_target]))
+    names = [*(name for name in fields if name not in SIDES), *flags]
+    return [name for name in names if not name.isdecimal()]
 
 
 def _names_in(row: Row, below: Sequence[Row], width: int) -> list[str]:
-    """R writes no cell above its row names."""
+    """Returns a row's cells as names, adding the empty one that R omits above its row names."""
     names = row.cells[: row.width]
     firsts = [other.cells[0] for other in below if other.cells]
     has_row_names = 2 <= len(row.cells) == width - 1 and len(set(firsts)) == len(firsts)
@@ -91,6 +86,7 @@ def _names_in(row: Row, below: Sequence[Row], width: int) -> list[str]:
 
 
 def _is_full(names: Sequence[str], rows: Sequence[Row], width: int) -> bool:
+    """Whether the names cover every column that has values, or all but a first of row numbers."""
     filled = [index for index in range(width) if any(any(r.cells[index : index + 1]) for r in rows)]
     lacking = [index for index in filled if not any(names[index : index + 1])]
     return not lacking or (lacking == filled[:1] and len(filled) > 2)
@@ -107,7 +103,7 @@ def _has_usual_names(sample: Sequence[Row], at: int, width: int, needs_target: b
 
 
 def _is_header(names: list[str], rows: Sequence[Row], expects_one: bool) -> bool | None:
-    """Returns None if it could be either. A CSV file, or a title, makes one expected."""
+    """Whether a row is a header, or None if unsure. A CSV file, or a title, makes one expected."""
     below = [row.cells for row in rows if row.cells[: len(names)] != names]
     if names[:1] == [""] and columns.are_row_numbers(below):
         return True  # pandas leaves the cell above its index empty.
@@ -141,6 +137,6 @@ def _are_numbers(values: Sequence[str]) -> bool:
 
 
 def _are_classes(values: Sequence[str]) -> bool:
-    """If hardly any value comes only once, a new one is unlikely to be data (Good-Turing)."""
+    """Whether the values repeat so much that a new one is unlikely to be data (Good-Turing)."""
     once = sum(count == 1 for count in collections.Counter(values).values())
     return len(values) >= _ENOUGH_ROWS and once <= len(values) / 20

@@ -1,6 +1,5 @@
 """Streams the rows of a JSON document, in any of the layouts that pandas writes."""
 
-import dataclasses
 import itertools
 import pickle
 import tempfile
@@ -26,7 +25,7 @@ def is_one_row(value: Any) -> bool:
 
 
 def rows(path: str, chunks: Iterator[str], is_sequence: bool) -> Iterator[Any]:
-    """With `is_sequence`, each value at the top is a row."""
+    """Yields the document's rows. With `is_sequence`, each value at the top is one."""
     import ijson
 
     parser = _Parser(path, chunks)
@@ -57,7 +56,7 @@ class _Parser:
         self.events = ijson.basic_parse(ijson.from_iter(self._utf8(chunks)), multiple_values=True)
 
     def members(self) -> Iterator[tuple[str | None, tuple[str, Any]]]:
-        """The key and the first event of each in the open list or object. The caller reads on."""
+        """Yields each member's key and first event. The caller must read the rest of the member."""
         for kind, scalar in self.events:
             if kind in _CLOSING:
                 return
@@ -65,11 +64,11 @@ class _Parser:
 
     def value(self, kind: str, scalar: Any) -> Any:
         self._parts = 0
-        value = self._built(kind, scalar, 1)
+        value = self._build(kind, scalar, 1)
         self.values, self._value_began = self.values + 1, self.characters
         return value
 
-    def _built(self, kind: str, scalar: Any, depth: int) -> Any:
+    def _build(self, kind: str, scalar: Any, depth: int) -> Any:
         self._parts += 1
         if self._parts > limits.ROW_VALUES:
             raise limits.too_many_values(self._path)
@@ -77,11 +76,11 @@ class _Parser:
             return cells.from_python(scalar)
         if depth > limits.NESTING:
             raise limits.too_deep(self._path)
-        found = [(key, self._built(*event, depth + 1)) for key, event in self.members()]
+        found = [(key, self._build(*event, depth + 1)) for key, event in self.members()]
         return dict(found) if kind == "start_map" else [value for _, value in found]
 
     def _utf8(self, chunks: Iterator[str]) -> Iterator[bytes]:
-        """ijson takes no other encoding, and no byte order mark."""
+        """Yields the text as UTF-8 with no byte order mark, which is all that ijson reads."""
         for chunk in chunks:
             if self.characters - self._value_began > limits.ROW_CHARACTERS:
                 raise limits.too_long(self._path, "a row")
@@ -90,28 +89,21 @@ class _Parser:
             yield text.encode(errors="surrogateescape")
 
 
-@dataclasses.dataclass
 class _Spooled:
-    """A long list or object, set aside on disk. A row needs a value from each of them."""
+    """A long list or object that is kept on disk, since a row needs a value from each of them."""
 
-    file: IO[bytes]
-    start: int
-    count: int
-    first: Any
-
-    @classmethod
-    def of(cls, members: Iterator[tuple[Any, Any]], parser: _Parser, file: IO[bytes]) -> "_Spooled":
-        found = cls(file, file.tell(), 0, None)
+    def __init__(self, members: Iterator[Any], parser: _Parser, file: IO[bytes]) -> None:
+        self.file, self.start, self.count = file, file.tell(), 0
+        self.first: Any = None
         batch, began = [], parser.characters
         for key, value in members:
-            found.first = found.first if found.count else value
-            found.count += 1
+            self.first = self.first if self.count else value
+            self.count += 1
             batch.append((key, value))
             if len(batch) == 256 or parser.characters - began > _BATCH_CHARACTERS:
                 pickle.dump(batch, file)
                 batch, began = [], parser.characters
         pickle.dump(batch, file)
-        return found
 
     def __iter__(self) -> Iterator[tuple[Any, Any]]:
         position, left = self.start, self.count
@@ -142,19 +134,19 @@ def _rows_of_object(path: str, parser: _Parser) -> Iterator[Any]:
                 for _, event in outer:
                     parser.value(*event)
                 return
-            parts[str(name)] = _Spooled.of(members, parser, file)
+            parts[str(name)] = _Spooled(members, parser, file)
             limits.check_columns(path, len(parts))
-        yield from _joined(path, parts)
+        yield from _rows_of_parts(path, parts)
 
 
 def _is_row(name: str, first_key: str | None) -> bool:
-    """An object of objects is rows by their ids, or else columns by row number."""
+    """Whether an object's first member is a row under its id, and not a column of values."""
     if first_key is None or first_key.isdecimal() or name in ("schema", "meta", "metadata", "info"):
         return False
     return not column_names.suggests(name, "input") and not column_names.suggests(name, "target")
 
 
-def _joined(path: str, parts: dict[str, _Spooled]) -> Iterator[Any]:
+def _rows_of_parts(path: str, parts: dict[str, _Spooled]) -> Iterator[Any]:
     if {"columns", "data"} <= parts.keys() and type(parts["data"].first) is list:
         limits.check_columns(path, parts["columns"].count)
         names = [str(name) for _, name in parts["columns"]]

@@ -16,7 +16,7 @@ _DECODER = json.JSONDecoder(parse_int=JsonNumber, parse_float=JsonNumber)
 
 
 def looks_like_json_lines(first: str) -> bool:
-    """By the first line of a file whose name does not say."""
+    """Whether a file's first line is a JSON object."""
     try:
         return first.lstrip().startswith("{") and "\t" not in first and bool(json.loads(first))
     except (ValueError, RecursionError):
@@ -46,7 +46,7 @@ def _head(path: str, encoding: str | None) -> str:
 
 
 def _first_value(path: str, head: str) -> tuple[Any, str]:
-    """And the text after it. None if it is broken, or does not end within `head`."""
+    """Returns the first value and the text after it, or None if `head` holds no whole value."""
     try:
         value, end = _DECODER.raw_decode(head)
     except RecursionError:

@@ -68,7 +68,7 @@ def plain_name(path: str) -> str:
 
 
 def distinct_names(names: Sequence[str]) -> list[str]:
-    """Whatever a header lacks or repeats."""
+    """Returns the names, with a number for each that is empty or repeated."""
     found: dict[str, None] = {}
     for number, given in enumerate(names, 1):
         name = given or f"column_{number}"
