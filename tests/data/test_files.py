@@ -17,7 +17,8 @@ from support import refuse, succeed, tiny
 from meshrun.data.batches import file_data, packing
 from meshrun.data.batches.token_store import TokenStore
 from meshrun.data.examples import Examples
-from meshrun.data.readers.pairs import ExampleReader, ReadOptions
+from meshrun.data.readers.pairs import ExampleReader
+from meshrun.data.readers.read_options import ReadOptions
 from meshrun.data.tokenizers.vocabulary import Bytes
 from meshrun.errors import MeshrunError, UsageError
 
@@ -224,7 +225,7 @@ def test_resuming_reads_one_window_however_late(numbers, monkeypatch):
 
 
 def test_a_damaged_token_cache_is_never_used(numbers):
-    path = numbers()._path
+    path = numbers().path
     path.write_bytes(b"\xff" * 40 + path.read_bytes()[40:])
     with pytest.raises(MeshrunError, match="was damaged"):
         numbers().read([0])

@@ -1,4 +1,4 @@
-"""A quick look at the start of each file, for the mistakes that it can already show."""
+"""Reads the start of each file, to find mistakes before the slow part of a run."""
 
 import contextlib
 import itertools
@@ -7,8 +7,9 @@ from typing import Any
 
 from meshrun.data.objectives import objectives
 from meshrun.data.readers import text_lines
-from meshrun.data.readers.formats.formats import is_delimited
+from meshrun.data.readers.formats import formats
 from meshrun.data.readers.input_files import InputFiles
+from meshrun.data.readers.lines import read_lines
 from meshrun.data.readers.pairs import ExampleReader
 from meshrun.data.readers.read_options import ReadOptions
 from meshrun.errors import UsageError
@@ -20,11 +21,8 @@ _SAMPLE_LINES, _SAMPLE_ROWS, _SAMPLE_FILES = 1000, 200, 8
 
 def known_templates(patterns: Sequence[str], settings: Settings) -> dict[str, Any]:
     """Returns the settings for training files of a well-known shape, where flags name no input."""
-    if (
-        settings.data.input_column
-        or settings.model.input_template is not None
-        or settings.launch.lenient_reading
-    ):
+    names_input = settings.data.input_column or settings.model.input_template is not None
+    if names_input or settings.launch.lenient_reading:
         return {}
     options = ReadOptions.of(settings)
     for pattern in filter(text_lines.STANDARD_INPUT.__ne__, patterns):
@@ -40,7 +38,7 @@ def with_known_templates(patterns: Sequence[str], settings: Settings) -> Setting
 
 
 def check_files(patterns: Sequence[str], settings: Settings, are_pairs: bool) -> None:
-    """Files of pairs, or of plain text."""
+    """Checks that the files exist and, if they hold pairs, that their first rows can be read."""
     for pattern in patterns:
         if are_pairs:
             _check_tables(pattern, settings, needs_target=True)
@@ -49,7 +47,7 @@ def check_files(patterns: Sequence[str], settings: Settings, are_pairs: bool) ->
 
 
 def check_files_for_use(request: Request, settings: Settings) -> None:
-    """Checks the files of predict, score or eval. Unless they hold pairs, the first has inputs."""
+    """Checks the files of predict, score or eval. Without pairs, the first holds the inputs."""
     mode, patterns, reads_pairs = request.mode, request.data_files, request.reads_pairs
     is_text = mode == "eval" and objectives.chosen(settings).reads_text
     check_files(patterns, settings, reads_pairs and not is_text)
@@ -64,9 +62,9 @@ def _check_tables(pattern: str, settings: Settings, needs_target: bool) -> None:
             for _ in itertools.islice(files.reader(_SAMPLE_LINES).records(path), _SAMPLE_ROWS):
                 pass
         except UsageError:
-            if not is_delimited(path):
+            if not formats.of(path).is_delimited:
                 raise
-            lines = text_lines.read_lines(path, settings.data.encoding)
+            lines = read_lines(path, settings.data.encoding)
             if not any('"' in line.text for line in itertools.islice(lines, _SAMPLE_LINES)):
                 raise
             # Whether quotation marks are text is settled by the whole file, which takes longer.

@@ -6,6 +6,8 @@ from typing import TypeVar
 from meshrun.errors import UsageError
 
 ROW_CHARACTERS = 2**24
+TEXT_CHARACTERS = 2**20  # Of an input or a target. Tokenizing takes 200 bytes for each.
+TOO_LONG = f"is longer than {TEXT_CHARACTERS:,} characters, the limit"
 ROW_LINES = 2**20
 ROW_VALUES = 2**20  # In JSON, where each takes a hundred bytes of memory.
 COLUMNS = 10_000
@@ -17,18 +19,18 @@ _SAMPLE_ROWS, _SAMPLE_CHARACTERS = 200, 2**22
 Item = TypeVar("Item")
 
 
+def text_too_long(what: str) -> UsageError:
+    return UsageError(f"{what} {TOO_LONG}. Split it into several.")
+
+
 def too_long(place: str, what: str) -> UsageError:
-    return UsageError(
-        f"{place}: {what} is longer than {ROW_CHARACTERS:,} characters, the limit. "
-        "Put one example in each row."
-    )
+    problem = f"{what} is longer than {ROW_CHARACTERS:,} characters"
+    return UsageError(f"{place}: {problem}, the limit. Put one example in each row.")
 
 
 def too_many_values(place: str) -> UsageError:
-    return UsageError(
-        f"{place}: a row has more than {ROW_VALUES:,} values, the limit. "
-        "Put one example in each row."
-    )
+    problem = f"a row has more than {ROW_VALUES:,} values"
+    return UsageError(f"{place}: {problem}, the limit. Put one example in each row.")
 
 
 def too_deep(place: str) -> UsageError:
@@ -54,7 +56,7 @@ def check_expansion(path: str, compressed: int, expanded: float) -> None:
 
 
 def check_batch(path: str, compressed: int, expanded: int) -> None:
-    """An Arrow file's batch is expanded whole, so its limit is lower than a file's."""
+    """Checks an Arrow batch's expanded size. It is held whole, so its limit is below a file's."""
     if expanded > _FREE_BATCH_BYTES + _BATCH_EXPANSION * compressed:
         raise UsageError(
             f"{path} has a batch that expands to more than {_BATCH_EXPANSION} times its size, the "
