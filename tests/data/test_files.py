@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from packed_rows import unpacked
 from support import refuse, succeed, tiny
 
 from meshrun.data.batches import file_data, packing
@@ -156,19 +157,6 @@ def test_any_text_survives_csv_and_json_lines(tmp_path_factory, pairs, encoding,
         for pair in pairs
     )
     assert read(folder, "a.jsonl", records.encode(encoding)) == pairs
-
-
-def unpacked(features):
-    for row in range(len(features["inputs"])):
-        for number in range(1, features["inputs_segmentation"][row].max() + 1):
-            example = []
-            for name in ("inputs", "targets"):
-                chosen = features[f"{name}_segmentation"][row] == number
-                assert features[f"{name}_position"][row][chosen].tolist() == list(
-                    range(chosen.sum())
-                )
-                example.append(tuple(features[name][row][chosen].tolist()))
-            yield tuple(example)
 
 
 IDS = st.lists(st.integers(2, 99), max_size=12)

@@ -6,8 +6,8 @@ import json
 
 import pytest
 import support
+from packed_rows import unpacked
 from support import PAIRS, REFERENCE, TOY, bind, losses, refuse, succeed, tiny, validations
-from test_files import unpacked
 
 from meshrun.cluster import hosts
 from meshrun.data.batches import file_data, token_store

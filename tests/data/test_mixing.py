@@ -8,8 +8,8 @@ import shutil
 import numpy as np
 import pytest
 import support
+from packed_rows import unpacked
 from support import PAIRS, VOCABULARY, losses, refuse, succeed, tiny, validations
-from test_files import unpacked
 from two_hosts import finish, launch  # noqa: F401
 
 from meshrun.cluster import hosts

@@ -308,7 +308,7 @@ def test_a_run_that_an_earlier_release_began_reads_on_as_it_did(name, tmp_path, 
     model = tmp_path / "m"
     shutil.copytree(DATA / "formats" / "mid_run" / name, model)
     shutil.copy(VOCABULARY, model)
-    monkeypatch.chdir(support.ROOT)
+    support.enter_checkout_of_release(tmp_path, monkeypatch)
     for more in (["--steps=4"], ["--steps=6"]):  # Its later checkpoints are that run's too.
         out = succeed("train", f"--model_dir={model}", "--cpu_devices=1", *more)
         assert "starts over" not in out

@@ -6,6 +6,7 @@ import subprocess
 
 import numpy as np
 import pytest
+import safetensors.numpy
 from support import DATA, ROOT, succeed
 
 from meshrun.models import vocabulary_files
@@ -62,4 +63,15 @@ def peft_folder(folder, base, **changes):
     config = json.loads((folder / "adapter_config.json").read_text())
     config |= {"base_model_name_or_path": str(base)} | changes
     (folder / "adapter_config.json").write_text(json.dumps(config))
+    return folder
+
+
+def toy_folder(tmp_path):
+    folder = copy("5_t5_1_0", tmp_path, model_type="toy_t5")
+    config = json.loads((folder / "config.json").read_text())
+    config["width"] = config.pop("d_model")
+    (folder / "config.json").write_text(json.dumps(config))
+    path = folder / "model.safetensors"
+    weights = safetensors.numpy.load(path.read_bytes())
+    safetensors.numpy.save_file({f"toy.{name}": one for name, one in weights.items()}, path)
     return folder

@@ -1,10 +1,7 @@
 """A row in the table of families is all that a new kind of folder needs."""
 
-import json
-
 import pytest
-import safetensors.numpy
-from hub_folders import HUB, cases, copy, opened, scores
+from hub_folders import HUB, cases, copy, opened, scores, toy_folder
 
 from meshrun.checkpoints import digests
 from meshrun.errors import UsageError
@@ -16,17 +13,6 @@ TOY = Family(
     config_names={"width": "d_model"},
     weight_name=lambda name: name.removeprefix("toy."),
 )
-
-
-def toy_folder(tmp_path):
-    folder = copy("5_t5_1_0", tmp_path, model_type="toy_t5")
-    config = json.loads((folder / "config.json").read_text())
-    config["width"] = config.pop("d_model")
-    (folder / "config.json").write_text(json.dumps(config))
-    path = folder / "model.safetensors"
-    weights = safetensors.numpy.load(path.read_bytes())
-    safetensors.numpy.save_file({f"toy.{name}": one for name, one in weights.items()}, path)
-    return folder
 
 
 @pytest.fixture
