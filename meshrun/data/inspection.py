@@ -81,7 +81,7 @@ class Inspection:
             yield from ((record.input,) for record in files.records(reader))
             return
         split = dataset_folders.TRAIN if is_training else dataset_folders.VALIDATION
-        paths = input_files.paths_of(dataset_folders.narrowed(pattern, split), split)
+        paths = input_files.paths_of(dataset_folders.announce_split(pattern, split), split)
         input_files.refuse_piped_table(pattern)
         read = reader.pairs if self.kind == "pairs" else reader.texts
         unread = itertools.takewhile(lambda _: not reader.is_cut_short, paths)

@@ -14,7 +14,7 @@ from meshrun.data.objectives import objectives
 from meshrun.data.objectives.objective import Objective
 from meshrun.data.readers import dataset_folders, text_lines
 from meshrun.data.readers.input_files import InputFiles
-from meshrun.data.readers.pairs import ReadOptions
+from meshrun.data.readers.read_options import ReadOptions
 from meshrun.data.writers import line_output
 from meshrun.data.writers.record_output import Format, record_writer
 from meshrun.errors import UsageError
@@ -129,7 +129,7 @@ def text_rows(
     lengths = objective.row_lengths(model.lengths)
     unseeded = settings.updated(seed=0)
     paths = text_lines.expand(pattern, dataset_folders.VALIDATION)
-    dataset_folders.narrowed(pattern, dataset_folders.VALIDATION)
+    dataset_folders.announce_split(pattern, dataset_folders.VALIDATION)
     data = file_data.open_files(paths, objective, lengths, model.vocabularies, unseeded)
     with contextlib.closing(data):
         windows = [next(data.every_row())] if limit else list(data.every_row())

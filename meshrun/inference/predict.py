@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from meshrun.data.readers import input_files
-from meshrun.data.readers.pairs import ReadOptions, Record
+from meshrun.data.readers.pairs import Record
+from meshrun.data.readers.read_options import ReadOptions
 from meshrun.data.readers.several_inputs import SeveralInputs
 from meshrun.data.writers import line_output
 from meshrun.data.writers.record_output import Format, RecordWriter, record_writer

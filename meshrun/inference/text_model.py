@@ -161,7 +161,7 @@ class TextModel:
         self.counts["unknown tokens"] += sum(ids.count(vocabulary.unk_id) for ids in encoded)
         room = self.lengths[feature] - add_eos
         self.counts[feature] += sum(len(ids) > room for ids in encoded)
-        encoded = cutting.fitted_on_all_hosts(texts, encoded, vocabulary, room, feature)
+        encoded = cutting.cut_on_all_hosts(texts, encoded, vocabulary, room, feature)
         return [self._fit(feature, ids, add_eos) for ids in encoded]
 
     def report_counts(self) -> None:

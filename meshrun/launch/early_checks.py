@@ -45,7 +45,9 @@ def _check_training_files(resolved: Resolved) -> None:
         return
     is_text = objectives.chosen(settings, model_type).reads_text
     patterns = paths_in(last_value(statements, TRAIN_FILE)) if resolved.trains_on_files else []
-    patterns = [dataset_folders.narrowed(pattern, dataset_folders.TRAIN) for pattern in patterns]
+    patterns = [
+        dataset_folders.announce_split(pattern, dataset_folders.TRAIN) for pattern in patterns
+    ]
     with console.muted():
         settings = settings if is_text else first_look.with_known_templates(patterns, settings)
         first_look.check_files([*patterns, *settings.run.eval_file], settings, not is_text)

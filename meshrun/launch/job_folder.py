@@ -134,7 +134,7 @@ def _relocated(files: TrainFiles, patterns: Sequence[str]) -> TrainFiles:
     """Returns the job's files, where --train_file says that they now are."""
     paths = _find("train_file", patterns or files.paths, dataset_folders.TRAIN)
     for pattern in patterns:
-        dataset_folders.narrowed(pattern, dataset_folders.TRAIN)
+        dataset_folders.announce_split(pattern, dataset_folders.TRAIN)
     content_id = text_lines.content_id(paths)
     if content_id != files.content_id:
         console.notice(

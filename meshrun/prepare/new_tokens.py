@@ -35,7 +35,9 @@ def for_files(
         return vocabularies
     if reason := _why_fixed(config, vocabularies):
         gaps.require_none(f"{reason} Name a --vocabulary that has them. {coverage.TO_KEEP}")
-    completed = Vocabularies.shared(added_tokens.completed(vocabularies.targets, sorted(gaps.lost)))
+    completed = Vocabularies.shared(
+        added_tokens.with_lost_text(vocabularies.targets, sorted(gaps.lost))
+    )
     console.say(f"Adding to the vocabulary, for the targets: {round_trip.named(gaps.lost)}.")
     _gaps(settings, completed, files).require_none(f"Take that out of the data. {coverage.TO_KEEP}")
     vocabulary_choice.fit_table(config, completed)

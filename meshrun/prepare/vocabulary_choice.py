@@ -120,10 +120,10 @@ def _with_added_tokens(
         console.notice(f"The vocabulary already has {_listed(known)}.")
     if new:
         console.say(f"Adding {_listed(new)} to the vocabulary.")
-    targets = added_tokens.extended(chosen.targets, tokens)
+    targets = added_tokens.with_tokens(chosen.targets, tokens)
     if chosen.is_shared:
         return Vocabularies.shared(targets)
-    return Vocabularies(added_tokens.extended(chosen.inputs, tokens), targets)
+    return Vocabularies(added_tokens.with_tokens(chosen.inputs, tokens), targets)
 
 
 def _listed(tokens: list[str]) -> str:

@@ -14,7 +14,7 @@ from meshrun.checkpoints.directory import ONLY_AS_BEST, ONLY_AS_NEWEST
 from meshrun.checkpoints.lease import TakenOverError
 from meshrun.checkpoints.saver import DivergedError, Saver, diverged_error
 from meshrun.cluster import hosts
-from meshrun.data.batches.source import Batch, prefetched
+from meshrun.data.batches.source import Batch, prefetch
 from meshrun.errors import MeshrunError, StoppedError, summarize
 from meshrun.io import console
 from meshrun.runtime.xla.placed_job import PlacedJob
@@ -163,10 +163,10 @@ class TrainLoop:
     ) -> Generator[tuple[Batch, Tensors], None, None]:
         """Yields each batch with its features, which are sent to the devices ahead of time."""
         if hosts.share().count == 1:
-            yield from prefetched((batch, self._step.put_batch(batch.features)) for batch in data)
+            yield from prefetch((batch, self._step.put_batch(batch.features)) for batch in data)
             return
         # Placing may talk to other hosts, and only the main thread keeps such talk in order.
-        with contextlib.closing(prefetched(data)) as ready:
+        with contextlib.closing(prefetch(data)) as ready:
             yield from ((batch, self._step.put_batch(batch.features)) for batch in ready)
 
     def _send(self, number: int, batches: Iterator[tuple[Batch, Tensors]]) -> None:

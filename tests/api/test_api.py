@@ -17,7 +17,7 @@ from support import DATA, PAIRS, REFERENCE, VOCABULARY, copy_of, lines
 import meshrun
 from meshrun.api import arguments
 from meshrun.checkpoints.formats.bundle import Bundle
-from meshrun.data.readers.pairs import ReadOptions
+from meshrun.data.readers.read_options import ReadOptions
 from meshrun.errors import UsageError
 
 INPUTS, HARD, TARGETS = (

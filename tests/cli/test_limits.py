@@ -7,7 +7,8 @@ import pytest
 from support import DATA, refuse, succeed, tiny
 
 import meshrun
-from meshrun.data.readers.pairs import ExampleReader, ReadOptions
+from meshrun.data.readers.pairs import ExampleReader
+from meshrun.data.readers.read_options import ReadOptions
 from meshrun.errors import UsageError
 from meshrun.settings import sections
 

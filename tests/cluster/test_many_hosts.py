@@ -132,7 +132,7 @@ def test_no_example_is_read_twice_in_an_epoch(source, tmp_path, monkeypatch):
 
     from meshrun.data.batches.file_data import FileData
     from meshrun.data.batches.token_store import TokenStore
-    from meshrun.data.readers.pairs import ReadOptions
+    from meshrun.data.readers.read_options import ReadOptions
     from meshrun.graph.tasks import seqio_vocabulary, tasks
     from meshrun.libraries.compat import seqio
 

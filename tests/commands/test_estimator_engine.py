@@ -23,6 +23,7 @@ from meshrun.commands.estimator.between_steps import BetweenSteps
 from meshrun.errors import MeshrunError
 from meshrun.layout.mesh import MeshLayout
 from meshrun.libraries.compat import tf1
+from meshrun.settings.sections import Settings
 
 ENVIRONMENT = ROOT / ".venv-estimator"
 MESHRUN = ENVIRONMENT / "bin" / "meshrun"
@@ -284,7 +285,7 @@ def test_a_failed_validation_saves_the_step_unless_it_has_diverged(tmp_path):
         directory=directory, training=training, start=0, resumed=None, checkpoint_record={}
     )
     run.lock = SimpleNamespace(check=lambda refresh=True: None)
-    run.job = SimpleNamespace(settings=SimpleNamespace(save_every_minutes=30))
+    run.job = SimpleNamespace(settings=Settings.of(save_every_minutes=30))
     failing = SimpleNamespace(is_due=lambda _: True, measure=lambda *_: 1 / 0)
     between = BetweenSteps(run, failing)
     with pytest.raises(ZeroDivisionError):

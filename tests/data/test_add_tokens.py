@@ -24,18 +24,18 @@ MANY = [f"--add_tokens=[{number}]" for number in range(64)]
 @pytest.mark.parametrize("name", ["4_t5_1_0", "5_mt5", "5_byt5"])
 def test_text_comes_back_as_it_was_and_other_text_keeps_its_ids(name):
     before = vocabulary(HUB / name)
-    after = added_tokens.extended(before, added_tokens.parse(TYPED))
+    after = added_tokens.with_tokens(before, added_tokens.parse(TYPED))
     assert list(map(after.decode, after.encode(CODE))) == CODE
     plain = ["spell: 6 0", "red <extra_id_1> lamp"]
     assert after.encode(plain) == before.encode(plain)
     assert after.sentinels == before.sentinels and after.identity != before.identity
-    assert added_tokens.extended(after, added_tokens.parse(TYPED)) is after
+    assert added_tokens.with_tokens(after, added_tokens.parse(TYPED)) is after
 
 
 @pytest.mark.parametrize("name", ["4_added_tokens", "5_own_tokenizer"])
 def test_tokens_come_after_those_that_transformers_added(name):
     before = vocabulary(HUB / name)
-    after = added_tokens.extended(before, ["^", "\n"])
+    after = added_tokens.with_tokens(before, ["^", "\n"])
     assert after.pieces == [*before.pieces, "^", "\n"]
     assert {before.size, before.size + 1} < set(after.encode(["one^two\nsix"])[0])
     assert after.encode(["one{two}<sep>"]) == before.encode(["one{two}<sep>"])
@@ -55,19 +55,19 @@ def test_a_sentencepiece_model_of_another_kind_is_refused():
     model = sentencepiece_model_pb2.ModelProto.FromString(VOCABULARY.read_bytes())
     model.trainer_spec.model_type = model.trainer_spec.BPE
     with pytest.raises(UsageError, match="unigram"):
-        added_tokens.extended(SentencePieces(model.SerializeToString(), 0), ["<"])
+        added_tokens.with_tokens(SentencePieces(model.SerializeToString(), 0), ["<"])
 
 
 def test_tensorflow_gets_the_same_ids_or_a_refusal():
     from meshrun.graph.tasks.seqio_vocabulary import to_seqio
 
     before = vocabulary(HUB / "4_t5_1_0")
-    pieces = added_tokens.extended(before, ["<", "{", "}"])
+    pieces = added_tokens.with_tokens(before, ["<", "{", "}"])
     texts = [*CODE[:2], "red <extra_id_1> lamp"]
     assert [list(to_seqio(pieces).encode(text)) for text in texts] == pieces.encode(texts)
     for words in (before, Bytes()):
         with pytest.raises(UsageError, match="TensorFlow cannot apply"):
-            to_seqio(added_tokens.extended(words, ["\n\n"]))
+            to_seqio(added_tokens.with_tokens(words, ["\n\n"]))
 
 
 def test_a_table_grows_only_when_asked_and_by_its_mean():

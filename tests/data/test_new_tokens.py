@@ -104,7 +104,7 @@ def test_new_tokens_start_apart_though_the_spare_rows_are_equal(tmp_path):
 @given(st.text("<{}\n\t …a", min_size=1, max_size=12).map(lambda text: f"a{text}a"))
 def test_a_completed_vocabulary_gives_any_such_text_back(text):
     lost = ["<", "{", "}", "\n", "\t", "…", round_trip.SPACES]
-    words = added_tokens.completed(vocabulary(HUB / "4_t5_1_0"), lost)
+    words = added_tokens.with_lost_text(vocabulary(HUB / "4_t5_1_0"), lost)
     assert words.decode(words.encode([text])[0]) == text
 
 

@@ -175,8 +175,8 @@ def test_a_list_as_the_target_has_several_references(tmp_path):
     reader = ExampleReader(ReadOptions(**BOTH, target_template="{answers.text}."))
     targets = [target for _, target in reader.pairs(write(tmp_path / "a.jsonl", rows))]
     assert targets == ["Ann.", "he.", "."]
-    stored = json.loads(json.dumps(list(map(cells.packed, targets))))
-    assert cells.references(cells.unpacked(stored[0])) == ("Ann.", "she.")
+    stored = json.loads(json.dumps(list(map(cells.to_json, targets))))
+    assert cells.references(cells.from_json(stored[0])) == ("Ann.", "she.")
     assert "several references" in reader.notes[-2].text and "empty list" in reader.notes[-1].text
 
 

@@ -55,7 +55,7 @@ def test_each_example_is_one_table_and_at_most_one_new_file():
 
 
 def test_a_new_flag_objective_family_and_format_train_together(extended, tmp_path):
-    rows = (f"<row><text>{line.split(chr(9))[1]}</text></row>\n" for line in support.lines(PAIRS))
+    rows = (f'<row text="{line.split(chr(9))[1]}"/>\n' for line in support.lines(PAIRS))
     (tmp_path / "text.xml").write_text(f"<rows>\n{''.join(rows)}</rows>\n")
     assert "--shuffle_span" in extended("train", "--help")
     out = extended(

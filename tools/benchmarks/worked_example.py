@@ -62,7 +62,7 @@ def write_split() -> dict[str, list[tuple[str, str]]]:
     settings = Settings.of(input_template=TEMPLATE, hold_out=HOLD_OUT)
     split, sides = Split.of(settings), {"train": [], "held_out": []}
     for text, target in pairs_of(FILE, settings):
-        sides["train" if split.ticket(text) is None else "held_out"].append((text, target))
+        sides["train" if split.hold_out_hash(text) is None else "held_out"].append((text, target))
     for name, pairs in sides.items():
         rows = (json.dumps({"input": text, "target": target}) for text, target in pairs)
         Path(f"{name}.jsonl").write_text("\n".join(rows) + "\n")

@@ -34,7 +34,7 @@ class TrainingData(Protocol):
     def close(self) -> None: ...
 
 
-def prefetched(items: Iterator[Item], depth: int = 2) -> Generator[Item, None, None]:
+def prefetch(items: Iterator[Item], depth: int = 2) -> Generator[Item, None, None]:
     """Makes items on another thread, a few ahead of their use."""
     ready: queue.Queue[tuple[Any, BaseException | None]] = queue.Queue(depth)
     closed = threading.Event()

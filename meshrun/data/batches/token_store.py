@@ -91,7 +91,7 @@ class TokenStore:
         """Yields the texts of all hosts' held-out examples, which only the first host keeps."""
         for place in self._held_out_index:
             for example in json.loads(self._content(*place)):
-                yield tuple(map(cells.unpacked, example))
+                yield tuple(map(cells.from_json, example))
 
     def close(self) -> None:
         self._file.close()
@@ -250,7 +250,7 @@ class _Writer:
 
     def _set_aside(self, examples: list[tuple[str, ...]]) -> None:
         if examples and hosts.share().index == 0:
-            packed = [list(map(cells.packed, example)) for example in examples]
+            packed = [list(map(cells.to_json, example)) for example in examples]
             self._held_out_index.append(self._write(json.dumps(packed).encode()))
 
     def _write(self, content: bytes) -> tuple[int, int, int]:

@@ -55,7 +55,7 @@ def files_of(folder: str, wanted: str | None) -> list[str]:
     return paths
 
 
-def narrowed(pattern: str, wanted: str | None) -> str:
+def announce_split(pattern: str, wanted: str | None) -> str:
     """Returns the pattern, or for a folder of splits that of the wanted one, which it announces."""
     if not storage.is_folder(pattern):
         return pattern

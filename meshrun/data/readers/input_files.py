@@ -51,7 +51,7 @@ class InputFiles:
 
     def _announce(self, must_be_plausible: bool) -> Iterator[Record]:
         """Yields the rows. Says how they are read once that is known, and the rest at their end."""
-        dataset_folders.narrowed(self.pattern, self._split)
+        dataset_folders.announce_split(self.pattern, self._split)
         reader = self.reader()
         records = self.records(reader)
         if must_be_plausible:

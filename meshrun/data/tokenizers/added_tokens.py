@@ -34,7 +34,7 @@ def lacking(vocabulary: Vocabulary, tokens: Sequence[str]) -> list[str]:
     return [token for token in tokens if vocabulary.id_of(token) is None]
 
 
-def extended(vocabulary: Vocabulary, tokens: Sequence[str]) -> Vocabulary:
+def with_tokens(vocabulary: Vocabulary, tokens: Sequence[str]) -> Vocabulary:
     """Returns the vocabulary with these tokens, which is the same one if it has them all."""
     spec, new = vocabulary.spec, lacking(vocabulary, tokens)
     if not (spec and new):
@@ -53,7 +53,7 @@ def can_be_completed(vocabulary: Vocabulary) -> bool:
     return bool(model and tokenizer_json.can_describe(model.content))
 
 
-def completed(vocabulary: Vocabulary, lost: Sequence[str]) -> Vocabulary:
+def with_lost_text(vocabulary: Vocabulary, lost: Sequence[str]) -> Vocabulary:
     """Returns a vocabulary that keeps what `round_trip` found lost. Runs of spaces need no id."""
     assert vocabulary.spec is not None
     new = lacking(vocabulary, [part for part in lost if part != SPACES])

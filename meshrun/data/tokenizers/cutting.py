@@ -19,7 +19,7 @@ def cut_to_fit(
     ]
 
 
-def fitted_on_all_hosts(
+def cut_on_all_hosts(
     texts: Sequence[str], encoded: list[list[int]], words: Vocabulary, room: int, feature: str
 ) -> list[list[int]]:
     """Returns the first host's `cut_to_fit`, since only it knows where the texts' fields lie."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from meshrun import upgrades
 from meshrun.cluster import hosts
-from meshrun.data.batches.source import Batch, prefetched
+from meshrun.data.batches.source import Batch, prefetch
 from meshrun.errors import UsageError, blame_input
 from meshrun.graph.tasks import replay
 from meshrun.io import console
@@ -148,7 +148,7 @@ class FunctionData:
         blanks = tf.data.Dataset.from_tensors(blank).repeat(size - 1)
         batches = _in_batches(blanks.concatenate(rows), size)
         # On another thread, since Ctrl-C cannot interrupt TensorFlow's wait for a batch.
-        first = list(prefetched(itertools.islice(batches, 1)))
+        first = list(prefetch(itertools.islice(batches, 1)))
         return (replay.last_row_checksum(first[0]) if first else None), batches
 
     def _fresh(self) -> Any:

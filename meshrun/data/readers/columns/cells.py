@@ -32,15 +32,15 @@ def references(target: str) -> tuple[str, ...]:
     return target.every if isinstance(target, References) else (target,)
 
 
-def packed(text: str) -> Any:
+def to_json(text: str) -> Any:
     """Returns the text in a form that JSON can store, with its references or its fields' spans."""
     if isinstance(text, Filled):
         return {"text": text, "spans": text.spans}
     return list(text.every) if isinstance(text, References) else text
 
 
-def unpacked(value: Any) -> str:
-    """Returns the text that `packed` was given."""
+def from_json(value: Any) -> str:
+    """Returns the text that `to_json` was given."""
     if isinstance(value, dict):
         return Filled.of(**value)
     return References.of(value) if isinstance(value, list) else value
