@@ -16,10 +16,8 @@ from meshrun.io import storage
 from meshrun.libraries.compat import mesh_transformer
 from meshrun.models import locate
 from meshrun.models.huggingface import HuggingFaceModel
-from meshrun.settings.origin import CHOSEN, Origin, Source
-from meshrun.settings.request import Request
+from meshrun.settings import CHOSEN, Assignment, Origin, Reference, Request, Source
 from meshrun.settings.sections import FINE_TUNING_RATE, RATE
-from meshrun.settings.statements import Assignment, Reference
 
 _LAYOUT_RULES = "ensemble:ensemble,batch:batch,d_ff:model,heads:model,vocab:model,experts:batch"
 _ONE_SEQUENCE = ("sequences_per_batch", 1)

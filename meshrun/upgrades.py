@@ -10,9 +10,7 @@ from typing import Any
 
 import msgspec
 
-from meshrun.settings import saved_config
-from meshrun.settings.fields import PREFIX
-from meshrun.settings.sections import FIELDS, Settings
+from meshrun.settings import FIELDS, PREFIX, Settings, saved_config
 
 OLDEST_JOB_FORMAT = 3
 STRICTLY_READ = "strictly_read"  # Marks a position in files that were read without guessing.
@@ -29,11 +27,8 @@ def job(body: dict[str, Any], version: int) -> dict[str, Any]:
         return body
     training = body["training"]
     values = {n: v for n, v in body["settings"].items() if n in FIELDS and v != _UNCHOSEN.get(n)}
-    values = saved_config.settings_in(body["config_text"], only_gin_names=True) | values
+    values = saved_config.settings_in(body["config_text"]) | values
     values["epochs"] = training["files"] and training["files"]["epochs"]
-    values["beam_size"] = values.get("beam_size") or body["inference"]["search"]["beam_size"]
-    if values["beam_size"] == 1:
-        del values["beam_size"]
     body["settings"] = msgspec.to_builtins(Settings.of(**values))
     training.setdefault("row_use", None)
     training |= {"built_in": _BUILT_INTO_FORMAT_3, "needs_full_vocabulary": False}

@@ -8,14 +8,11 @@ from collections.abc import Iterable, Iterator, Mapping, Set
 from reprlib import repr as brief
 from typing import Any
 
-from meshrun.data.readers import limits, read_options
+from meshrun.data.readers import SIDES, ReadOptions, limits, read_options
 from meshrun.data.readers.columns import cells, class_names, columns, known_shapes
-from meshrun.data.readers.columns.cells import is_text
 from meshrun.data.readers.columns.class_names import ClassNames
-from meshrun.data.readers.columns.columns import BadRowError
 from meshrun.data.readers.columns.example_maker import ExampleMaker
 from meshrun.data.readers.pairs import ExampleReader
-from meshrun.data.readers.read_options import SIDES, ReadOptions
 from meshrun.errors import UsageError
 
 Cell = str | list[str] | None  # None is a bad one that the reader is to skip.
@@ -31,7 +28,7 @@ def texts(name: str, values: Any) -> list[str]:
         raise UsageError(f"{name} must be a list of strings, not {brief(values)}.")
     found = list(values)
     for index, value in enumerate(found):
-        if not is_text(value):
+        if not cells.is_text(value):
             raise UsageError(f"{name}[{index}] is {brief(value)}, which is not text. Mend it.")
     return list(map(str, found))
 
@@ -165,7 +162,7 @@ def _field_texts(
         try:
             make(row)
             found.append(_fields(make, row, options))
-        except BadRowError as error:
+        except columns.BadRowError as error:
             if not (needs_target and options.skip_bad_rows):
                 skip = ", or use skip_bad_rows=True" if needs_target else ""
                 raise UsageError(
@@ -248,7 +245,7 @@ def _cell(value: Any) -> str | None:
     """Returns text or a number as text, and None for all else, such as a missing label's NaN."""
     if isinstance(value, numbers.Real) and math.isfinite(value):
         return str(value)
-    return str(value) if is_text(value) else None
+    return str(value) if cells.is_text(value) else None
 
 
 def _is_frame(value: Any) -> bool:

@@ -5,21 +5,21 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Protocol
 
-from meshrun.api import arguments, messages
-from meshrun.checkpoints import stores
-from meshrun.checkpoints.directory import OPERATIVE_CONFIG
+from meshrun.api import arguments
+from meshrun.checkpoints import OPERATIVE_CONFIG, stores
 from meshrun.cli import flags as cli_flags
-from meshrun.cli.parser import Parser, unknown_keyword
+from meshrun.cli.parser import SWITCH, Parser, unknown_keyword
 from meshrun.commands import requests
-from meshrun.data.readers.read_options import ReadOptions
+from meshrun.data.readers import ReadOptions
 from meshrun.errors import UsageError
 from meshrun.inference import choices as choosing
 from meshrun.inference.decoding import search_rules
 from meshrun.io import console, storage
 from meshrun.launch import route
 from meshrun.launch.builder import ReopeningBuilder
+from meshrun.libraries import quiet
 from meshrun.models import locate
-from meshrun.settings.fields import Section
+from meshrun.settings import Section
 from meshrun.settings.sections import FIELDS, names_in
 
 if TYPE_CHECKING:  # It imports jax, which must not load before its logs are silenced.
@@ -80,7 +80,7 @@ class Model:
             options = choosing.validate(arguments.texts("choices", choices), list(given))
             return list(map(choosing.likeliest, self.choice_probabilities(inputs, options)))
         texts = self._texts(inputs)
-        with messages.for_python(self._verbose):
+        with for_python(self._verbose):
             search = search_rules.overridden(self._model.search, given)
             model = self._model.searching(search, seed)
         with self._call(model):
@@ -114,13 +114,13 @@ class Model:
             return [value for some in examples for value in model.score(some, use_predict_fn=True)]
 
     def _texts(self, inputs: Inputs) -> list[str]:
-        with messages.for_python(self._verbose):
+        with for_python(self._verbose):
             return arguments.inputs(inputs, self._reading)
 
     @contextlib.contextmanager
     def _call(self, model: "TextModel") -> Iterator[None]:
         model.counts.clear()  # An interrupted call may have left some.
-        with messages.for_python(self._verbose):
+        with for_python(self._verbose):
             yield
             model.report_counts()
 
@@ -147,11 +147,12 @@ def load(name: str | os.PathLike[str], **flags: Any) -> Model:
         cli_flags.add_common,
     ):
         add(parser)
+    parser.add_argument("--verbose", **SWITCH)
     parser.add_settings("files", only=["input_template"])
     keywords = {source: locate.absolute_name(name), **flags}
     parsed = parser.parse(parser.arguments_for(keywords, "meshrun.load"))
     with (
-        messages.for_python(bool(parsed.verbose)),
+        for_python(bool(parsed.verbose)),
         route.trained_model(requests.inference(parsed, "predict"), ReopeningBuilder()) as trained,
     ):
         step, weights = next(trained.checkpoints)
@@ -159,3 +160,10 @@ def load(name: str | os.PathLike[str], **flags: Any) -> Model:
         for note in ReadOptions.of(trained.settings).notes(with_target=False):
             console.status(note)
     return Model(name, step, trained.model, bool(parsed.verbose))
+
+
+@contextlib.contextmanager
+def for_python(verbose: bool) -> Iterator[None]:
+    """With `verbose`, all that the command would show. Either way it goes to standard error."""
+    with contextlib.nullcontext() if verbose else quiet.silenced(), console.for_python(verbose):
+        yield

@@ -7,14 +7,13 @@ import os
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from meshrun.api import arguments, messages
-from meshrun.api.model import DataFrame, Model, load
+from meshrun.api import arguments
+from meshrun.api.model import DataFrame, Model, for_python, load
 from meshrun.checkpoints.directory import DATA_FOLDER
 from meshrun.cli.commands import parser_for
 from meshrun.commands import dispatch, requests
-from meshrun.commands.requests import settings_of
 from meshrun.data.objectives import objectives
-from meshrun.data.readers.read_options import ReadOptions
+from meshrun.data.readers import ReadOptions
 from meshrun.data.writers import line_output
 from meshrun.errors import UsageError
 from meshrun.io import console, storage
@@ -59,7 +58,7 @@ def train(
     folder = storage.absolute(os.fspath(model_dir))
     parser = parser_for("train")
     parsed = parser.parse(parser.arguments_for(flags, "meshrun.train"))
-    settings = settings_of(parsed)  # A bad value fails before anything is written.
+    settings = requests.settings_of(parsed)  # A bad value fails before anything is written.
     copies: dict[str, str] = {}
     for name, flag, given in (
         ("data", "train_file", data),
@@ -74,7 +73,7 @@ def train(
             continue
         if objectives.chosen(settings).reads_text:
             raise UsageError(f"The objective {parsed.objective} needs a text file as {name}.")
-        with messages.for_python(bool(parsed.verbose)):
+        with for_python(bool(parsed.verbose)):
             rows = arguments.rows_to_save(name, given, _reading_options(parsed, folder))
         text = "".join(line_output.json_line(row) + "\n" for row in rows)
         # Named by its content, so that the same call resumes and other data replaces nothing.
@@ -87,7 +86,7 @@ def train(
     for path, text in copies.items():
         storage.write(path, text)
     words = parser.arguments_for({"model_dir": folder, **flags}, "meshrun.train")
-    with stop_requests.raise_for_caller(), messages.for_python(bool(parsed.verbose)):
+    with stop_requests.raise_for_caller(), for_python(bool(parsed.verbose)):
         dispatch.run("train", parser.parse(words))
     kept = {name: value for name, value in flags.items() if name in _KEPT_FOR_LOADING}
     model = load(folder, **kept)
@@ -99,7 +98,7 @@ def _reading_options(parsed: argparse.Namespace, folder: str) -> ReadOptions:
     if parsed.job:
         return ReadOptions.of(job_files.load(parsed.job).settings)
     if not versions.can_prepare():
-        return ReadOptions.of(settings_of(parsed))
+        return ReadOptions.of(requests.settings_of(parsed))
     from meshrun.config.resolve import resolve
 
     with console.muted():

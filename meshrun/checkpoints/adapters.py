@@ -12,7 +12,7 @@ from meshrun.checkpoints import digests, token_rows
 from meshrun.checkpoints.weights import Weights, is_slot
 from meshrun.errors import UsageError
 from meshrun.io import console
-from meshrun.job.spec import Variable
+from meshrun.job import Variable
 
 DOWN, UP = "lora_a", "lora_b"  # [inputs, rank] and [rank, outputs], under their matrix's name.
 ROWS = "lora_rows"  # [new tokens, d_model], under their table's name.

@@ -12,9 +12,7 @@ from meshrun.checkpoints.directory import ModelDirectory
 from meshrun.data.readers import text_lines
 from meshrun.errors import UsageError, blame_input
 from meshrun.io import observations, storage
-from meshrun.settings import saved_config, sections
-from meshrun.settings.fields import Section
-from meshrun.settings.sections import FIELDS, Settings
+from meshrun.settings import FIELDS, Section, Settings, saved_config, sections
 
 _SETTINGS, _CONFIG = "settings", "config_sha256"  # Keys of a checkpoint's record.
 

@@ -11,12 +11,11 @@ import numpy as np
 
 from meshrun.checkpoints.directory import ModelDirectory
 from meshrun.checkpoints.formats import orbax_store
-from meshrun.checkpoints.formats.orbax_store import OrbaxWriter
 from meshrun.checkpoints.retention import Retention
 from meshrun.cluster import hosts
 from meshrun.errors import MeshrunError
 from meshrun.io import storage
-from meshrun.job.spec import Variable
+from meshrun.job import Variable
 from meshrun.runtime.xla.device_mesh import copy_to_host, to_host
 
 
@@ -35,7 +34,7 @@ class Saver:
         self._dtypes = {name: jax.numpy.dtype(v.stored_dtype) for name, v in variables.items()}
         self._retention = Retention(directory, keep) if hosts.is_first() else None
         self._uses_orbax = uses_orbax
-        self._orbax: OrbaxWriter | None = None
+        self._orbax: orbax_store.OrbaxWriter | None = None
         self._thread = ThreadPoolExecutor(1, "meshrun-save")
         self._pending: Future[None] | None = None
         self.whole_step: int | None = None  # The last step that this saver wrote in full.
@@ -88,7 +87,7 @@ class Saver:
     def _begin_orbax(
         self, step: int, state: Mapping[str, Any], record: Mapping[str, Any]
     ) -> Callable[[], None]:
-        writer = self._orbax = self._orbax or OrbaxWriter(self._directory.path)
+        writer = self._orbax = self._orbax or orbax_store.OrbaxWriter(self._directory.path)
         prefix = self._directory.prefix(step)
         arrays = {name: state[name].astype(dtype) for name, dtype in self._dtypes.items()}
         _require_finite({name: bool(_is_finite(value)) for name, value in arrays.items()}, step)

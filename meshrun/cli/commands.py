@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from meshrun import __version__
 from meshrun.cli import flags
-from meshrun.cli.parser import Parser
+from meshrun.cli.parser import SWITCH, Parser
 
 
 class Command(NamedTuple):
@@ -73,7 +73,7 @@ COMMANDS = {
         "draw one run, or several, as an HTML page", "report", [flags.add_report], "report out"
     ),
     "doctor": Command(
-        "check this machine's accelerators and libraries", "doctor.command", [flags.add_doctor],
+        "check this machine's accelerators and libraries", "doctor.doctor", [flags.add_doctor],
         "doctor --run",
     ),
     "tpu": Command(
@@ -107,5 +107,8 @@ def parser_for(name: str | None) -> Parser:
     parser.usage = "%(prog)s [flags]" if name else "%(prog)s [command] [flags]"
     for add in command.add_flags:
         add(parser)
+    parser.add_argument(
+        "--verbose", **SWITCH, help="show every detail, library logs and tracebacks"
+    )
     parser.open_help_with(command.example, command.usual_flags.split())
     return parser

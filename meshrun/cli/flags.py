@@ -60,7 +60,6 @@ def add_common(parser: Parser) -> None:
     add("--additional_deprecated_gin_references", **lists, help="gin names to drop")
     add("--skip_all_gin_unknowns", **SWITCH, help="skip gin names that do not exist")
     parser.add_settings("batch", "run", "devices")
-    add_verbose(parser)
 
 
 def add_pretrained(parser: Parser) -> None:
@@ -178,12 +177,6 @@ def add_plan(parser: Parser) -> None:
     parser.add_argument("--json", **SWITCH, help="print the plan as JSON")
 
 
-def add_verbose(parser: Parser) -> None:
-    parser.add_argument(
-        "--verbose", **SWITCH, help="show every detail, library logs and tracebacks"
-    )
-
-
 def add_report(parser: Parser) -> None:
     parser.usage = "%(prog)s MODEL_DIR [MODEL_DIR ...] [flags]"
     parser.add_argument("model_dirs", nargs="*", metavar="MODEL_DIR", help="several are compared")
@@ -191,7 +184,6 @@ def add_report(parser: Parser) -> None:
     parser.add_argument(
         "--output_file", help="default: report.html, in the model directory if there is only one"
     )
-    add_verbose(parser)
 
 
 def add_data(parser: Parser) -> None:
@@ -207,17 +199,14 @@ def add_data(parser: Parser) -> None:
     add("--inputs_only", **SWITCH, help="read the files as predict does")
     add("--json", **SWITCH, help="print the findings as JSON")
     parser.add_settings("files")
-    add_verbose(parser)
 
 
 def add_tpu(parser: Parser) -> None:
     parser.takes_command = True
     tpu_flags.add_flags(parser)
-    add_verbose(parser)
 
 
 def add_doctor(parser: Parser) -> None:
     text = "also take a tiny training step on every device, of all hosts"
     parser.add_argument("--run", **SWITCH, help=text)
     parser.add_settings("devices", only=_FOR_DOCTOR)
-    add_verbose(parser)

@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 from meshrun.cli import transformers_names
 from meshrun.data.objectives import objectives
 from meshrun.errors import UsageError
+from meshrun.settings import FIELDS
 from meshrun.settings.fields import Field
-from meshrun.settings.sections import FIELDS
 from meshrun.tpu import flags as tpu_flags
 
 

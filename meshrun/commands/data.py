@@ -7,12 +7,10 @@ from meshrun.checkpoints import saved_values
 from meshrun.commands import requests
 from meshrun.data.inspection import Inspection
 from meshrun.data.objectives import objectives
-from meshrun.data.readers import first_look
-from meshrun.data.readers.read_options import SAVED_WITH_MODEL, ReadOptions
+from meshrun.data.readers import SAVED_WITH_MODEL, ReadOptions, first_look
 from meshrun.errors import UsageError
 from meshrun.io import console
-from meshrun.settings import precedence
-from meshrun.settings.sections import Settings
+from meshrun.settings import Settings, precedence
 
 if TYPE_CHECKING:
     from meshrun.data.tokenizers.vocabulary import Vocabularies

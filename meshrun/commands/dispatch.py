@@ -8,7 +8,6 @@ import importlib
 from typing import Any
 
 from meshrun.commands import requests
-from meshrun.commands.requests import Flags
 from meshrun.data.writers import line_output, overwriting
 from meshrun.errors import UsageError
 from meshrun.io import storage
@@ -20,7 +19,7 @@ _OUTPUT_FLAGS = ("output_file", "save_predictions", "save_program")
 _FLAGS_OF_MODELS = ("model_dir", "pretrained", "lora_base", "vocabulary", "job")
 
 
-def run(module: str, flags: Flags) -> None:
+def run(module: str, flags: requests.Flags) -> None:
     """Calls `run(flags)` in this module of `meshrun.commands`."""
     name, given = module.partition(".")[0], requests.given(flags)
     if not ("job" in given or name in _WITHOUT_TENSORFLOW or versions.can_prepare()):
@@ -52,7 +51,7 @@ def _check_outputs(given: dict[str, Any]) -> None:
         line_output.check_destination(output, read)
 
 
-def _run_with_estimator(name: str, flags: Flags) -> None:
+def _run_with_estimator(name: str, flags: requests.Flags) -> None:
     from meshrun.commands.original import model_api, modes
 
     is_plain = not (getattr(flags, "use_model_api", False) or getattr(flags, "job", None))

@@ -5,14 +5,13 @@ from typing import Any
 
 from meshrun.commands import requests
 from meshrun.commands.with_model import trained_model
-from meshrun.data.readers.read_options import SAVED_WITH_MODEL
+from meshrun.data.readers import SAVED_WITH_MODEL
 from meshrun.data.writers import line_output
 from meshrun.errors import UsageError
 from meshrun.inference.metrics.text_metrics import DEFAULT, LOSS, Selection
 from meshrun.io import console
 from meshrun.libraries import versions
-from meshrun.settings import sections
-from meshrun.settings.fields import Section
+from meshrun.settings import Section, sections
 
 Given = Mapping[str, Any]
 _FOR_ONE_FILE = ("save_predictions", "predictions_file")

@@ -7,7 +7,7 @@ from meshrun.commands.with_model import trained_model
 from meshrun.data.readers.text_lines import STANDARD_INPUT
 from meshrun.errors import UsageError
 from meshrun.inference import choices
-from meshrun.settings.fields import Section
+from meshrun.settings import Section
 from meshrun.settings.sections import names_in
 
 _DECODING_FLAGS = (*names_in(Section.DECODING), "n_best", "num_samples")

@@ -13,10 +13,9 @@ from meshrun.job import job_files
 from meshrun.job.spec import InferenceSpec, Job, Program, ProgramKind, ProgramRequest
 from meshrun.launch import route
 from meshrun.launch.builder import LazyBuilder
-from meshrun.layout.batching import round_up
-from meshrun.layout.long_rows import USUAL_LENGTH, rows_at
+from meshrun.layout.batching import USUAL_LENGTH, round_up, rows_at
 from meshrun.layout.tensors import feature_lengths
-from meshrun.settings.request import Request
+from meshrun.settings import Request
 
 
 def run(flags: requests.Flags) -> None:

@@ -7,10 +7,9 @@ from typing import Any
 
 from meshrun.checkpoints.selection import AUTO
 from meshrun.io import storage
-from meshrun.settings.origin import CHOSEN, Origin
+from meshrun.settings import CHOSEN, Assignment, Origin, Reference
 from meshrun.settings.request import GIN_FLAGS, Request
 from meshrun.settings.sections import FIELDS, FINE_TUNING_RATE, RATE, Settings
-from meshrun.settings.statements import Assignment, Reference
 
 Flags = argparse.Namespace  # With `words`, the command line as it was typed.
 _OF_T5 = "t5.models.mesh_transformer"
@@ -22,13 +21,13 @@ def given(flags: Flags) -> dict[str, Any]:
     return {name: value for name, value in pairs if value not in (None, []) and name != "words"}
 
 
+def given_settings(flags: Flags) -> dict[str, Any]:
+    return {name: value for name, value in given(flags).items() if name in FIELDS}
+
+
 def settings_of(flags: Flags) -> Settings:
     """Returns the settings of the flags alone, for a command that reads no config."""
     return Settings.of(**given_settings(flags))
-
-
-def given_settings(flags: Flags) -> dict[str, Any]:
-    return {name: value for name, value in given(flags).items() if name in FIELDS}
 
 
 def plain(flags: Flags) -> Request:

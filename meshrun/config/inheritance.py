@@ -8,18 +8,22 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from meshrun import upgrades
-from meshrun.checkpoints import moves, saved_values, selection, stores
-from meshrun.checkpoints.adapters import Adapted
-from meshrun.checkpoints.directory import OPERATIVE_CONFIG, ModelDirectory
-from meshrun.checkpoints.weights import Weights
+from meshrun.checkpoints import (
+    OPERATIVE_CONFIG,
+    Adapted,
+    ModelDirectory,
+    Weights,
+    moves,
+    saved_values,
+    selection,
+    stores,
+)
 from meshrun.config import gin_files, stored
-from meshrun.data.readers import text_lines
-from meshrun.data.readers.read_options import SAVED_WITH_MODEL
+from meshrun.data.readers import SAVED_WITH_MODEL, text_lines
 from meshrun.errors import UsageError, blame_input
 from meshrun.io import storage
 from meshrun.models import huggingface, locate, peft, usage
-from meshrun.models.huggingface import HuggingFaceModel
-from meshrun.settings.fields import PREFIX, Section
+from meshrun.settings import CHOSEN, FIELDS, PREFIX, TRAIN_FILE, Origin, Request, Section, Source
 from meshrun.settings.gin_names import (
     OPTIMIZER,
     TASK,
@@ -28,9 +32,6 @@ from meshrun.settings.gin_names import (
     section_of,
     short_name,
 )
-from meshrun.settings.origin import CHOSEN, Origin, Source
-from meshrun.settings.request import Request
-from meshrun.settings.sections import FIELDS, TRAIN_FILE
 from meshrun.settings.statements import (
     Assignment,
     Import,
@@ -240,7 +241,7 @@ def _of_pretrained(
         lora = (weights.adapters.settings | own).items()
         of_base = _of_pretrained(request, files, weights.open_base(request.needs_weights))
         return [*of_base, *(Assignment(PREFIX + n, value, origin) for n, value in lora)]
-    if isinstance(weights, HuggingFaceModel):
+    if isinstance(weights, huggingface.HuggingFaceModel):
         origin = Origin(Source.SAVED, f"{weights.name}'s {huggingface.CONFIG}")
         with blame_input(f"{weights.name} lacks a setting in its {huggingface.CONFIG}"):
             bindings = weights.bindings(Macro)

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from meshrun.io import console
-from meshrun.settings.statements import Assignment, Import, Reference, Statements
+from meshrun.settings import Assignment, Import, Reference, Statements
 
 _GONE_MODULES = {"t5.data.sentencepiece_vocabulary"}
 _GONE_CONFIGURABLES = {

@@ -8,11 +8,10 @@ from typing import Any
 from meshrun.config import inheritance, obsolete
 from meshrun.config.bindings import LIBRARIES
 from meshrun.errors import UsageError, suggest
-from meshrun.settings import precedence
+from meshrun.settings import Request, precedence
 from meshrun.settings.fields import PREFIX, Field, Section
 from meshrun.settings.gin_names import short_name
 from meshrun.settings.origin import CHOSEN, UNBOUND, Origin, Source
-from meshrun.settings.request import Request
 from meshrun.settings.sections import DECODER, FIELDS, SAMPLER, Settings
 from meshrun.settings.statements import (
     Assignment,

@@ -9,9 +9,10 @@ from collections.abc import Callable
 from typing import Any
 
 from meshrun.config.bindings import Bindings
+from meshrun.data.tokenizers.token_ids import MOST_IDS
 from meshrun.errors import UsageError, blame_input, suggest
 from meshrun.libraries.compat import learning_rate_schedules, mtf, mtf_utils
-from meshrun.settings.sections import FIELDS, RATE
+from meshrun.settings import FIELDS, RATE
 
 MODEL_TYPES = ("bitransformer", "lm", "delimited_lm", "aligned", "bi_student_teacher")
 BATCH_METHODS = (
@@ -20,6 +21,15 @@ BATCH_METHODS = (
     "sequences_per_replica",
     "tokens_per_replica",
 )
+_WIDTHS = ("d_model", "d_ff", "d_kv", "hidden_size", "key_value_size")
+_COUNTS = ("num_heads", "num_memory_heads", "num_experts", "relative_attention_num_buckets")
+# By a macro's or a parameter's name.
+_MOST = {
+    "num_layers": 512,
+    "vocab_divisor": MOST_IDS,
+    **dict.fromkeys(_WIDTHS, 2**20),
+    **dict.fromkeys(_COUNTS, 2**16),
+}
 
 
 def is_count(value: Any, least: int = 1) -> bool:
@@ -56,10 +66,6 @@ class RunConfig:
         )
         return default if value is None else value
 
-    def choice(self, name: str, choices: tuple[str, ...]) -> str:
-        expected = f"one of {', '.join(map(repr, choices))}"
-        return str(self.value(name, choices[0], choices.__contains__, expected))
-
     def text(self, name: str) -> str | None:
         return self.value(name, None, lambda v: isinstance(v, str), "text in quotes") or None
 
@@ -76,7 +82,8 @@ class RunConfig:
 
     @property
     def model_type(self) -> str:
-        return self.choice("run.model_type", MODEL_TYPES)
+        expected = f"one of {', '.join(map(repr, MODEL_TYPES))}"
+        return str(self.value("run.model_type", MODEL_TYPES[0], MODEL_TYPES.__contains__, expected))
 
     @property
     def sequence_length(self) -> dict[str, int] | None:
@@ -171,3 +178,15 @@ class RunConfig:
         pairs = sorted(value._pairs) if isinstance(value, mtf.LayoutRules) else value
         with blame_input(f"{name} should be {expected}"):
             return ",".join(f"{first}:{second}" for first, second in pairs)
+
+
+def check_model_size(bindings: Bindings) -> None:
+    for key, _ in bindings.items():
+        name = str(key)
+        most = _MOST.get(key.parameter) or _MOST.get(name)
+        size = bindings.peek(name) if most else None
+        if most and isinstance(size, int | float) and size > most:
+            raise UsageError(
+                f"{name} is {size:,} ({bindings.origin(name)}), and the limit is {most:,}. "
+                "Correct it."
+            )

@@ -14,9 +14,8 @@ from collections.abc import Sequence
 
 from meshrun.errors import UsageError
 from meshrun.io import console
+from meshrun.settings import Assignment, Import, Origin
 from meshrun.settings.gin_names import matches
-from meshrun.settings.origin import Origin
-from meshrun.settings.statements import Assignment, Import
 
 # These only define things. The same packages also hold scripts, which act when imported.
 _DEFINING_MODULES = re.compile(

@@ -9,12 +9,9 @@ from typing import Any
 import numpy as np
 
 from meshrun.data.batches import statistics
-from meshrun.data.readers import dataset_folders, input_files, plausibility
+from meshrun.data.readers import ReadOptions, dataset_folders, input_files, plausibility
 from meshrun.data.readers.pairs import ExampleReader
-from meshrun.data.readers.read_options import ReadOptions
-from meshrun.data.tokenizers import coverage, round_trip
-from meshrun.data.tokenizers.round_trip import SIDES
-from meshrun.data.tokenizers.vocabulary import Vocabularies
+from meshrun.data.tokenizers import Vocabularies, coverage, round_trip
 from meshrun.errors import UsageError
 from meshrun.io import console
 
@@ -98,7 +95,7 @@ class _Tally:
         self.inputs, self._examples = array.array("q"), array.array("q")
         self._is_text = kind == "text"
         self._words = list(vocabularies or ())[: 2 if kind == "pairs" else 1]
-        self._census = round_trip.Census(self._words, decoded=SIDES)
+        self._census = round_trip.Census(self._words, decoded=round_trip.SIDES)
 
     def add(self, chunk: list[Example]) -> None:
         self.count += len(chunk)
@@ -109,7 +106,7 @@ class _Tally:
 
     def report(self, lengths: Mapping[str, int], is_training: bool) -> dict[str, Any]:
         features, suggested = {}, {}
-        for name, histogram in zip(SIDES, self._census.histograms, strict=False):
+        for name, histogram in zip(round_trip.SIDES, self._census.histograms, strict=False):
             suggested[name] = statistics.length_for(histogram, 99)
             limit = lengths.get(name, suggested[name])
             features[name] = statistics.of_lengths(histogram, limit)

@@ -5,7 +5,7 @@ import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from meshrun.layout.tensors import Dims, TensorSpec
+from meshrun.layout import Dims, TensorSpec
 from meshrun.libraries.compat import mtf, tf, tf1
 
 Tensors = dict[str, Any]

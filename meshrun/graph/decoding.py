@@ -12,7 +12,7 @@ from meshrun.graph.computation import Computation, Tensors
 from meshrun.graph.model import Model, decoder_of, feature_specs
 from meshrun.graph.rewrites.kernel_call import KernelCall, like
 from meshrun.job.spec import PACKED_INPUTS
-from meshrun.layout.tensors import TensorSpec
+from meshrun.layout import TensorSpec
 from meshrun.libraries import compat
 from meshrun.libraries.compat import mtf, mtf_attention, tf, tf1, transformer, transformer_layers
 

@@ -4,11 +4,11 @@ import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from meshrun.data.tokenizers.vocabulary import EOS
+from meshrun.data.tokenizers import EOS
 from meshrun.graph import decoding as own_loop
 from meshrun.graph.computation import Computation, Tensors
 from meshrun.graph.model import Model, feature_specs
-from meshrun.job.spec import ProgramKind
+from meshrun.job import ProgramKind
 from meshrun.libraries.compat import mtf, tf, transformer
 
 PredictFn = Callable[..., Any] | None  # The original's `run.predict_fn`.

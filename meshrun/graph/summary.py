@@ -23,9 +23,9 @@ from meshrun.graph.rewrites.attention import Attention
 from meshrun.graph.rewrites.kernel_call import KernelCall
 from meshrun.graph.rewrites.rewrites import SoftmaxLoss
 from meshrun.graph.training import lora
-from meshrun.job.spec import Variable
+from meshrun.job import Variable
+from meshrun.layout import Dims, Footprint, TensorSpec
 from meshrun.layout.forms import AttentionShape
-from meshrun.layout.tensors import Dims, Footprint, TensorSpec
 from meshrun.libraries.compat import mtf, tf, tf1
 
 _LAYER = re.compile(r".*?(block_\d+/[^/]+|layer_\d+)")

@@ -12,9 +12,8 @@ from meshrun.cluster import hosts
 from meshrun.data.batches import file_data, packing
 from meshrun.data.objectives import objectives
 from meshrun.data.objectives.objective import Objective
-from meshrun.data.readers import dataset_folders, text_lines
+from meshrun.data.readers import ReadOptions, dataset_folders, text_lines
 from meshrun.data.readers.input_files import InputFiles
-from meshrun.data.readers.read_options import ReadOptions
 from meshrun.data.writers import line_output
 from meshrun.data.writers.record_output import Format, record_writer
 from meshrun.errors import UsageError
@@ -25,7 +24,7 @@ from meshrun.inference.runner import Example
 from meshrun.inference.text_model import TextModel
 from meshrun.inference.trained_model import TrainedModel
 from meshrun.io import console
-from meshrun.settings.sections import Settings
+from meshrun.settings import Settings
 
 Metrics = dict[str, float]
 TEXT_METRICS = ("loss", "token_accuracy")

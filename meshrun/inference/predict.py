@@ -4,10 +4,8 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from meshrun.data.readers import input_files
+from meshrun.data.readers import ReadOptions, input_files
 from meshrun.data.readers.pairs import Record
-from meshrun.data.readers.read_options import ReadOptions
-from meshrun.data.readers.several_inputs import SeveralInputs
 from meshrun.data.writers import line_output
 from meshrun.data.writers.record_output import Format, RecordWriter, record_writer
 from meshrun.errors import UsageError
@@ -18,7 +16,7 @@ from meshrun.inference.runner import chunks
 from meshrun.inference.text_model import TextModel
 from meshrun.inference.trained_model import TrainedModel
 from meshrun.io import console
-from meshrun.settings.sections import Settings
+from meshrun.settings import Settings
 
 Result = dict[str, Any]
 Predictor = Callable[[list[str]], Iterable[Result]]
@@ -34,7 +32,7 @@ def predict_file(
     settings = trained.settings
     form = _format_for(Format.of(output_file), settings)
     predictor = _chooser(trained, choices, form) if choices else _decoder(trained)
-    files = SeveralInputs(patterns, ReadOptions.of(settings), needs_target=False)
+    files = input_files.SeveralInputs(patterns, ReadOptions.of(settings), needs_target=False)
     for _ in trained.each_checkpoint():
         with record_writer(output_file, form, files.column_names, files.paths) as writer:
             empty = _write_predictions(trained, predictor, files, writer)

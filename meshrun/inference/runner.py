@@ -12,15 +12,14 @@ from typing import TypeVar
 import jax
 import numpy as np
 
-from meshrun.checkpoints import restore
-from meshrun.checkpoints.weights import Weights
+from meshrun.checkpoints import Weights, restore
 from meshrun.cluster import hosts
 from meshrun.errors import MeshrunError, blame_input, not_finite, summarize
 from meshrun.inference.decoding.search import Method
 from meshrun.inference.decoding.slots import Slots
 from meshrun.io import console
-from meshrun.job.spec import ProgramKind, ProgramRequest, Variable
-from meshrun.layout import long_rows
+from meshrun.job import ProgramKind, ProgramRequest, Variable
+from meshrun.layout import batching
 from meshrun.layout.batching import round_up
 from meshrun.libraries import versions
 from meshrun.runtime.xla import out_of_memory
@@ -80,7 +79,7 @@ class Runner:
         groups = collections.defaultdict(list)  # Long rows go apart, in smaller batches.
         for index, example in enumerate(examples):
             longest = max(_buckets(kind, limits, [example])) if self._may_regroup(kind) else 0
-            groups[longest if long_rows.is_long(longest) else 0].append(index)
+            groups[longest if batching.is_long(longest) else 0].append(index)
         results: dict[int, np.ndarray] = {}
         for long_length, indices in groups.items():
             group = [examples[index] for index in indices]
@@ -152,7 +151,7 @@ class Runner:
         self, kind: ProgramKind, limits: Mapping[str, int], examples: Sequence[Example], rows: int
     ) -> tuple[int, list[Batch]]:
         plan, need = self.job.plan, _buckets(kind, limits, examples)
-        rows = min(rows, long_rows.rows_at(max(need), plan.microbatch_size, plan.mesh.replicas, 2))
+        rows = min(rows, batching.rows_at(max(need), plan.microbatch_size, plan.mesh.replicas, 2))
         at_hand = [(_lengths_of(request), request.rows) for request in self.at_hand(kind)]
         if versions.can_prepare():  # Padding to the next size would cost more than a program.
             at_hand = [one for one in at_hand if max(one[0]) == max(need)]
@@ -258,7 +257,7 @@ class Runner:
         at_hand = self.at_hand(kind)
         if not versions.can_prepare():
             return at_hand
-        return [request for request in at_hand if not long_rows.is_long(max(_lengths_of(request)))]
+        return [request for request in at_hand if not batching.is_long(max(_lengths_of(request)))]
 
     def _batch_lengths(self, kind: ProgramKind, rows: int, needs: list[Lengths]) -> list[Lengths]:
         """Picks each batch's lengths. Compiling costs more than a few batches of padding."""

@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from meshrun.data.readers.input_files import lines_of, paths_of
+from meshrun.data.readers import ReadOptions
+from meshrun.data.readers.input_files import SeveralInputs, lines_of, paths_of
 from meshrun.data.readers.pairs import Record
-from meshrun.data.readers.read_options import ReadOptions
-from meshrun.data.readers.several_inputs import SeveralInputs
 from meshrun.data.writers import line_output
 from meshrun.data.writers.record_output import Format, record_writer
 from meshrun.errors import UsageError

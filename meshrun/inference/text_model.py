@@ -8,14 +8,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from meshrun.data.batches import statistics
-from meshrun.data.tokenizers import cutting
-from meshrun.data.tokenizers.vocabulary import EOS, Vocabularies
+from meshrun.data.tokenizers import EOS, Vocabularies, cutting
 from meshrun.errors import UsageError
 from meshrun.inference import program_kinds
 from meshrun.inference.decoding import mesh_tf_loop, search_rules
 from meshrun.inference.decoding.batch import Beams
-from meshrun.inference.decoding.decoder import Decoder
-from meshrun.inference.decoding.sample_numbers import SampleNumbers
+from meshrun.inference.decoding.decoder import Decoder, SampleNumbers
 from meshrun.inference.runner import Example, Runner, chunks
 from meshrun.io import console
 from meshrun.job.spec import InferenceSpec, ProgramKind, Search

@@ -5,9 +5,7 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from meshrun.checkpoints import selection, stores
-from meshrun.checkpoints.directory import ModelDirectory
-from meshrun.checkpoints.weights import Weights
+from meshrun.checkpoints import ModelDirectory, Weights, selection, stores
 from meshrun.errors import UsageError
 from meshrun.inference.runner import Runner
 from meshrun.inference.text_model import TextModel
@@ -15,7 +13,7 @@ from meshrun.io import console
 from meshrun.job.spec import CheckpointChoice
 from meshrun.models import locate
 from meshrun.runtime.xla.placed_job import PlacedJob
-from meshrun.settings.sections import Settings
+from meshrun.settings import Settings
 from meshrun.telemetry import plan_table
 
 

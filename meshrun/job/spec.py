@@ -7,15 +7,20 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from meshrun.io.observations import Observation
+from meshrun.layout import (
+    Dims,
+    Footprint,
+    MeshLayout,
+    Plan,
+    PlanRequest,
+    Precision,
+    RowUse,
+    Target,
+    TensorSpec,
+)
 from meshrun.layout.forms import MESH_TFS_OWN, Forms
-from meshrun.layout.mesh import MeshLayout
-from meshrun.layout.plan import Plan, PlanRequest
-from meshrun.layout.precision import Precision
-from meshrun.layout.row_cost import RowUse
-from meshrun.layout.specs import Target
-from meshrun.layout.tensors import Dims, Footprint, TensorSpec
+from meshrun.settings import Settings
 from meshrun.settings.gin_names import short_name
-from meshrun.settings.sections import Settings
 
 MICROBATCH_TOKENS = "serialize_num_microbatches.tokens_per_microbatch_per_replica"
 PACKED_INPUTS = ("inputs", "inputs_segmentation", "inputs_position")
@@ -376,10 +381,14 @@ class Job:
         """The reason, for a job that cannot run on jax alone."""
         if self.training and not self.training.files:
             return "its data comes from a seqio task or a function"
-        has_own_examples = self.settings.run.eval_file or self.settings.run.hold_out
-        if self.training and self.training.validation and not has_own_examples:
+        if self.validates_on_tasks:
             return "it validates on a seqio task or a function"
         return None if self.vocabularies else "only seqio can apply its vocabulary"
+
+    @property
+    def validates_on_tasks(self) -> bool:
+        run = self.settings.run
+        return bool(self.training and run.validates and not (run.eval_file or run.hold_out))
 
     @property
     def is_from_folder(self) -> bool:

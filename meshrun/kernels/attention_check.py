@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from meshrun.kernels import fused_attention, plain_attention
-from meshrun.kernels.plain_attention import Operands
 from meshrun.layout.forms import AttentionShape
 
 _LARGEST_BLOCK = 128
@@ -37,7 +36,7 @@ def _short_length(length: int) -> int:
     return min(length, 2 * _LARGEST_BLOCK + length % _LARGEST_BLOCK)
 
 
-def sample(layer: AttentionShape, length: int, memory: int) -> tuple[Operands, Any]:
+def sample(layer: AttentionShape, length: int, memory: int) -> tuple[plain_attention.Operands, Any]:
     """Returns operands and a result's gradient, for a packed row, a full one and an empty one."""
 
     def segments(size: int) -> Any:
@@ -56,4 +55,4 @@ def sample(layer: AttentionShape, length: int, memory: int) -> tuple[Operands, A
     )
     bias = normal(_HEADS, length + memory - 1) if layer.has_bias else None
     keep = (normal(3, _HEADS, memory) > -1).astype(q.dtype) * 1.25 if layer.has_dropout else None
-    return Operands(q, k, v, segments(length), segments(memory), bias, keep), d_out
+    return plain_attention.Operands(q, k, v, segments(length), segments(memory), bias, keep), d_out

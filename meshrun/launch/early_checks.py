@@ -10,7 +10,7 @@ from meshrun.data.readers import dataset_folders, first_look
 from meshrun.inference.decoding import search_rules
 from meshrun.io import console
 from meshrun.models import vocabulary_files
-from meshrun.settings.sections import FIELDS, TRAIN_FILE
+from meshrun.settings import FIELDS, TRAIN_FILE
 from meshrun.settings.statements import is_plain, last_assignment, last_value
 from meshrun.training import run_length
 

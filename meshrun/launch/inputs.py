@@ -2,22 +2,19 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from meshrun.cluster import hosts
+from meshrun.data.batches import TrainingData
 from meshrun.errors import UsageError
 from meshrun.inference.decoding import search_rules
 from meshrun.io import console
-from meshrun.job.spec import Job
-from meshrun.settings import saved_config
+from meshrun.job import Job
+from meshrun.settings import CHOSEN, Origin, saved_config
 from meshrun.settings.gin_names import short_name
-from meshrun.settings.origin import CHOSEN, Origin
 from meshrun.settings.sections import FIELDS, FINE_TUNING_RATE, RATE, Settings
 from meshrun.training import run_length
-
-if TYPE_CHECKING:
-    from meshrun.data.batches.source import TrainingData
-    from meshrun.training.resume import ResumePoint
+from meshrun.training.resume import ResumePoint
 
 NAMES = [name for name, field in FIELDS.items() if field.job == "input"]
 _DECIDE_LAST_STEP = {"steps", "epochs", "seed"}  # The seed changes how an epoch packs.
@@ -92,7 +89,7 @@ def _with_rate(job: Job) -> Job:
     return job
 
 
-def with_last_step(job: Job, data: "TrainingData | None", resumed: "ResumePoint | None") -> Job:
+def with_last_step(job: Job, data: TrainingData | None, resumed: ResumePoint | None) -> Job:
     """Returns the job with its steps counted for its present inputs, data and checkpoint."""
     training = job.training_spec
     last, rows = training.last_step, job.plan.batch_size * training.rows_per_sequence

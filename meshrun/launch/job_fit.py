@@ -7,16 +7,16 @@ import os
 import shlex
 from typing import TYPE_CHECKING
 
-from meshrun.checkpoints.directory import ModelDirectory
+from meshrun.checkpoints import ModelDirectory
 from meshrun.cluster import hosts
+from meshrun.data.batches import FileData, row_shapes
 from meshrun.data.readers import text_lines
-from meshrun.data.tokenizers.vocabulary import Vocabularies, from_spec
+from meshrun.data.tokenizers import Vocabularies, coverage, from_spec
 from meshrun.errors import PlacementError, UsageError
 from meshrun.io import console, storage
 from meshrun.job.spec import Job, TrainFiles
 from meshrun.launch.site import Site
-from meshrun.layout import specs
-from meshrun.layout.specs import Target
+from meshrun.layout import Target, specs
 from meshrun.models import locate, vocabulary_files
 from meshrun.settings import saved_config
 from meshrun.settings.gin_names import changes_to_model
@@ -146,10 +146,6 @@ def _one_pattern(paths: list[str]) -> str:
 
 def check_directory(run: "TrainRun") -> None:
     """Checks what preparing would have checked, had it seen this directory and this data."""
-    from meshrun.data.batches import row_shapes
-    from meshrun.data.batches.file_data import FileData
-    from meshrun.data.tokenizers import coverage
-
     job, training, resumed = run.job, run.training, run.resumed
     mend = f"{_ELSEWHERE}: {job.command_with(model_dir=run.directory.path)}"
     if resumed is None and training.resumes_config:

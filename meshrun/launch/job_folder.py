@@ -17,14 +17,9 @@ from meshrun.job.spec import CheckpointChoice, Job, TrainFiles
 from meshrun.launch import inputs
 from meshrun.libraries import jax_support, versions
 from meshrun.models import export_formats, locate, usage
-from meshrun.settings import precedence, saved_config, sections
-from meshrun.settings.fields import Section
-from meshrun.settings.origin import Origin
+from meshrun.settings import FIELDS, TRAIN_FILE, Origin, Section, precedence, saved_config, sections
 from meshrun.settings.request import GIN_FLAGS, Request
-from meshrun.settings.sections import FIELDS, TRAIN_FILE
 from meshrun.training import run_length
-
-_WHERE_INSTALLED = "where TensorFlow is installed"
 
 
 def is_needed(request: Request) -> bool:
@@ -68,7 +63,7 @@ def _refuse_settled(job: Job, request: Request) -> None:
         name = min(settled, key=lambda name: (name not in given, name))
         raise UsageError(
             f"--{name} is settled when {'this' if name in inputs.NAMES else 'a'} job is prepared. "
-            f"Leave it out, or {_WHERE_INSTALLED}, add it to: {job.command_with()}"
+            f"Leave it out, or where TensorFlow is installed, add it to: {job.command_with()}"
         )
 
 
@@ -85,7 +80,7 @@ def _check_installation(job: Job, folder: str, request: Request) -> None:
     ):
         raise UsageError(
             f"This job cannot export as {request.export_format}. Export the model directory "
-            f"{_WHERE_INSTALLED}, without --job."
+            "where TensorFlow is installed, without --job."
         )
 
 

@@ -7,12 +7,12 @@ import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from meshrun.job.spec import Job
+from meshrun.job import Job
 from meshrun.launch import inputs, job_fit, job_folder
 from meshrun.launch.builder import LazyBuilder
 from meshrun.launch.site import Site
 from meshrun.libraries import jax_support
-from meshrun.settings.request import Request
+from meshrun.settings import Request
 from meshrun.training import stop_requests
 
 if TYPE_CHECKING:
@@ -68,8 +68,7 @@ def live_config(site: Site) -> "Config":
     """Opens the request's gin config in this process, for a mode that prepares in stages."""
     from meshrun.config.resolve import resolve
 
-    resolved = resolve(site.request)
-    config = site.builder.preparer.configure(resolved)
+    config = site.builder.preparer.configure(resolve(site.request))
     config.bindings.mark_read("run.mode")
     return config
 
@@ -84,7 +83,6 @@ def bind_training(site: Site, job: Job) -> tuple["TrainRun", "PlacedJob"]:
     run = TrainRun(job, site.directory, site.lock, site.resumed, data, site.request.command)
     if job.is_from_folder:
         job_fit.check_directory(run)
-    site.on_bound(job)
     return run, site.place(job)
 
 

@@ -3,23 +3,19 @@
 import contextlib
 import dataclasses
 import time
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from meshrun.checkpoints import selection, stores
-from meshrun.checkpoints.directory import ModelDirectory
+from meshrun.checkpoints import ModelDirectory, selection, stores
 from meshrun.checkpoints.lock import DirectoryLock
 from meshrun.cluster import hosts
 from meshrun.errors import UsageError
 from meshrun.io import console, observations, storage
-from meshrun.job.spec import Job
+from meshrun.job import Job
 from meshrun.launch.builder import LazyBuilder
-from meshrun.layout import gpu_options, specs
-from meshrun.layout.specs import Target
+from meshrun.layout import Target, gpu_options, specs
 from meshrun.libraries import quiet
 from meshrun.prepare.situation import Situation
-from meshrun.settings.request import Request
-from meshrun.settings.sections import Settings
+from meshrun.settings import Request, Settings
 from meshrun.training import resume
 
 if TYPE_CHECKING:  # These import jax, which a mistake in a flag need not wait for.
@@ -43,7 +39,6 @@ class Site(contextlib.ExitStack):
         self._directory = ModelDirectory(request.model_dir) if request.model_dir else None
         self._situation: Situation | None = None
         self._has_voted = False
-        self.on_bound: Callable[[Job], None] = lambda _: None  # The cache listens here.
 
     @property
     def directory(self) -> ModelDirectory:

@@ -1,10 +1,13 @@
-"""Batch and microbatch arithmetic, with the original's meanings."""
+"""Batch and microbatch arithmetic, with the original's meanings, and fewer rows for long texts."""
 
 from meshrun.errors import UsageError
 from meshrun.layout.mesh import divisors
 
 BatchSpec = tuple[str, int]
 _MOST_TOKENS = 2**27  # T5 took 2**20. A host holds several batches at once.
+USUAL_LENGTH = 512  # Inference plans its batches for rows of this many tokens.
+DEFAULT_INPUT_LIMIT = 4096  # Attention's memory grows with the square of a length.
+DEFAULT_OUTPUT_LIMIT = 512
 
 
 def global_batch(spec: BatchSpec, longest: int, replicas: int, exact: bool = True) -> int:
@@ -37,3 +40,16 @@ def microbatch_count(batch_per_replica: int, longest: int, tokens_per_microbatch
 
 def round_up(number: int, multiple: int) -> int:
     return number + -number % multiple
+
+
+def is_long(length: int) -> bool:
+    return length > USUAL_LENGTH
+
+
+def rows_at(length: int, rows: int, replicas: int, power: int) -> int:
+    """Returns the rows of this length that take the memory of `rows` usual ones.
+
+    A row's memory grows with this `power` of its length: 2 for attention, and 1 for KV caches.
+    """
+    fewer = rows * USUAL_LENGTH**power // max(length, USUAL_LENGTH) ** power
+    return round_up(max(1, fewer), replicas)

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
-from meshrun.libraries import versions
-from meshrun.libraries.tensorflow_import import tf
-
 import tensorflow.compat.v1 as tf1
 from tensorflow.python.eager import context as eager_context
 from tensorflow.python.framework import ops
+
+from meshrun.libraries import versions
+from meshrun.libraries.tensorflow_import import tf
 
 HAS_ESTIMATOR = versions.has_estimator()
 

@@ -13,8 +13,8 @@ import msgspec
 
 from meshrun.errors import UsageError
 from meshrun.io import console, storage
-from meshrun.job.spec import Search
-from meshrun.layout.long_rows import DEFAULT_OUTPUT_LIMIT
+from meshrun.job import Search
+from meshrun.layout.batching import DEFAULT_OUTPUT_LIMIT
 from meshrun.models import huggingface
 from meshrun.models.family import T5_SPECIAL_IDS
 from meshrun.settings import sections

@@ -13,7 +13,6 @@ from meshrun.checkpoints import digests
 from meshrun.errors import UsageError, blame_input
 from meshrun.io import console, storage
 from meshrun.models import families, huggingface_weights
-from meshrun.models.huggingface_weights import Tensor
 
 CONFIG = "config.json"
 EMBEDDING = "shared/embedding"
@@ -104,7 +103,7 @@ class HuggingFaceModel:
         return bindings_for(self.config, macro) | untied
 
     @functools.cached_property
-    def _entries(self) -> dict[str, Tensor]:
+    def _entries(self) -> dict[str, huggingface_weights.Tensor]:
         tensors = {self.family.weight_name(key): one for key, one in self._tensors().items()}
         entries = {variable_name(key) or key: tensor for key, tensor in tensors.items()}
         self._drop_copies(entries)
@@ -158,7 +157,7 @@ class HuggingFaceModel:
             if found.get(key) not in (None, *values):
                 raise families.unsupported_value(self.name, key, found[key], values)
 
-    def _tensors(self) -> dict[str, Tensor]:
+    def _tensors(self) -> dict[str, huggingface_weights.Tensor]:
         names = huggingface_weights.file_names(self.folder)
         if not names:
             raise UsageError(
@@ -169,7 +168,7 @@ class HuggingFaceModel:
         fix = "Download or copy it again."
         if absent := sorted(set(names) - set(storage.names_in(self.folder))):
             raise UsageError(f"{self.name} lacks the shards {console.listed(absent, 3)}. {fix}")
-        tensors: dict[str, Tensor] = {}
+        tensors: dict[str, huggingface_weights.Tensor] = {}
         for name in names:
             with blame_input(f"Cannot read the weights of {self.name} in {name}", fix):
                 # Only local files can be mapped into memory.
@@ -177,7 +176,7 @@ class HuggingFaceModel:
                 tensors |= huggingface_weights.tensors_in(path, f"{self.name}'s {name}")
         return tensors
 
-    def _drop_copies(self, entries: dict[str, Tensor]) -> None:
+    def _drop_copies(self, entries: dict[str, huggingface_weights.Tensor]) -> None:
         """Keeps one entry for the embedding, which a file may hold under several names."""
         for alias in filter(entries.__contains__, _COPIES):
             copy = entries.pop(alias)

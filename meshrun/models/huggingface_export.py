@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from meshrun.data.tokenizers.vocabulary import Vocabulary
+from meshrun.data.tokenizers import Vocabulary
 from meshrun.errors import UsageError
 from meshrun.io import storage
-from meshrun.layout.tensors import TensorSpec
+from meshrun.layout import TensorSpec
 from meshrun.models import families, huggingface, huggingface_tokenizer, huggingface_weights
 from meshrun.models.huggingface import EMBEDDING, LOGITS
 

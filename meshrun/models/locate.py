@@ -3,10 +3,7 @@
 import os
 import re
 
-from meshrun.checkpoints import adapters, moves, selection, stores
-from meshrun.checkpoints.adapters import Adapted, AdapterRecord
-from meshrun.checkpoints.directory import ModelDirectory
-from meshrun.checkpoints.weights import Weights
+from meshrun.checkpoints import ModelDirectory, Weights, adapters, moves, selection, stores
 from meshrun.errors import UsageError, blame_input
 from meshrun.io import console, storage
 from meshrun.models import huggingface, huggingface_tokenizer, peft
@@ -48,17 +45,17 @@ def with_base(stored: Weights, moved_to: str | None = None) -> Weights:
             peft.check_head(base, stored.shapes)
         return base
 
-    return Adapted(stored, record, open_base)
+    return adapters.Adapted(stored, record, open_base)
 
 
 def owner_of_config(weights: Weights | None) -> Weights | None:
     """Returns the weights whose folder has the vocabulary. For PEFT's that may be the base."""
-    if isinstance(weights, Adapted) and isinstance(weights.adapters, peft.PeftAdapters):
+    if isinstance(weights, adapters.Adapted) and isinstance(weights.adapters, peft.PeftAdapters):
         return weights if huggingface_tokenizer.is_in(weights.folder) else weights.open_base(False)
     return weights
 
 
-def _adapter_record(stored: Weights) -> AdapterRecord | None:
+def _adapter_record(stored: Weights) -> adapters.AdapterRecord | None:
     if isinstance(stored, peft.PeftAdapters):
         return stored.record
     if isinstance(stored, HuggingFaceModel) or not adapters.adapted_matrices(stored.shapes):

@@ -5,14 +5,14 @@ import os
 import textwrap
 
 from meshrun import __version__
-from meshrun.checkpoints.directory import ModelDirectory
+from meshrun.checkpoints import ModelDirectory
 from meshrun.checkpoints.weights import Weights, is_slot
 from meshrun.data.readers.columns.templates import Template, parse_labels
 from meshrun.io import storage
-from meshrun.job.spec import Search
+from meshrun.job import Search
 from meshrun.models import hub, huggingface_tokenizer, locate, peft, usage
 from meshrun.models.huggingface import HuggingFaceModel
-from meshrun.settings.sections import Settings
+from meshrun.settings import Settings
 
 _LOAD_MODEL = """\
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer

@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 import safetensors
 
-from meshrun.checkpoints import adapters, digests
+from meshrun.checkpoints import Weights, adapters, digests
 from meshrun.checkpoints.adapters import DOWN, ROW_GAIN, ROWS, UP, Adapted, AdapterRecord
-from meshrun.checkpoints.weights import Weights
 from meshrun.data.tokenizers.token_ids import PAD, check_id
 from meshrun.errors import UsageError, blame_input
 from meshrun.io import console, storage

@@ -7,18 +7,13 @@ decoding. A model directory has the same in its operative config.
 import os
 from typing import Any
 
-from meshrun.checkpoints import saved_values, selection
-from meshrun.checkpoints.adapters import Adapted
-from meshrun.checkpoints.directory import OPERATIVE_CONFIG
-from meshrun.checkpoints.weights import Weights
-from meshrun.data.readers.read_options import SAVED_WITH_MODEL
+from meshrun.checkpoints import OPERATIVE_CONFIG, Adapted, Weights, saved_values, selection
+from meshrun.data.readers import SAVED_WITH_MODEL
 from meshrun.io import storage
-from meshrun.job.spec import Search
+from meshrun.job import Search
 from meshrun.models import generation_config, locate, peft
 from meshrun.models.huggingface import HuggingFaceModel
-from meshrun.settings import sections
-from meshrun.settings.fields import Section
-from meshrun.settings.sections import Settings
+from meshrun.settings import Section, Settings, sections
 
 FILE = "meshrun_usage.json"
 _IN_FILE = (*SAVED_WITH_MODEL, "cut_inputs_at", "cut_targets_at")

@@ -5,8 +5,8 @@ from typing import Any
 
 import msgspec
 
-from meshrun.checkpoints.weights import Weights
-from meshrun.data.tokenizers.vocabulary import Bytes, Vocabularies, Vocabulary, from_spec
+from meshrun.checkpoints import Weights
+from meshrun.data.tokenizers import Bytes, Vocabularies, Vocabulary, from_spec
 from meshrun.errors import UsageError, VocabularyError, blame_input
 from meshrun.io import console, storage
 from meshrun.job.spec import AddedToken, Blob, VocabularySpec

@@ -7,21 +7,25 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from meshrun.checkpoints import Weights
 from meshrun.checkpoints.directory import FORMAT_FILE, OPERATIVE_CONFIG
-from meshrun.checkpoints.weights import Weights
-from meshrun.config import inheritance, resolve
+from meshrun.config import inheritance, resolve, run_config
 from meshrun.config.bindings import LIBRARIES, Bindings, empty_gin_config
-from meshrun.config.resolve import Resolved
-from meshrun.config.run_config import RunConfig
 from meshrun.errors import UsageError
 from meshrun.io import console, storage
 from meshrun.libraries import compat
-from meshrun.prepare import recipe, size_limits
-from meshrun.settings.fields import Section
-from meshrun.settings.origin import CHOSEN, Origin, Source
-from meshrun.settings.request import Request
-from meshrun.settings.sections import FIELDS, Settings
-from meshrun.settings.statements import Assignment, Import
+from meshrun.prepare import recipe
+from meshrun.settings import (
+    CHOSEN,
+    FIELDS,
+    Assignment,
+    Import,
+    Origin,
+    Request,
+    Section,
+    Settings,
+    Source,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +33,7 @@ class Config:
     request: Request
     settings: Settings
     bindings: Bindings
-    values: RunConfig
+    values: run_config.RunConfig
     pretrained: Weights | None
     saved_folders: Sequence[str]  # Where each operative config that was read lies.
     starts_from_pretrained_config: bool
@@ -65,7 +69,7 @@ class Config:
         return self.bindings.as_gin(resolved, names)
 
 
-def configure(resolved: Resolved, scope: contextlib.ExitStack) -> Config:
+def configure(resolved: resolve.Resolved, scope: contextlib.ExitStack) -> Config:
     """Binds the statements in gin, whose global config it owns until `scope` unwinds."""
     request = resolved.request
     scope.enter_context(empty_gin_config())
@@ -74,7 +78,7 @@ def configure(resolved: Resolved, scope: contextlib.ExitStack) -> Config:
         sys.path.append(os.getcwd())  # Last, so that a stray file cannot hide a library.
     bindings = _bind(resolved)
     settings = _with_gins_values(resolved, bindings)
-    size_limits.check(bindings)
+    run_config.check_model_size(bindings)
     if request.trains:
         recipe.bind_dropout(bindings, request, settings)
     for name in ("temperature", "keep_top_k"):  # For whatever reads gin: a predict_fn, Estimator.
@@ -90,7 +94,7 @@ def configure(resolved: Resolved, scope: contextlib.ExitStack) -> Config:
     scope.enter_context(compat.tfds_may_use_gcs(is_on_gcs))
     scope.enter_context(compat.seqio_folders(folder, cache_dirs))
     _check_engine(settings.launch.engine)
-    values = RunConfig(bindings)
+    values = run_config.RunConfig(bindings)
     values.use_settings("run", "batch", "devices", "internal")
     return Config(
         request,
@@ -104,7 +108,7 @@ def configure(resolved: Resolved, scope: contextlib.ExitStack) -> Config:
     )
 
 
-def _bind(resolved: Resolved) -> Bindings:
+def _bind(resolved: resolve.Resolved) -> Bindings:
     bindings = Bindings(resolved.request.skip_all_gin_unknowns)
     with compat.tfds_may_use_gcs(False):  # A module may register tasks as it is imported.
         for statement in resolved.statements:
@@ -118,7 +122,7 @@ def _bind(resolved: Resolved) -> Bindings:
     return bindings
 
 
-def _with_gins_values(resolved: Resolved, bindings: Bindings) -> Settings:
+def _with_gins_values(resolved: resolve.Resolved, bindings: Bindings) -> Settings:
     """Completes the settings whose values are gin's constants or calls."""
     settings = resolved.settings
     for name, gin_name in resolved.left_to_gin.items():

@@ -4,16 +4,15 @@ import dataclasses
 from typing import Any
 
 from meshrun.config import gin_files
-from meshrun.data.tokenizers.vocabulary import Vocabularies
+from meshrun.data.tokenizers import Vocabularies
 from meshrun.graph import inference
 from meshrun.graph.model import Model
 from meshrun.graph.summary import GraphSummary, summarize_graph
 from meshrun.job.spec import ExportSpec, ModelSpec
-from meshrun.layout.precision import Precision
+from meshrun.layout import Precision
 from meshrun.models import huggingface, huggingface_export
 from meshrun.prepare.configure import Config
-from meshrun.settings.origin import CHOSEN
-from meshrun.settings.statements import Assignment, Macro
+from meshrun.settings import CHOSEN, Assignment, Macro
 
 
 def describe(config: Config, model: ModelSpec, vocabularies: Vocabularies) -> ExportSpec:

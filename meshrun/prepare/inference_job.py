@@ -4,13 +4,11 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
-from meshrun.checkpoints import selection, stores
-from meshrun.checkpoints.directory import ModelDirectory
-from meshrun.checkpoints.weights import Weights
+from meshrun.checkpoints import ModelDirectory, Weights, selection, stores
 from meshrun.config import resolve
 from meshrun.data.batches import packing
 from meshrun.data.objectives import objectives
-from meshrun.data.tokenizers.vocabulary import Vocabularies
+from meshrun.data.tokenizers import Vocabularies
 from meshrun.errors import UsageError, blame_input
 from meshrun.graph import decoding, inference
 from meshrun.graph.model import Model
@@ -28,7 +26,6 @@ from meshrun.job.spec import (
     Search,
 )
 from meshrun.layout import batching
-from meshrun.layout.long_rows import USUAL_LENGTH
 from meshrun.layout.plan import make_plan
 from meshrun.models import export_formats, locate
 from meshrun.prepare import huggingface_config, text_limits, training_data
@@ -104,7 +101,7 @@ class Draft:
         config, predict_fn = self.config, self.config.values.function("run.predict_fn")
         lengths = spec.lengths
         if self.takes_any_length and kind.name != "perplexity":  # Longer rows get smaller batches.
-            lengths = {name: min(length, USUAL_LENGTH) for name, length in lengths.items()}
+            lengths = {name: min(length, batching.USUAL_LENGTH) for name, length in lengths.items()}
         probe = summarize_graph(
             inference.of_kind(kind, Model.of(self.model), 1, lengths, predict_fn)
         )
@@ -258,7 +255,9 @@ def _longest_readable(config: Config, model: ModelSpec) -> int | None:
     """Returns the default limit on a text, or None if the model may be tied to its lengths."""
     if _unsupported_reason(config, model) or decoding.has_absolute_positions(Model.of(model)):
         return None
-    return text_limits.longest_for(config)
+    # A SavedModel and the estimator engine may pad each text to the limit, so theirs is lower.
+    pads = config.request.mode == "export" or config.settings.launch.engine == "estimator"
+    return batching.USUAL_LENGTH if pads else batching.DEFAULT_INPUT_LIMIT
 
 
 def _checkpoint_choice(config: Config) -> CheckpointChoice:

@@ -8,17 +8,15 @@ from meshrun.config.run_config import is_count
 from meshrun.errors import UsageError
 from meshrun.io import console
 from meshrun.job.spec import MICROBATCH_TOKENS
+from meshrun.layout import Dims, PlanRequest, Target
 from meshrun.layout.forms import MESH_TFS_OWN, Forms, choose_forms
 from meshrun.layout.memory import HEADROOM
 from meshrun.layout.mesh import MeshLayout, divisors, parse_rules, parse_shape
-from meshrun.layout.plan import PlanRequest
 from meshrun.layout.precision import DTYPES, Precision, choose_dtype
-from meshrun.layout.specs import Target
-from meshrun.layout.tensors import Dims
 from meshrun.libraries.compat import mtf
 from meshrun.prepare.configure import Config
 from meshrun.prepare.situation import Look, Situation
-from meshrun.settings.origin import Origin, Source
+from meshrun.settings import Origin, Source
 
 _SWITCH = {"auto": None, "yes": True, "no": False}
 TOPOLOGY, MODEL_PARALLELISM, ENSEMBLE_PARALLELISM = (

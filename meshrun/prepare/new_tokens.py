@@ -2,19 +2,14 @@
 
 import contextlib
 
-from meshrun.checkpoints import adapters
-from meshrun.checkpoints.adapters import Adapted
-from meshrun.checkpoints.directory import ModelDirectory
-from meshrun.checkpoints.weights import Weights
+from meshrun.checkpoints import ModelDirectory, Weights, adapters
 from meshrun.data.batches import file_data
-from meshrun.data.tokenizers import added_tokens, coverage, round_trip
-from meshrun.data.tokenizers.coverage import Gaps
-from meshrun.data.tokenizers.vocabulary import Vocabularies
+from meshrun.data.tokenizers import Vocabularies, added_tokens, coverage, round_trip
 from meshrun.io import console, observations
 from meshrun.job.spec import TrainFiles
 from meshrun.prepare import vocabulary_choice
 from meshrun.prepare.configure import Config
-from meshrun.settings.sections import Settings
+from meshrun.settings import Settings
 from meshrun.training.resume import ResumePoint
 
 
@@ -55,8 +50,8 @@ def ids(
     before = vocabulary_choice.before_adding(config, initial)
     added = range(before.targets.size, vocabularies.targets.size) if before else ()
     has_added = added_tokens.has_added_tokens(vocabularies.targets)
-    goes_on = isinstance(initial, Adapted) and config.settings.run.lora_rank
-    trained = initial.record.token_ids if isinstance(initial, Adapted) and goes_on else ()
+    goes_on = isinstance(initial, adapters.Adapted) and config.settings.run.lora_rank
+    trained = initial.record.token_ids if isinstance(initial, adapters.Adapted) and goes_on else ()
     return (*trained, *(added if has_added else ()))
 
 
@@ -66,9 +61,9 @@ def _has_begun(config: Config) -> bool:
         return bool(folder and ModelDirectory(folder).steps())
 
 
-def _gaps(settings: Settings, vocabularies: Vocabularies, files: TrainFiles) -> Gaps:
+def _gaps(settings: Settings, vocabularies: Vocabularies, files: TrainFiles) -> coverage.Gaps:
     with contextlib.closing(file_data.training_store(files, vocabularies, settings)) as store:
-        return Gaps.on_all_hosts([store.summary])
+        return coverage.Gaps.on_all_hosts([store.summary])
 
 
 def _why_fixed(config: Config, vocabularies: Vocabularies) -> str | None:

@@ -5,8 +5,8 @@ import dataclasses
 from typing import Any
 
 from meshrun.config.resolve import Resolved, resolve
-from meshrun.data.batches.source import TrainingData
-from meshrun.data.tokenizers.vocabulary import Vocabularies, from_spec
+from meshrun.data.batches import TrainingData
+from meshrun.data.tokenizers import Vocabularies, from_spec
 from meshrun.errors import UsageError
 from meshrun.graph import inference
 from meshrun.graph.model import Model
@@ -18,7 +18,7 @@ from meshrun.prepare import (
     huggingface_config,
     inference_job,
     steps,
-    task_validation,
+    task_examples,
     training_data,
     training_job,
 )
@@ -26,7 +26,7 @@ from meshrun.prepare.configure import Config, configure
 from meshrun.prepare.situation import Look
 from meshrun.prepare.vocabulary_choice import choose_vocabularies, of_task
 from meshrun.runtime.xla.device_mesh import DeviceMesh
-from meshrun.settings.request import Request
+from meshrun.settings import Request
 from meshrun.training.held_out import HeldOut
 
 
@@ -53,7 +53,7 @@ class Preparer:
                 job = self._training_job(config, look)
             else:
                 job = inference_job.prepare_for_files(self.draft(look))
-            is_read_later = self._validates_on_tasks(job) or request.mode == "export"
+            is_read_later = job.validates_on_tasks or request.mode == "export"
             if request.needs_weights and not is_read_later:
                 config.bindings.report_unread()
         return PreparedJob(job, tuple(notes), tuple(observed))
@@ -69,8 +69,8 @@ class Preparer:
         job, data = training_job.prepare_training(config, look)
         self._vocabularies = data.vocabularies
         self._task_data = None if data.files else data.opened
-        if self._validates_on_tasks(job) and data.opened:
-            task_validation.validation_function(config)  # There must be one.
+        if job.validates_on_tasks and data.opened:
+            task_examples.validation_function(config)  # There must be one.
         if not (config.request.runs_later and config.request.needs_weights):
             return job
         # A job's folder also serves the commands that use the trained model.
@@ -79,10 +79,6 @@ class Preparer:
             export = huggingface_config.describe(config, job.model, data.vocabularies)
             job = dataclasses.replace(job, export=export)
         return job
-
-    def _validates_on_tasks(self, job: Job) -> bool:
-        has_own_examples = job.settings.run.eval_file or job.settings.run.hold_out
-        return job.training is not None and job.settings.run.validates and not has_own_examples
 
     def program(self, job: Job, request: ProgramRequest) -> Program:
         from meshrun.graph.lowering import portable  # The estimator engine's jax is too old for it.
@@ -130,13 +126,10 @@ class Preparer:
 
     def held_out(self, job: Job, model: TextModel) -> HeldOut:
         config = self.config_of(job)
-        held_out = task_validation.held_out(config, model)
+        held_out = task_examples.held_out(config, model)
         if config.request.model_dir:  # Only now has the tasks' function read its bindings.
             config.bindings.report_unread()
         return held_out
-
-    def release(self) -> None:
-        """Does nothing, since a process cannot give back a library that it has imported."""
 
     def config_of(self, job: Job) -> Config:
         """Returns the config that is open, or else opens the job's own."""

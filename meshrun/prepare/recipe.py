@@ -6,19 +6,15 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from meshrun.checkpoints import saved_values
-from meshrun.checkpoints.directory import ModelDirectory
+from meshrun.checkpoints import ModelDirectory, saved_values
 from meshrun.config.bindings import Bindings
 from meshrun.config.run_config import RunConfig
 from meshrun.data.objectives import objectives
 from meshrun.errors import UsageError, blame_input
-from meshrun.graph.training import optimizers
+from meshrun.graph.training import update
 from meshrun.io import console, observations
 from meshrun.libraries.compat import mtf, tf, tf1
-from meshrun.settings.fields import PREFIX
-from meshrun.settings.origin import CHOSEN, Source
-from meshrun.settings.request import Request
-from meshrun.settings.sections import RATE, Settings
+from meshrun.settings import CHOSEN, PREFIX, RATE, Request, Settings, Source
 
 FINE_TUNING_DROPOUT = 0.1
 _OPTIMIZER = "run.optimizer"
@@ -50,7 +46,7 @@ def bind_dropout(bindings: Bindings, request: Request, settings: Settings) -> No
 def _turn_dropout_on(bindings: Bindings, names: list[str], request: Request) -> None:
     """Turns dropout on for a model that was pre-trained without, as T5 1.1's authors ask."""
     folder = request.model_dir
-    with observations.recording(None):  # A job's cache key has the directory's own config.
+    with observations.recording(None):  # A cached job is compared with its directory on each use.
         has_begun = folder and ModelDirectory(folder).steps()
         if folder and has_begun and not any(map(saved_values.bindings(folder).get, names)):
             return  # A run that began without it goes on so.
@@ -84,7 +80,7 @@ def optimizer(values: RunConfig, settings: Settings) -> Callable[..., Any]:
     """Returns a function that makes the optimizer from its `learning_rate`."""
     asked, is_lora, bindings = settings.optimizer.optimizer, settings.run.lora_rank, values.bindings
     if asked == "adamw":
-        return functools.partial(optimizers.AdamW, settings.optimizer)
+        return functools.partial(update.AdamW, settings.optimizer)
     adafactor = mtf.optimize.AdafactorOptimizer
     if not (asked or (is_lora and bindings.refers_to(_OPTIMIZER, adafactor))):
         return values.function(_OPTIMIZER)

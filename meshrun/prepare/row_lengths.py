@@ -7,13 +7,11 @@ from meshrun.cluster import hosts
 from meshrun.data.batches import file_data, row_shapes, statistics
 from meshrun.data.batches.mixture import Mixture
 from meshrun.data.batches.token_store import TokenStore
-from meshrun.data.tokenizers.vocabulary import Vocabularies
+from meshrun.data.tokenizers import Vocabularies
 from meshrun.errors import UsageError
-from meshrun.layout.row_cost import RowCost
+from meshrun.layout import RowCost
 from meshrun.prepare.configure import Config
-from meshrun.settings import saved_config, sections
-from meshrun.settings.fields import PREFIX
-from meshrun.settings.origin import Source
+from meshrun.settings import PREFIX, Source, saved_config, sections
 
 LENGTHS = "run.sequence_length"
 FITTED = PREFIX + "fitted_lengths"

@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from meshrun.checkpoints.directory import OPERATIVE_CONFIG, ModelDirectory
+from meshrun.checkpoints import OPERATIVE_CONFIG, ModelDirectory
 from meshrun.config import gin_files, obsolete
 from meshrun.config.run_config import RunConfig
 from meshrun.errors import UsageError
@@ -13,7 +13,7 @@ from meshrun.graph import inference
 from meshrun.graph.model import Model
 from meshrun.graph.summary import summarize_graph
 from meshrun.io import console
-from meshrun.layout.precision import Precision
+from meshrun.layout import Precision
 from meshrun.settings import saved_config
 from meshrun.settings.gin_names import changes_to_model
 

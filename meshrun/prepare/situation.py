@@ -3,8 +3,8 @@
 import dataclasses
 from collections.abc import Callable
 
-from meshrun.layout.specs import Target
-from meshrun.settings.sections import Settings
+from meshrun.layout import Target
+from meshrun.settings import Settings
 from meshrun.training.resume import ResumePoint
 
 

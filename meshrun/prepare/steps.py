@@ -2,19 +2,18 @@
 
 import dataclasses
 
-from meshrun.checkpoints.weights import Weights
+from meshrun.checkpoints import Weights
 from meshrun.errors import UsageError
 from meshrun.graph.model import Model
 from meshrun.graph.summary import GraphSummary
 from meshrun.graph.training.update import Update
 from meshrun.io import console
 from meshrun.job.spec import Load
-from meshrun.layout.plan import Plan
+from meshrun.layout import Plan
 from meshrun.prepare import warm_start
 from meshrun.prepare.configure import Config
 from meshrun.prepare.training_data import DATASET_FN, Data
-from meshrun.settings import saved_config
-from meshrun.settings.origin import Source
+from meshrun.settings import Source, saved_config
 from meshrun.training import run_length
 from meshrun.training.resume import ResumePoint
 
@@ -79,10 +78,8 @@ def beginning(
 def last_step(
     config: Config, data: Data, plan: Plan, rows: int, first: int, resumed: ResumePoint | None
 ) -> int:
-    bound_origin, needs_steps = (
-        config.bindings.origin("run.train_steps"),
-        config.request.needs_weights,
-    )
+    bound_origin = config.bindings.origin("run.train_steps")
+    needs_steps = config.request.needs_weights
     last = run_length.last_step(config.settings.run, data.opened, rows, first, resumed)
     if last is None:
         if config.starts_from_pretrained_config and bound_origin.is_inherited and needs_steps:
@@ -106,8 +103,7 @@ def warn_of_inherited_traps(config: Config, plan: Plan, lengths: dict[str, int])
     if is_inherited and tokens >= _POD_TOKENS and plan.mesh.size <= _ONE_MACHINE:
         console.warn(
             f"A batch of {tokens:,} tokens ({bindings.origin('run.batch_size')}) was sized for a "
-            "TPU pod, and each step will be slow here. Lower "
-            "it with --batch_size or run.batch_size."
+            "TPU pod, and each step will be slow here. Lower --batch_size or run.batch_size."
         )
     for name in ("decoder/Unitransformer.loss_denominator", "Unitransformer.loss_denominator"):
         denominator, natural = bindings.peek(name), plan.batch_size * lengths["targets"]

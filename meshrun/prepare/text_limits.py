@@ -7,14 +7,13 @@ other limit, a longer text stops the run.
 import dataclasses
 from collections.abc import Mapping
 
-from meshrun.data.batches import row_shapes, statistics
-from meshrun.data.batches.file_data import FileData
+from meshrun.data.batches import FileData, row_shapes, statistics
 from meshrun.job.spec import Limits, ModelSpec
-from meshrun.layout.long_rows import DEFAULT_INPUT_LIMIT, DEFAULT_OUTPUT_LIMIT, USUAL_LENGTH
+from meshrun.layout.batching import DEFAULT_OUTPUT_LIMIT, USUAL_LENGTH
 from meshrun.prepare import training_data
 from meshrun.prepare.configure import Config
 from meshrun.prepare.row_lengths import LENGTHS
-from meshrun.settings.sections import Settings
+from meshrun.settings import Settings
 
 _FEATURES = ("inputs", "targets")
 
@@ -75,12 +74,6 @@ def for_validation(
         return Limits(rows, rows["targets"])
     limits = after_training(model, trained, settings, longest)
     return limits if reads_pairs else Limits(rows, limits.decode_length)
-
-
-def longest_for(config: Config) -> int:
-    """Returns the default limit. It is lower where each text may be padded to it."""
-    pads = config.request.mode == "export" or config.settings.launch.engine == "estimator"
-    return USUAL_LENGTH if pads else DEFAULT_INPUT_LIMIT
 
 
 def _of_training(model: ModelSpec, trained: Mapping[str, int], were_fitted: bool) -> Limits:

@@ -5,12 +5,12 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from meshrun.checkpoints import Weights
 from meshrun.cluster import hosts
-from meshrun.data.batches import file_data, hold_out, mixture, row_shapes
-from meshrun.data.batches.source import TrainingData
+from meshrun.data.batches import TrainingData, file_data, hold_out, mixture, packing, row_shapes
 from meshrun.data.objectives import objectives
 from meshrun.data.readers import first_look, text_lines
-from meshrun.data.tokenizers.vocabulary import Vocabularies
+from meshrun.data.tokenizers import Bytes, Vocabularies
 from meshrun.errors import UsageError
 from meshrun.graph.model import FEATURES
 from meshrun.graph.tasks import seqio_vocabulary, tasks
@@ -18,16 +18,17 @@ from meshrun.graph.tasks.function_data import FunctionData
 from meshrun.io import console, storage
 from meshrun.job.spec import TrainFiles
 from meshrun.libraries.compat import mesh_transformer, tf
+from meshrun.models.huggingface import HuggingFaceModel
 from meshrun.prepare import new_tokens, row_lengths
 from meshrun.prepare.configure import Config
-from meshrun.prepare.row_lengths import LENGTHS
-from meshrun.settings.fields import PREFIX
-from meshrun.settings.sections import TRAIN_FILE, Settings
+from meshrun.prepare.vocabulary_choice import choose_vocabularies
+from meshrun.settings import PREFIX, TRAIN_FILE, Settings
 from meshrun.settings.statements import leaves
 
 DATASET_FN = "run.train_dataset_fn"
 DEFAULT_LENGTH = row_shapes.USUAL_LIMIT
 _TASK_NAME = "mesh_train_dataset_fn.mixture_or_task_name"
+_T5_VOCABULARY_SIZE = 32100
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,7 +129,7 @@ def settle_data(
 
 
 def changed_lengths(config: Config, lengths: dict[str, int]) -> dict[str, Any]:
-    return {} if lengths == config.values.sequence_length else {LENGTHS: lengths}
+    return {} if lengths == config.values.sequence_length else {row_lengths.LENGTHS: lengths}
 
 
 def function_data(
@@ -271,3 +272,35 @@ def _require_aligned(histograms: list[Any], paths: list[str]) -> None:
             f"model_type 'aligned' needs each target to have as many tokens as its input, and in "
             f"{console.listed(paths)} they differ. Mend the data, or use 'bitransformer'."
         )
+
+
+def assumed_data(config: Config, weights: Weights | None, context: row_lengths.Context) -> Data:
+    bindings = config.bindings
+    name = bindings.peek("mesh_train_dataset_fn.mixture_or_task_name")
+    is_task = bindings.refers_to(DATASET_FN, mesh_transformer.mesh_train_dataset_fn)
+    task = tasks.find(name, "") if is_task and tasks.is_registered(name) else None
+    try:
+        vocabularies = choose_vocabularies(config, task, weights)
+    except UsageError:
+        if bindings.origin("meshrun/vocabulary").is_users or config.settings.launch.add_tokens:
+            raise
+        stand_in = Bytes()  # Only its size is ever asked for.
+        stand_in.size = _T5_VOCABULARY_SIZE
+        if isinstance(weights, HuggingFaceModel):
+            stand_in.size = weights.config["vocab_size"]
+        console.notice(
+            f"Assuming a vocabulary of {stand_in.size:,} ids. --vocabulary names the real one."
+        )
+        return _shapes_alone(config, Vocabularies.shared(stand_in), is_task)
+    if shapes_depend_on_files(config):
+        return settle_data(config, vocabularies, context)
+    return _shapes_alone(config, vocabularies, is_task)
+
+
+def _shapes_alone(config: Config, vocabularies: Vocabularies, is_task: bool) -> Data:
+    lengths = lengths_for_objective(config)
+    if config.values.model_type == "lm":
+        lengths = {"targets": lengths["targets"]}
+    is_packed = not is_task or config.bindings.get("mesh_train_dataset_fn.pack", True)
+    features = packing.feature_names(lengths) if is_packed else frozenset(lengths)
+    return Data(vocabularies, features, lengths, None, None, {})

@@ -5,12 +5,10 @@ import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from meshrun.checkpoints import adapters, moves
-from meshrun.checkpoints.directory import ModelDirectory
+from meshrun.checkpoints import ModelDirectory, adapters, moves
 from meshrun.cluster import hosts
-from meshrun.data.batches import packing
-from meshrun.data.batches.file_data import FileData
-from meshrun.data.tokenizers.vocabulary import Vocabularies
+from meshrun.data.batches import FileData, packing
+from meshrun.data.tokenizers import Vocabularies
 from meshrun.errors import UsageError
 from meshrun.graph import initializers
 from meshrun.graph.model import Model
@@ -19,13 +17,11 @@ from meshrun.graph.training.graphs import TrainingGraphs, gradient_specs
 from meshrun.graph.training.update import Update, one_row_gradients, smallest_graphs
 from meshrun.io import console, observations, storage
 from meshrun.job.spec import Initializer, Job, Load, ModelSpec, TrainingSpec, plan_bindings
+from meshrun.layout import Precision, RowCost, RowUse
 from meshrun.layout.forms import pays_to_skip_padding
 from meshrun.layout.plan import Plan, make_plan
-from meshrun.layout.precision import Precision
-from meshrun.layout.row_cost import RowCost, RowUse
 from meshrun.models import locate
 from meshrun.prepare import (
-    assumptions,
     inference_job,
     new_tokens,
     recipe,
@@ -41,8 +37,7 @@ from meshrun.prepare.machine_settings import plan_request, settle_machine, train
 from meshrun.prepare.situation import Look
 from meshrun.prepare.training_data import Data
 from meshrun.prepare.vocabulary_choice import choose_vocabularies, model_spec, table_bindings
-from meshrun.settings import saved_config
-from meshrun.settings.origin import CHOSEN
+from meshrun.settings import CHOSEN, saved_config
 from meshrun.training import resume
 from meshrun.training.resume import ResumePoint
 
@@ -68,7 +63,7 @@ def prepare_training(config: Config, look: Look) -> tuple[Job, Data]:
         vocabularies = choose_vocabularies(config, training_data.training_task(config), weights)
         data = training_data.settle_data(config, vocabularies, context)
     else:
-        data = assumptions.assumed_data(config, weights, context)
+        data = training_data.assumed_data(config, weights, context)
 
     model = model_spec(config, data.vocabularies, machine.precision)
     new_ids = new_tokens.ids(config, data.vocabularies, initial, resumed)

@@ -4,14 +4,13 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from meshrun.checkpoints.weights import Weights
-from meshrun.data.tokenizers import added_tokens
-from meshrun.data.tokenizers.vocabulary import Bytes, Vocabularies
+from meshrun.checkpoints import Weights
+from meshrun.data.tokenizers import Bytes, Vocabularies, added_tokens
 from meshrun.errors import UsageError, VocabularyError
 from meshrun.graph.tasks import seqio_vocabulary, tasks
 from meshrun.io import console, observations
 from meshrun.job.spec import ModelSpec
-from meshrun.layout.precision import Precision
+from meshrun.layout import Precision
 from meshrun.libraries import compat
 from meshrun.libraries.compat import mesh_transformer, t5
 from meshrun.models import locate, vocabulary_files

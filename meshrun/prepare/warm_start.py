@@ -5,14 +5,12 @@ import re
 import types
 from collections.abc import Collection, Iterator
 
-from meshrun.checkpoints import selection
-from meshrun.checkpoints.weights import STEP, Weights
+from meshrun.checkpoints import STEP, Weights, selection
 from meshrun.errors import UsageError, blame_input
 from meshrun.graph.model import Model
 from meshrun.io import storage
 from meshrun.job.spec import Load
 from meshrun.libraries import compat
-from meshrun.libraries.compat import tf, tf1
 from meshrun.models import locate
 from meshrun.prepare.configure import Config
 from meshrun.training.train_run import INIT_FILTER
@@ -40,10 +38,10 @@ def keeps_optimizer_state(config: Config) -> bool:
 @contextlib.contextmanager
 def as_if_in_a_graph(variables: Collection[str]) -> Iterator[None]:
     """Puts the variables' names where Mesh-TF's loading code looks for them."""
-    with tf.Graph().as_default(), blame_input("Cannot work out which variables to load"):
+    with compat.tf.Graph().as_default(), blame_input("Cannot work out which variables to load"):
         for name in [*variables, STEP]:
             stand_in = types.SimpleNamespace(name=f"{name}:0", op=types.SimpleNamespace(name=name))
-            tf1.add_to_collection(tf1.GraphKeys.GLOBAL_VARIABLES, stand_in)
+            compat.tf1.add_to_collection(compat.tf1.GraphKeys.GLOBAL_VARIABLES, stand_in)
         yield
 
 

@@ -11,7 +11,6 @@ from meshrun.data.writers import line_output
 from meshrun.errors import UsageError, blame_input
 from meshrun.io import console, storage
 from meshrun.report import canvas, charts, mesh_picture, run_view
-from meshrun.report.run_view import RunView
 from meshrun.settings import gin_names
 from meshrun.telemetry.placement import costly_ops, placement
 
@@ -38,7 +37,7 @@ def write(model_dirs: Sequence[str], output_file: str | None) -> None:
     console.say(f"Wrote {path}.")
 
 
-def render(runs: Sequence[RunView]) -> str:
+def render(runs: Sequence[run_view.RunView]) -> str:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
@@ -59,7 +58,7 @@ def render(runs: Sequence[RunView]) -> str:
     )
 
 
-def _details(run: RunView) -> dict[str, Any]:
+def _details(run: run_view.RunView) -> dict[str, Any]:
     facts, groups = run.facts, run.weight_groups()
     kept = [record for record in run.validation if record.get("kept")]
     sampled = next(reversed(kept or run.validation), {})
@@ -77,13 +76,13 @@ def _details(run: RunView) -> dict[str, Any]:
     }
 
 
-def _summary(runs: Sequence[RunView]) -> list[list[str]]:
+def _summary(runs: Sequence[run_view.RunView]) -> list[list[str]]:
     """Returns rows of a label and a cell for each run. A row that no run has is left out."""
 
     def latest(key: str, form: str) -> list[str]:
         return ["" if run.latest(key) is None else format(run.latest(key), form) for run in runs]
 
-    def best(run: RunView) -> str:
+    def best(run: run_view.RunView) -> str:
         if not run.best:
             return ""
         flat = charts.always_zero([run])
@@ -107,7 +106,7 @@ def _summary(runs: Sequence[RunView]) -> list[list[str]]:
     return [[label, *cells] for label, cells in rows.items() if any(cells)]
 
 
-def _differences(runs: Sequence[RunView]) -> list[list[str]]:
+def _differences(runs: Sequence[run_view.RunView]) -> list[list[str]]:
     values = [{setting["name"]: setting["value"] for setting in run.settings} for run in runs]
     names = sorted(n for n in set().union(*values) if not gin_names.matches(_BOOKKEEPING, n))
     rows = [[name, *(each.get(name, "unbound") for each in values)] for name in names]

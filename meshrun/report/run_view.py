@@ -7,7 +7,7 @@ import math
 import time
 from typing import Any
 
-from meshrun.checkpoints.directory import OPERATIVE_CONFIG, ModelDirectory
+from meshrun.checkpoints import OPERATIVE_CONFIG, ModelDirectory
 from meshrun.errors import UsageError
 from meshrun.io import console, storage
 from meshrun.settings import saved_config
@@ -63,7 +63,7 @@ class RunView:
         for name, weight in self.facts.get("weights", {}).items():
             groups[repr(sorted(weight["dims"]))].append(name)
         found = [(names, self.facts["weights"][names[0]]) for names in groups.values()]
-        return sorted(found, key=lambda group: -len(group[0]) * _size(group[1]))
+        return sorted(found, key=lambda g: -len(g[0]) * math.prod(n for _, n in g[1]["dims"]))
 
 
 def load(path: str) -> RunView:
@@ -92,10 +92,6 @@ def load(path: str) -> RunView:
         checkpoints=directory.steps(),
         last_step=facts.get("last_step") or directory.run_record().get("last_step"),
     )
-
-
-def _size(weight: Record) -> int:
-    return math.prod(length for _, length in weight["dims"])
 
 
 def _last_placement(directory: ModelDirectory) -> Record | None:

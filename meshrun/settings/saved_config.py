@@ -61,17 +61,12 @@ def literals_in(text: str) -> dict[str, Any]:
     return literals
 
 
-def settings_in(text: str, only_gin_names: bool = False) -> dict[str, Any]:
-    """Returns the settings that a config states. Those that only gin can evaluate are left out.
-
-    With `only_gin_names`, just those that the original has its own names for.
-    """
+def settings_in(text: str) -> dict[str, Any]:
+    """Returns the settings that a config states, but for those that only gin can evaluate."""
     bound, literals, settings = values_in(text), literals_in(text), {}
     for field in FIELDS.values():
         name = short_name(field.gin_name)
-        if field.section is Section.LAUNCH or (only_gin_names and not field.gin):
-            continue
-        if name in literals or name not in bound:
+        if field.section is not Section.LAUNCH and (name in literals or name not in bound):
             with contextlib.suppress(UsageError):  # Gin has more forms, as for the batch size.
                 settings[field.name] = field.validate(literals.get(name, field.default), name)
     return settings

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from meshrun.checkpoints import adapters
 from meshrun.cluster import hosts
 from meshrun.io import console
-from meshrun.job.spec import Job
+from meshrun.job import Job
 from meshrun.settings import saved_config
 
 

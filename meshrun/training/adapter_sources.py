@@ -4,15 +4,14 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from meshrun.checkpoints import adapters, digests
+from meshrun.checkpoints import Weights, adapters, digests
 from meshrun.checkpoints.adapters import Adapted, AdapterRecord
 from meshrun.checkpoints.restore import VariableSources
-from meshrun.checkpoints.weights import Weights
 from meshrun.errors import UsageError
 from meshrun.io import console
-from meshrun.job.spec import Job
+from meshrun.job import Job
 from meshrun.models import locate
-from meshrun.settings.sections import Settings
+from meshrun.settings import Settings
 
 
 def base_of(start: Weights) -> Weights:

@@ -6,9 +6,8 @@ from typing import Any
 from meshrun import upgrades
 from meshrun.data.readers import dataset_folders, text_lines
 from meshrun.io import console
-from meshrun.job.spec import Job
-from meshrun.settings import gin_names, saved_config, sections
-from meshrun.settings.fields import PREFIX, Section
+from meshrun.job import Job
+from meshrun.settings import PREFIX, Section, gin_names, saved_config, sections
 from meshrun.settings.gin_names import matches, section_of
 
 CONTENTS = "contents"  # A key of a checkpoint's record.

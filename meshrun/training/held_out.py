@@ -8,20 +8,18 @@ from typing import Any
 import numpy as np
 
 from meshrun.cluster import hosts
-from meshrun.data.batches import packing
-from meshrun.data.batches.file_data import FileData
+from meshrun.data.batches import FileData, packing
 from meshrun.data.batches.token_store import TokenStore
 from meshrun.data.examples import Examples
 from meshrun.data.objectives import objectives
 from meshrun.data.readers.columns import cells
 from meshrun.data.readers.input_files import pairs_of
 from meshrun.inference import evaluate
-from meshrun.inference.evaluate import Metrics
 from meshrun.inference.metrics import reference_rows, spelling, text_metrics
 from meshrun.inference.text_model import TextModel
 from meshrun.io import console
-from meshrun.job.spec import Job
-from meshrun.settings.sections import Settings
+from meshrun.job import Job
+from meshrun.settings import Settings
 
 Triple = tuple[str, str, str]  # An input, its target and its prediction.
 
@@ -31,7 +29,7 @@ class HeldOut:
     description: str
     content: object  # Equal, in its repr, when the examples are.
     metric_names: Callable[[], list[str]]  # Those that --eval_metric can be.
-    measure: Callable[[], tuple[Metrics, list[Triple]]]
+    measure: Callable[[], tuple[evaluate.Metrics, list[Triple]]]
 
 
 def from_files(job: Job, model: TextModel) -> HeldOut:
@@ -116,7 +114,7 @@ def _of_pairs(
     deciding = settings.run.eval_metric.rpartition("/")[2]
     selection = text_metrics.Selection(tuple(dict.fromkeys([*text_metrics.DEFAULT, deciding])))
 
-    def measure() -> tuple[Metrics, list[Triple]]:
+    def measure() -> tuple[evaluate.Metrics, list[Triple]]:
         measured, predictions = evaluate.pair_metrics(model, pairs, selection)
         triples = [(*pair, text) for pair, text in zip(pairs, predictions, strict=True)]
         return measured.values, triples
@@ -149,7 +147,7 @@ def _combine(parts: dict[str, HeldOut]) -> HeldOut:
     """Merges several sets. Each reports `name/metric`, and the plain names hold the means."""
     plain = next(iter(parts.values())).metric_names()
 
-    def measure() -> tuple[Metrics, list[Triple]]:
+    def measure() -> tuple[evaluate.Metrics, list[Triple]]:
         results = {name: part.measure() for name, part in parts.items()}
         found = next(iter(results.values()))[0]
         means = {m: float(np.mean([values[m] for values, _ in results.values()])) for m in found}

@@ -13,11 +13,10 @@ import msgspec
 from meshrun.cluster import hosts
 from meshrun.errors import MeshrunError
 from meshrun.io import cache, console
-from meshrun.job.spec import Job
+from meshrun.job import Job
 from meshrun.libraries import jax_support
 from meshrun.runtime.devices import hardware
 from meshrun.runtime.xla import out_of_memory, programs
-from meshrun.runtime.xla.programs import TrainStep
 from meshrun.training import kernel_trial, memory
 from meshrun.training.kernel_trial import Outcome, Verdict
 
@@ -28,7 +27,7 @@ class KernelError(MeshrunError):
     """The kernels cannot be used. The message is a clause that says why."""
 
 
-def check(step: TrainStep) -> None:
+def check(step: programs.TrainStep) -> None:
     """Raises `KernelError` on every host, unless the kernels are right on a device of each."""
     if step.portable.kernel_check is None:
         return
@@ -87,7 +86,7 @@ def _gather(verdict: Verdict) -> list[Verdict]:
 
 
 @contextlib.contextmanager
-def blame_kernels(step: TrainStep) -> Iterator[None]:
+def blame_kernels(step: programs.TrainStep) -> Iterator[None]:
     """Raises `KernelError` if the step does not compile. The check tried only small sizes."""
     try:
         yield

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from meshrun.data.batches.source import Batch
+from meshrun.data.batches import Batch
 from meshrun.io import storage
 from meshrun.layout import specs
 from meshrun.runtime.devices.runtime import name_of

@@ -3,18 +3,19 @@
 import itertools
 import os
 import shlex
+import tempfile
 from collections.abc import Mapping
 from typing import Any
 
-from meshrun.checkpoints import retention
+from meshrun.checkpoints import ModelDirectory, retention, step_logs, stores
 from meshrun.checkpoints.directory import COMMANDS_FOLDER, JOB_FOLDER, OPERATIVE_CONFIG
 from meshrun.cluster import hosts
 from meshrun.errors import MeshrunError, UsageError
 from meshrun.io import console, storage
-from meshrun.job import job_files
+from meshrun.job import Job, job_files
 from meshrun.models import vocabulary_files
 from meshrun.telemetry import run_record
-from meshrun.training import folder_claim
+from meshrun.telemetry.placement import placement
 from meshrun.training.train_run import TrainRun
 
 _THEIR_CONFIG = "operative_config.original.gin"
@@ -24,7 +25,7 @@ _MODEL_INFO = "model_info.txt"
 def save_run(run: TrainRun) -> None:
     job, directory, variables = run.job, run.directory, run.training.variables
     if hosts.is_first():
-        folder_claim.check_files(directory, job)
+        check_folder(directory, job)
     if job.settings.run.lora_rank:
         _protect_lora_base(run)
     try:
@@ -85,3 +86,37 @@ def _save_command(run: TrainRun) -> None:
         taken = set(storage.names_in(folder))
         path = os.path.join(folder, next(name for name in names if name not in taken))
         storage.write(path, os.fsencode(shlex.join(run.command) + "\n"))
+
+
+def check_folder(directory: ModelDirectory, job: Job) -> None:
+    """Refuses a folder, new to meshrun, whose files training would overwrite."""
+    if directory.is_meshruns:
+        return
+    names = storage.names_in(directory.path)
+    if any(name.endswith(stores.RECORD_SUFFIX) for name in names):
+        return
+    at_risk = [step_logs.TRAINING, step_logs.VALIDATION, run_record.FILE]
+    if not directory.steps():  # Beside checkpoints, these describe those checkpoints.
+        at_risk += ["checkpoint", *_other_vocabulary(directory, job, names)]
+    report = directory.file(placement.FILE)  # Predicting writes one too, which is ours to replace.
+    has_report = placement.FILE in names and storage.is_file(report)
+    if has_report and b'"mesh_shape"' not in storage.read_bytes(report):
+        at_risk.append(placement.FILE)
+    if harmed := [n for n in at_risk if n in names and storage.is_file(directory.file(n))]:
+        raise UsageError(
+            f"Training in {directory.path} would overwrite {console.listed(harmed)}, which "
+            "meshrun did not write. Use a new --model_dir."
+        )
+
+
+def _other_vocabulary(directory: ModelDirectory, job: Job, names: list[str]) -> list[str]:
+    """Returns the folder's files that saving the job's vocabulary would change."""
+    if not job.vocabularies:
+        return []
+    with tempfile.TemporaryDirectory() as folder:
+        vocabulary_files.save(job.vocabularies, folder)
+        return [
+            name
+            for name in sorted(set(os.listdir(folder)).intersection(names))
+            if storage.digest(os.path.join(folder, name)) != storage.digest(directory.file(name))
+        ]

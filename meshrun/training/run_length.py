@@ -1,8 +1,7 @@
 """The step at which a run ends."""
 
 from meshrun.checkpoints import saved_values
-from meshrun.data.batches.file_data import FileData
-from meshrun.data.batches.source import TrainingData
+from meshrun.data.batches import FileData, TrainingData
 from meshrun.errors import UsageError
 from meshrun.settings.sections import RunSettings
 from meshrun.training.resume import ResumePoint

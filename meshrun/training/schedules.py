@@ -2,7 +2,7 @@
 
 import math
 
-from meshrun.job.spec import Job
+from meshrun.job import Job
 from meshrun.settings.sections import OptimizerSettings
 
 _RSQRT_TIMESCALE = 10_000  # Where there is no warm-up to give one.

@@ -7,26 +7,22 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from meshrun import __version__
-from meshrun.checkpoints import adapters, restore, saved_values, selection, stores
+from meshrun.checkpoints import Weights, adapters, restore, saved_values, selection, stores
 from meshrun.checkpoints.directory import WRITTEN_IN, ModelDirectory
 from meshrun.checkpoints.formats import orbax_store
 from meshrun.checkpoints.lock import DirectoryLock
-from meshrun.checkpoints.restore import VariableSources
-from meshrun.checkpoints.weights import Weights
 from meshrun.cluster import hosts
-from meshrun.data.batches.file_data import FileData
-from meshrun.data.batches.source import Batch, TrainingData
+from meshrun.data.batches import Batch, FileData, TrainingData
 from meshrun.errors import UsageError
 from meshrun.io import console, storage
 from meshrun.job.spec import Job, TrainingSpec, Variable, run_record_of
-from meshrun.layout.tensors import TensorSpec
+from meshrun.layout import TensorSpec
 from meshrun.libraries import versions
 from meshrun.models import locate
 from meshrun.runtime.devices import host_memory
 from meshrun.settings import saved_config
 from meshrun.telemetry import plan_table
 from meshrun.training import adapter_sources, finished, resume
-from meshrun.training.resume import ResumePoint
 
 INIT_FILTER = "tpu_estimator_model_fn.init_variable_filter"
 _HOST_SHARE = 0.75  # Of a host's memory, which is the most that a bundle may take.
@@ -37,7 +33,7 @@ class TrainRun:
     job: Job
     directory: ModelDirectory
     lock: DirectoryLock
-    resumed: ResumePoint | None
+    resumed: resume.ResumePoint | None
     data: TrainingData
     command: Sequence[str]
 
@@ -70,6 +66,13 @@ class TrainRun:
             path = self.directory.path
             console.status(f"Nothing to do: {path} has already finished, at step {self.start:,}.")
         return is_finished
+
+    def report_end(self, last: int, validation: Any) -> None:
+        if validation and last < self.training.last_step:
+            console.status(f"Stopping early: {validation.reason_to_stop}.")
+        if validation:
+            console.say(validation.summary)
+        console.say(f"Finished at step {last:,}. The model is in {self.directory.path}.")
 
     def report_stopped_early(self, reason: str) -> None:
         self._refuse_changes("--early_stopping")
@@ -156,7 +159,7 @@ class TrainRun:
         variables, is_lora = self.training.variables.items(), self.job.settings.run.lora_rank
         return {name: v for name, v in variables if not is_lora or adapters.is_of_adapter(name)}
 
-    def variable_sources(self) -> VariableSources:
+    def variable_sources(self) -> restore.VariableSources:
         variables, weights = self.training.variables, self.training.weight_names
         if not self.resumed and self._initial_weights:
             selection.say_if_best(self._initial_weights)
@@ -173,7 +176,7 @@ class TrainRun:
                     f"{checkpoint.name} has weights that this model lacks: {lacked}. {fix}"
                 )
             return sources
-        sources, initial = VariableSources(), self._initial_weights
+        sources, initial = restore.VariableSources(), self._initial_weights
         for load in self.training.teacher_loads:
             sources.take(locate.open_weights(selection.last_checkpoint(load.source)), load.names)
         if initial and self.training.warm_start:

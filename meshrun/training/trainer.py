@@ -8,8 +8,7 @@ import traceback
 from typing import Any
 
 from meshrun.checkpoints.weights import DamagedCheckpointError
-from meshrun.data.batches import file_data
-from meshrun.data.batches.source import TrainingData
+from meshrun.data.batches import TrainingData, file_data
 from meshrun.errors import MeshrunError
 from meshrun.io import console
 from meshrun.runtime.devices import host_memory
@@ -115,8 +114,4 @@ def _train_once(
         seed = run.job.settings.run.seed
         # No name here may hold the state, since the first step reuses its memory.
         last = loop.train(sources.placed(step.mesh, variables, initializers, seed), batches, needed)
-    if validation:
-        if last < training.last_step:
-            console.status(f"Stopping early: {validation.reason_to_stop}.")
-        console.say(validation.summary)
-    console.say(f"Finished at step {last:,}. The model is in {run.directory.path}.")
+    run.report_end(last, validation)

@@ -6,7 +6,7 @@ from typing import Any
 
 from meshrun.checkpoints import selection
 from meshrun.cluster import hosts
-from meshrun.data.batches.file_data import FileData
+from meshrun.data.batches import FileData
 from meshrun.errors import UsageError, suggest
 from meshrun.inference.runner import Runner
 from meshrun.inference.text_model import TextModel

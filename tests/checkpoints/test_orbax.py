@@ -48,7 +48,7 @@ def test_the_formats_can_follow_each_other(tiny_run, tmp_path):
         succeed(*tiny(tmp_path), f"--steps={steps}", f"--checkpoint_format={name}")
     assert [stores.is_orbax(f"{tmp_path}/model.ckpt-{n}") for n in range(1, 5)] == [0, 1, 0, 0]
     assert_same_weights(tmp_path / "model.ckpt-4", tiny_run / "model.ckpt-4")
-    assert "ckpt-2" not in (tmp_path / "checkpoint").read_text() and format_of(tmp_path) == 2
+    assert "ckpt-2" not in (tmp_path / "checkpoint").read_text() and format_of(tmp_path) == 3
 
 
 def test_every_command_reads_it_and_a_bundle_comes_back(model, tmp_path):

@@ -33,7 +33,7 @@ import peer_environment
 import real_data
 import sentencepiece
 
-from meshrun.layout.long_rows import DEFAULT_OUTPUT_LIMIT
+from meshrun.layout.batching import DEFAULT_OUTPUT_LIMIT
 
 MODELS = ("google-t5/t5-small", "google/flan-t5-small")
 CASES = ("plain", "settings", "export")

@@ -16,6 +16,7 @@ import numpy as np
 
 from meshrun import __version__
 from meshrun.cluster import hosts, slurm
+from meshrun.commands import requests
 from meshrun.commands.doctor import trial_step
 from meshrun.errors import MeshrunError, PlacementError, UsageError, summarize
 from meshrun.io import console
@@ -23,7 +24,7 @@ from meshrun.layout import specs
 from meshrun.libraries import jax_support, quiet, versions
 from meshrun.runtime.devices import hardware, product_speed, runtime
 from meshrun.runtime.xla import out_of_memory
-from meshrun.settings.sections import Settings
+from meshrun.settings import Settings
 
 Row = tuple[str, str]
 PATIENCE_SECONDS = 60  # For each stage that can hang.
@@ -211,3 +212,7 @@ def _train(devices: Sequence[Any]) -> str:
         raise MeshrunError(f"the result on {console.listed(wrong)} is not the CPU's")
     loss = np.mean([loss for _, loss, _ in results])
     return f"loss {loss:.4f}; right on {len(results)} of {console.counted(len(devices), 'device')}"
+
+
+def run(flags: requests.Flags) -> None:
+    examine(requests.settings_of(flags), bool(flags.run))

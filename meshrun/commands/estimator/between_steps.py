@@ -11,9 +11,8 @@ from meshrun.checkpoints.directory import ONLY_AS_BEST, ONLY_AS_NEWEST
 from meshrun.checkpoints.retention import Retention
 from meshrun.checkpoints.saver import diverged_error
 from meshrun.commands.estimator.hooks import Arrays, Read
-from meshrun.data.batches.source import Batch
+from meshrun.data.batches import Batch
 from meshrun.libraries import compat
-from meshrun.libraries.compat import tf1
 from meshrun.telemetry import metrics
 from meshrun.training.resume import spared_steps
 from meshrun.training.save_clock import SaveClock
@@ -30,8 +29,8 @@ class BetweenSteps:
         self._results = metrics.MetricsFile(run.directory.path, run.start, metrics.VALIDATION)
         # Estimator takes this same writer. Left to make it, it would write the whole graph to it,
         # which takes longer than building the graph.
-        with tf1.Graph().as_default():
-            self._events = tf1.summary.FileWriterCache.get(run.directory.path)
+        with compat.tf1.Graph().as_default():
+            self._events = compat.tf1.summary.FileWriterCache.get(run.directory.path)
         self._best_step = run.directory.best_step()
         self._saved_step = run.start
         self._retention = Retention(run.directory, run.training.keep_checkpoints)
@@ -92,7 +91,7 @@ class BetweenSteps:
         # Before its checkpoint, so that a kill cannot leave a best one that nothing names.
         self._results.append({**record, "time": time.time()})
         tags = [{"tag": f"validation/{n}", "simple_value": v} for n, v in record["metrics"].items()]
-        self._events.add_summary(tf1.Summary(value=tags), step)
+        self._events.add_summary(compat.tf1.Summary(value=tags), step)
         self._events.flush()
         stops = bool(validation.reason_to_stop) and step < self._training.last_step
         if record["kept"]:

@@ -12,15 +12,14 @@ from meshrun.checkpoints.restore import VariableSources
 from meshrun.commands.estimator import hooks, step_statistics, tpu_name
 from meshrun.commands.estimator.between_steps import BetweenSteps
 from meshrun.commands.estimator.validation import SessionValidation
-from meshrun.data.batches.source import Batch
+from meshrun.data.batches import Batch
 from meshrun.errors import PlacementError, StoppedError, UsageError, blame_input
 from meshrun.graph.tasks.seqio_vocabulary import for_mesh_tf
 from meshrun.io import buckets, console
 from meshrun.job.spec import Job, plan_bindings
 from meshrun.launch import inputs, route
 from meshrun.launch.site import Site
-from meshrun.layout.plan import Plan
-from meshrun.layout.specs import Target
+from meshrun.layout import Plan, Target
 from meshrun.libraries import compat
 from meshrun.libraries.compat import mtf, mtf_utils, tf, tf1
 from meshrun.prepare import row_lengths, steps, training_data, training_job
@@ -29,9 +28,7 @@ from meshrun.prepare.machine_settings import MachineSettings, plan_request, sett
 from meshrun.prepare.situation import Look
 from meshrun.prepare.vocabulary_choice import choose_vocabularies, model_spec
 from meshrun.runtime.devices import runtime
-from meshrun.settings.fields import PREFIX
-from meshrun.settings.request import Request
-from meshrun.settings.sections import FIELDS
+from meshrun.settings import FIELDS, PREFIX, Request
 from meshrun.telemetry import run_record
 from meshrun.telemetry.placement import proof
 from meshrun.training import memory, run_files
@@ -55,44 +52,38 @@ def run(request: Request, mode: str) -> None:
 
 
 def _refuse_what_it_would_drop(config: Config) -> None:
+    settings, trains, run = config.settings, config.request.trains, config.settings.run
+
     def names_in(*groups: str) -> list[str]:
         # --dropout has become gin's own bindings by now.
-        return [n for n, f in FIELDS.items() if f.group in groups and n != "dropout"]
+        return [name for name, f in FIELDS.items() if f.group in groups and name != "dropout"]
 
-    def given(*groups: str) -> list[str]:
-        return [n for n in names_in(*groups) if config.bindings.origin(PREFIX + n).is_users]
-
-    settings, trains = config.settings, config.request.trains
-    asked = given("profiling", *_RECIPE)
+    given = {name for name in FIELDS if config.bindings.origin(PREFIX + name).is_users}
+    changed = {name for name, field in FIELDS.items() if settings[name] != field.default}
+    asked = [name for name in names_in("profiling", *_RECIPE) if name in given]
     if trains:  # A saved recipe cannot be left out, as a profile can.
-        asked += [n for n in names_in(*_RECIPE) if settings[n] != FIELDS[n].default]
-    if not trains:
-        asked += [f"{name} outside training" for name in given("validation")]
-    elif (
-        settings.launch.tpu
-    ):  # It takes many steps in one call, and its workers read the files whole.
-        held_out = ["hold_out"] if settings.run.hold_out else []
-        wanted = [n for n in given("validation") if settings[n] != FIELDS[n].default]
-        asked += [f"{name} on a TPU" for name in wanted + held_out]
-        if config.bindings.origin(PREFIX + "save_every_minutes").is_users:
-            asked.append("save_every_minutes on a TPU")
+        asked += [name for name in names_in(*_RECIPE) if name in changed]
+    else:
+        asked += [f"{name} outside training" for name in names_in("validation") if name in given]
+    on_tpu = trains and settings.launch.tpu
+    if on_tpu:  # It takes many steps in one call, and its workers read the files whole.
+        wanted = [n for n in names_in("validation") if n in changed & (given | {"hold_out"})]
+        asked += [f"{name} on a TPU" for name in [*wanted, *(given & {"save_every_minutes"})]]
     if buckets.kind_of(config.request.model_dir or "") == "s3":  # TensorFlow reads it too.
         asked.append("model_dir on s3://")
-    if settings.run.lora_rank:
-        asked.append("lora_rank")
-    if settings.launch.checkpoint_format == "orbax":
-        asked.append("checkpoint_format=orbax")
+    asked += ["lora_rank"] if run.lora_rank else []
+    asked += ["checkpoint_format=orbax"] if settings.launch.checkpoint_format == "orbax" else []
     if asked:
         raise UsageError(
             f"The estimator engine has no --{asked[0]}. Drop it, or use the default engine."
         )
-    if trains and settings.launch.tpu and (settings.run.keep_best or settings.run.early_stopping):
+    if on_tpu and (run.keep_best or run.early_stopping):
         raise UsageError(
             "This engine cannot validate on a TPU, so an earlier step would stay the best. Give "
             "--keep_best=false --gin_param='meshrun/early_stopping = None', or use the default "
             "engine."
         )
-    if trains and settings.launch.tpu and settings.run.validates:
+    if on_tpu and run.validates:
         console.notice("The saved config asks for validation, which this engine skips on a TPU.")
 
 
@@ -189,12 +180,8 @@ def _train(config: Config, site: Site, look: Look, devices: list[str]) -> None:
         between.close()
     if signals.received and last < training.last_step:
         raise StoppedError(signals.received, last)
-    if validation:
-        if last < training.last_step:
-            console.status(f"Stopping early: {validation.reason_to_stop}.")
-        console.say(validation.summary)
     run_record.update(directory.path, ended_at=last)
-    console.say(f"Finished at step {last:,}. The model is in {directory.path}.")
+    run.report_end(last, validation)
 
 
 def _save_start(run: TrainRun, sources: VariableSources) -> None:

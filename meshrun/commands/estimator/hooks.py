@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from meshrun.checkpoints import STEP
 from meshrun.checkpoints.saver import diverged_error
-from meshrun.checkpoints.weights import STEP
 from meshrun.libraries.compat import tf1
 from meshrun.telemetry.metrics import MetricsFile
 from meshrun.telemetry.progress import Progress

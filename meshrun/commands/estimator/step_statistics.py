@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from meshrun.io import console
-from meshrun.layout.mesh import MeshLayout
+from meshrun.layout import MeshLayout
 from meshrun.telemetry.placement.trace import Activity
 
 _PRODUCTS = ("MatMul", "BatchMatMul", "BatchMatMulV2", "Einsum")

@@ -5,7 +5,7 @@ import re
 from meshrun.errors import MeshrunError, PlacementError, UsageError, summarize
 from meshrun.io import console
 from meshrun.libraries.compat import tf
-from meshrun.settings.sections import Settings
+from meshrun.settings import Settings
 
 _LOG_IN = (
     "Run `gcloud auth application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS to a "

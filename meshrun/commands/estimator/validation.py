@@ -6,8 +6,8 @@ from typing import Any, cast
 
 import numpy as np
 
-from meshrun.checkpoints.weights import Weights
-from meshrun.data.tokenizers.vocabulary import Vocabularies
+from meshrun.checkpoints import Weights
+from meshrun.data.tokenizers import Vocabularies
 from meshrun.errors import not_finite
 from meshrun.graph import inference
 from meshrun.graph.computation import Computation, shape_of
@@ -15,9 +15,9 @@ from meshrun.graph.model import Model
 from meshrun.inference.decoding import search_rules
 from meshrun.inference.runner import Runner
 from meshrun.inference.text_model import TextModel
-from meshrun.job.spec import Job, ProgramKind, ProgramRequest
+from meshrun.job import Job, ProgramKind, ProgramRequest
 from meshrun.libraries.compat import mtf, tf1
-from meshrun.prepare import task_validation
+from meshrun.prepare import task_examples
 from meshrun.prepare.configure import Config
 from meshrun.runtime.xla.placed_job import PlacedJob
 from meshrun.runtime.xla.programs import Tensors
@@ -60,7 +60,7 @@ class _Builder:
         return self.chosen
 
     def held_out(self, _job: Job, model: TextModel) -> HeldOut:
-        return task_validation.held_out(self.config, model)
+        return task_examples.held_out(self.config, model)
 
     def release(self) -> None:
         """There is no child process to end."""

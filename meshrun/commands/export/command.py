@@ -10,12 +10,12 @@ import numpy as np
 from meshrun.commands import requests
 from meshrun.errors import UsageError
 from meshrun.io import console, storage
-from meshrun.job.spec import Job, Variable
+from meshrun.job import Job, Variable
 from meshrun.launch import inputs, route
 from meshrun.launch.site import Site
 from meshrun.libraries import quiet
 from meshrun.models import export_formats
-from meshrun.settings.request import Request
+from meshrun.settings import Request
 
 if TYPE_CHECKING:
     from meshrun.inference.trained_model import Checkpoint

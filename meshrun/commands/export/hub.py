@@ -2,12 +2,11 @@
 
 from typing import Any
 
-from meshrun.checkpoints.adapters import Adapted
+from meshrun.checkpoints import Adapted
 from meshrun.commands.export.command import Export
-from meshrun.data.tokenizers import added_tokens
-from meshrun.data.tokenizers.vocabulary import Vocabulary, from_spec
+from meshrun.data.tokenizers import Vocabulary, added_tokens, from_spec
 from meshrun.errors import UsageError
-from meshrun.job.spec import Job
+from meshrun.job import Job
 from meshrun.models import (
     generation_config,
     huggingface_export,

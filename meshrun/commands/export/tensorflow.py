@@ -4,10 +4,7 @@ import tempfile
 
 import numpy as np
 
-from meshrun.checkpoints import stores
-from meshrun.checkpoints.adapters import Adapted
-from meshrun.checkpoints.directory import OPERATIVE_CONFIG, ModelDirectory
-from meshrun.checkpoints.weights import STEP
+from meshrun.checkpoints import OPERATIVE_CONFIG, STEP, Adapted, ModelDirectory, stores
 from meshrun.commands.export.command import Export
 from meshrun.graph import inference
 from meshrun.graph.model import Model

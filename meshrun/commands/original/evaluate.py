@@ -19,7 +19,7 @@ from meshrun.libraries.compat import mtf_dataset
 from meshrun.prepare import task_examples, training_data
 from meshrun.prepare.inference_job import Draft
 from meshrun.prepare.task_examples import EVAL_DATASET_FN, DatasetFunction
-from meshrun.settings.request import Request
+from meshrun.settings import Request
 from meshrun.telemetry.tensorboard import EventFile
 
 

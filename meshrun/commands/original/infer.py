@@ -10,7 +10,7 @@ from meshrun.inference import predict
 from meshrun.io import console
 from meshrun.libraries.compat import mtf_utils
 from meshrun.prepare.task_examples import DatasetFunction
-from meshrun.settings.request import Request
+from meshrun.settings import Request
 
 _DECODE_FN = "infer_model.decode_fn"
 

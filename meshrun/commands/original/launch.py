@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from meshrun.inference.trained_model import TrainedModel
-from meshrun.job.spec import Job
+from meshrun.job import Job
 from meshrun.launch import inputs, route
 from meshrun.launch.site import Site
 from meshrun.prepare.configure import Config
 from meshrun.prepare.inference_job import Draft
-from meshrun.settings.request import Request
+from meshrun.settings import Request
 
 
 @dataclasses.dataclass(frozen=True)

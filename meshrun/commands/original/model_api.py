@@ -5,7 +5,7 @@ import argparse
 import meshrun
 from meshrun.errors import UsageError
 from meshrun.io import console
-from meshrun.settings.request import Request
+from meshrun.settings import Request
 
 _DEFAULT_TRAIN_STEPS = 1000
 _CHECKPOINT = ("checkpoint_mode", "checkpoint_steps")

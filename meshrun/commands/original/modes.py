@@ -7,7 +7,7 @@ from meshrun.commands.original import model_api
 from meshrun.config import inheritance
 from meshrun.errors import UsageError, suggest
 from meshrun.libraries import quiet
-from meshrun.settings.request import Request
+from meshrun.settings import Request
 
 # Each mode's function under meshrun, and its further arguments.
 _MODES: dict[str, tuple[Any, ...]] = {

@@ -12,13 +12,12 @@ from meshrun.data.writers import line_output
 from meshrun.errors import UsageError, blame_input
 from meshrun.graph.tasks.seqio_vocabulary import for_mesh_tf
 from meshrun.inference.runner import Example
-from meshrun.inference.text_model import TextModel
 from meshrun.inference.trained_model import TrainedModel
 from meshrun.io import console
 from meshrun.libraries.compat import mtf_utils
 from meshrun.prepare.configure import Config
 from meshrun.prepare.task_examples import DatasetFunction
-from meshrun.settings.request import Request
+from meshrun.settings import Request
 
 
 def score_from_strings(request: Request) -> Any:
@@ -82,20 +81,17 @@ def _score_saver(config: Config, mode: str) -> Callable[..., Any]:
 
 def _saved(trained: TrainedModel, examples: Sequence[Example], save: Callable[..., Any]) -> Any:
     model, saved = trained.model, None
+    targets = [np.array(example["targets"], np.int32) for example in examples]
     for _ in trained.each_checkpoint():
         scores = model.score(examples, use_predict_fn=True)
         results = [
-            {"scores": value, "targets": _padded(model, example["targets"])}
-            for example, value in zip(examples, scores, strict=True)
+            {"scores": value, "targets": np.pad(ids, (0, model.lengths["targets"] - len(ids)))}
+            for ids, value in zip(targets, scores, strict=True)
         ]
         with blame_input("Cannot save the scores"):
             saved = save(results, for_mesh_tf(model.vocabularies)) if hosts.is_first() else None
         console.say(f"Scored {console.counted(len(results), 'example')}.")
     return saved
-
-
-def _padded(model: TextModel, ids: Sequence[int]) -> np.ndarray:
-    return np.pad(np.array(ids, np.int32), (0, model.lengths["targets"] - len(ids)))
 
 
 def _matched(inputs: list[str] | None, targets: list[str]) -> list[tuple[str, str]]:

@@ -4,7 +4,7 @@ import collections
 from typing import Any
 
 from meshrun.io import console
-from meshrun.job.spec import Job
+from meshrun.job import Job
 from meshrun.layout import gpu_options
 from meshrun.layout.memory import HEADROOM
 from meshrun.telemetry import plan_table

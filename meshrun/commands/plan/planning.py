@@ -12,11 +12,9 @@ import jax
 
 from meshrun.errors import MeshrunError, summarize
 from meshrun.io import console, storage
-from meshrun.job.spec import Job, Program
+from meshrun.job import Job, Program
 from meshrun.launch.site import Site
-from meshrun.layout import memory, specs
-from meshrun.layout.plan import Plan
-from meshrun.layout.tensors import Footprint
+from meshrun.layout import Footprint, Plan, memory, specs
 from meshrun.runtime.devices import gpu_compiler, product_speed, tpu_compiler
 from meshrun.runtime.xla import costs, out_of_memory, roofline, step_time
 from meshrun.runtime.xla.device_mesh import DeviceMesh

@@ -9,20 +9,19 @@ import numpy as np
 
 from meshrun.cluster import hosts
 from meshrun.data.batches import hold_out, mixture, packing, statistics
-from meshrun.data.batches.hold_out import Split
 from meshrun.data.batches.mixture import Mixture
 from meshrun.data.batches.source import Batch
 from meshrun.data.batches.token_store import TokenStore
 from meshrun.data.examples import Examples
 from meshrun.data.objectives import objectives
 from meshrun.data.objectives.objective import Objective, Transform
-from meshrun.data.readers.read_options import SIDES, ReadOptions
-from meshrun.data.tokenizers.vocabulary import Vocabularies, Vocabulary
+from meshrun.data.readers import SIDES, ReadOptions
+from meshrun.data.tokenizers import Vocabularies, Vocabulary
 from meshrun.errors import UsageError
 from meshrun.io import console
 from meshrun.job.spec import TrainFiles
-from meshrun.layout.row_cost import RowCost, RowUse
-from meshrun.settings.sections import Settings
+from meshrun.layout import RowCost, RowUse
+from meshrun.settings import Settings
 from meshrun.upgrades import STRICTLY_READ
 
 # Examples are shuffled and packed within windows of blocks drawn from all over the files.
@@ -48,7 +47,7 @@ def training_store(
 def _store(
     files: TrainFiles, vocabularies: Vocabularies, settings: Settings, rooms: Sequence[int] = ()
 ) -> TokenStore | Mixture:
-    split, is_mixed = Split.of(settings), mixture.is_asked_for(settings)
+    split, is_mixed = hold_out.Split.of(settings), mixture.is_asked_for(settings)
     if is_mixed:
         mixture.weights_of(settings, len(files.sources))  # Its mistakes show before the slow part.
     with contextlib.ExitStack() as on_failure:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from meshrun.errors import UsageError
-from meshrun.settings.sections import Settings
+from meshrun.settings import Settings
 
 _HASHES = 2**64
 

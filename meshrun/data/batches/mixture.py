@@ -19,7 +19,7 @@ from meshrun.data.examples import Examples
 from meshrun.data.readers import text_lines
 from meshrun.errors import UsageError
 from meshrun.io import console
-from meshrun.settings.sections import Settings
+from meshrun.settings import Settings
 
 
 def is_asked_for(settings: Settings) -> bool:

@@ -6,7 +6,7 @@ import numpy as np
 
 from meshrun.data.batches.tight_packing import tight_fit
 from meshrun.data.examples import Examples
-from meshrun.data.tokenizers.vocabulary import EOS
+from meshrun.data.tokenizers import EOS
 
 # Rows that stay open to a later, shorter example. More packs little tighter, and is slower.
 _OPEN_ROWS = 16

@@ -9,8 +9,8 @@ import numpy as np
 from meshrun.cluster import hosts
 from meshrun.data.batches import packing, statistics, tight_packing
 from meshrun.data.examples import Examples
+from meshrun.layout import RowCost
 from meshrun.layout.batching import round_up
-from meshrun.layout.row_cost import RowCost
 
 USUAL_LIMIT = 512  # Of a length that nobody chose, unless an example needs more.
 # Tensor cores take multiples of 8. On a CPU, attention is a sixth slower at other lengths, which

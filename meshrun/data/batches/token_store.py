@@ -24,14 +24,12 @@ from meshrun.cluster import hosts
 from meshrun.data.batches import statistics
 from meshrun.data.batches.hold_out import Split
 from meshrun.data.examples import Examples
-from meshrun.data.readers import plausibility, text_lines
+from meshrun.data.readers import ReadOptions, plausibility, text_lines
 from meshrun.data.readers.columns import cells
 from meshrun.data.readers.formats import formats
 from meshrun.data.readers.pairs import ExampleReader
-from meshrun.data.readers.read_options import ReadOptions
 from meshrun.data.readers.remarks import Remark
-from meshrun.data.tokenizers import cutting, round_trip
-from meshrun.data.tokenizers.vocabulary import Vocabulary
+from meshrun.data.tokenizers import Vocabulary, cutting, round_trip
 from meshrun.errors import MeshrunError, UsageError
 from meshrun.io import cache, console, storage
 

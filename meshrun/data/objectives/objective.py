@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from meshrun.data.examples import Examples
-from meshrun.settings.sections import Settings
+from meshrun.settings import Settings
 
 if TYPE_CHECKING:  # --help lists the objectives, and must not wait for the tokenizers to load.
     from meshrun.data.tokenizers.vocabulary import Vocabulary

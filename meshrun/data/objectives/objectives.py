@@ -4,7 +4,7 @@ from meshrun.data.objectives.language_model import LANGUAGE_MODEL
 from meshrun.data.objectives.objective import Objective
 from meshrun.data.objectives.span_corruption import SPAN_CORRUPTION
 from meshrun.errors import UsageError
-from meshrun.settings.sections import Settings
+from meshrun.settings import Settings
 
 PAIRS = Objective("pairs")
 OBJECTIVES = [

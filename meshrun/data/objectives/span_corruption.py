@@ -9,7 +9,7 @@ from meshrun.data import philox
 from meshrun.data.examples import Examples
 from meshrun.data.objectives.objective import Lengths, Objective, Transform, chunks_of
 from meshrun.errors import UsageError
-from meshrun.settings.sections import Settings
+from meshrun.settings import Settings
 
 if TYPE_CHECKING:
     from meshrun.data.tokenizers.vocabulary import Vocabulary

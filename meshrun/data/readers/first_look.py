@@ -13,8 +13,7 @@ from meshrun.data.readers.lines import read_lines
 from meshrun.data.readers.pairs import ExampleReader
 from meshrun.data.readers.read_options import ReadOptions
 from meshrun.errors import UsageError
-from meshrun.settings.request import Request
-from meshrun.settings.sections import Settings
+from meshrun.settings import Request, Settings
 
 _SAMPLE_LINES, _SAMPLE_ROWS, _SAMPLE_FILES = 1000, 200, 8
 

@@ -1,6 +1,7 @@
 """The rows that predict, score and eval read: from tables, or from lines of text."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
 
 from meshrun.data.readers import dataset_folders, plausibility, read_options, text_lines
 from meshrun.data.readers.formats import json_files
@@ -8,10 +9,9 @@ from meshrun.data.readers.formats.formats import has_table_name
 from meshrun.data.readers.lines import read_lines, refuse_long
 from meshrun.data.readers.pairs import ExampleReader, Record
 from meshrun.data.readers.read_options import ReadOptions
-from meshrun.data.readers.text_lines import STANDARD_INPUT
 from meshrun.errors import UsageError
 from meshrun.io import console
-from meshrun.settings.sections import Settings
+from meshrun.settings import Settings
 
 
 class InputFiles:
@@ -109,7 +109,7 @@ class InputFiles:
 
 
 def refuse_piped_table(pattern: str) -> None:
-    if pattern == STANDARD_INPUT:
+    if pattern == text_lines.STANDARD_INPUT:
         raise UsageError("A table is read twice, so it cannot be standard input. Name a file.")
 
 
@@ -130,8 +130,20 @@ def pairs_of(pattern: str, settings: Settings) -> Iterator[tuple[str, str]]:
 
 
 def paths_of(pattern: str, split: str | None = None) -> list[str]:
-    return [pattern] if pattern == STANDARD_INPUT else text_lines.expand(pattern, split)
+    return [pattern] if pattern == text_lines.STANDARD_INPUT else text_lines.expand(pattern, split)
 
 
 def _place(path: str) -> str:
-    return "standard input" if path == STANDARD_INPUT else path
+    return "standard input" if path == text_lines.STANDARD_INPUT else path
+
+
+class SeveralInputs:
+    def __init__(self, patterns: Sequence[str], options: ReadOptions, needs_target: bool) -> None:
+        self._parts = [InputFiles(pattern, options, needs_target) for pattern in patterns]
+        self.paths = [path for part in self._parts for path in part.paths]
+
+    def __iter__(self) -> Iterator[Record]:
+        return itertools.chain.from_iterable(self._parts)
+
+    def column_names(self) -> list[str]:
+        return list(dict.fromkeys(name for part in self._parts for name in part.column_names()))

@@ -12,7 +12,6 @@ from meshrun.data.readers.columns.class_names import ClassNames
 from meshrun.data.readers.columns.columns import BadRowError, ColumnError, Sample, Side
 from meshrun.data.readers.columns.example_maker import ExampleMaker
 from meshrun.data.readers.formats import formats
-from meshrun.data.readers.formats.formats import has_table_name
 from meshrun.data.readers.formats.table import Place, Source, Table
 from meshrun.data.readers.lines import Line, read_lines, refuse_long
 from meshrun.data.readers.read_options import SIDES, ReadOptions
@@ -58,7 +57,7 @@ class ExampleReader:
             remarks.note(
                 "Plain text has no targets, so --target_template and --labels do not apply."
             )
-        is_asked = options.input_column or (options.input_template and has_table_name(path))
+        is_asked = options.input_column or (options.input_template and formats.has_table_name(path))
         form = formats.of(path)
         if is_asked or form.is_binary or not (form.may_be_prose or options.lenient_reading):
             records = self._records(path, whole_rows=False, needs_target=False)

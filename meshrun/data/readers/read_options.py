@@ -5,7 +5,7 @@ import dataclasses
 from meshrun.data.readers.columns.templates import Template, parse_labels
 from meshrun.errors import UsageError
 from meshrun.io import console
-from meshrun.settings.sections import Settings
+from meshrun.settings import Settings
 
 SIDES = ("input", "target")
 SAVED_WITH_MODEL = ("input_template", "target_template", "labels")

@@ -8,8 +8,7 @@ from typing import Any
 from meshrun.graph.computation import Tensors
 from meshrun.graph.rewrites.attention import AttentionRewriter
 from meshrun.graph.rewrites.kernel_call import KernelCall, like
-from meshrun.layout.forms import Forms
-from meshrun.layout.tensors import TensorSpec
+from meshrun.layout import Forms, TensorSpec
 from meshrun.libraries import compat
 from meshrun.libraries.compat import mtf, tf, transformer
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import tensorflow_text
 
+from meshrun.data.tokenizers import EOS
 from meshrun.data.tokenizers.verbatim import BREAKS
-from meshrun.data.tokenizers.vocabulary import EOS
 from meshrun.graph.lowering.functional_mesh import run_computation
 from meshrun.graph.summary import GraphSummary
 from meshrun.graph.tasks.seqio_vocabulary import Served

@@ -7,8 +7,15 @@ import uuid
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from meshrun.data.tokenizers import added_tokens, tokenizer_json, verbatim, vocabulary
-from meshrun.data.tokenizers.vocabulary import Bytes, Vocabularies, Vocabulary
+from meshrun.data.tokenizers import (
+    Bytes,
+    Vocabularies,
+    Vocabulary,
+    added_tokens,
+    tokenizer_json,
+    verbatim,
+    vocabulary,
+)
 from meshrun.errors import UsageError, blame_input
 from meshrun.job.spec import Blob, VocabularySpec
 from meshrun.libraries.compat import seqio, tf

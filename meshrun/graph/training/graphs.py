@@ -12,10 +12,10 @@ from meshrun.graph.model import Model, decoder_of, feature_specs
 from meshrun.graph.rewrites import adafactor, rewrites
 from meshrun.graph.summary import GraphSummary
 from meshrun.graph.training import lora
+from meshrun.layout import Dims, TensorSpec
 from meshrun.layout.forms import MESH_TFS_OWN, Forms
-from meshrun.layout.tensors import Dims, TensorSpec
 from meshrun.libraries.compat import mtf, tf, tf1
-from meshrun.settings.sections import Settings
+from meshrun.settings import Settings
 
 LOSS = "loss"
 GRADIENT = "gradient of "

@@ -10,7 +10,7 @@ from meshrun.errors import UsageError
 from meshrun.io import console
 from meshrun.libraries import compat
 from meshrun.libraries.compat import mtf, tf, tf1
-from meshrun.settings.sections import Settings
+from meshrun.settings import Settings
 
 UP_PRODUCT = "lora_up"  # Its result is added to the matrix's at once, and is not kept.
 _LENGTHS = ("length", "memory_length")

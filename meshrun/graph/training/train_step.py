@@ -14,7 +14,7 @@ from meshrun.graph.model import feature_specs
 from meshrun.graph.summary import GraphSummary, summarize_graph
 from meshrun.graph.training.graphs import LAST_STEP, LOSS, RATE, TrainingGraphs, gradient_specs
 from meshrun.graph.training.update import Update
-from meshrun.job.spec import ProgramRequest
+from meshrun.job import ProgramRequest
 from meshrun.layout.forms import AttentionShape
 from meshrun.layout.plan import mesh_error_message
 from meshrun.runtime.xla.device_mesh import DeviceMesh

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from meshrun.data.tokenizers.vocabulary import EOS
+from meshrun.data.tokenizers import EOS
 
 
 class Controls(NamedTuple):

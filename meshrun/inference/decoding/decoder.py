@@ -2,8 +2,11 @@
 
 import collections
 import dataclasses
+import functools
 import hashlib
+import sqlite3
 import struct
+import weakref
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -16,9 +19,8 @@ from meshrun.inference.decoding.search import Method, Numbers, Status
 from meshrun.inference.decoding.shapes import Shape
 from meshrun.inference.decoding.slots import Slots
 from meshrun.inference.runner import BATCHES_WORTH_A_PROGRAM, Runner
-from meshrun.job.spec import Job, Search
-from meshrun.layout.batching import round_up
-from meshrun.layout.long_rows import is_long
+from meshrun.job import Job, Search
+from meshrun.layout.batching import is_long, round_up
 from meshrun.libraries import versions
 
 # Beyond this share of outputs that outgrow their caches, a first try wastes more than it saves.
@@ -170,3 +172,22 @@ def _key(seed: int, sample: int, ids: Sequence[int]) -> tuple[int, int]:
     """Returns a sample's random key. It hashes the input, so that the order does not matter."""
     content = np.array([seed, sample, *ids], "<i8").tobytes()
     return struct.unpack("<2I", hashlib.blake2b(content, digest_size=8).digest())
+
+
+class SampleNumbers:
+    """Counts the samples drawn for each input, in a temporary file so that memory stays flat."""
+
+    @functools.cached_property
+    def _drawn(self) -> sqlite3.Connection:
+        table = sqlite3.connect("", check_same_thread=False)
+        weakref.finalize(self, table.close)
+        table.execute("CREATE TABLE drawn (input BLOB PRIMARY KEY, count INTEGER) WITHOUT ROWID")
+        return table
+
+    def take(self, ids: Sequence[int], count: int) -> range:
+        """Returns the numbers of this input's next `count` samples."""
+        digest = hashlib.blake2b(np.array(ids, "<i8").tobytes(), digest_size=16).digest()
+        row = self._drawn.execute("SELECT count FROM drawn WHERE input = ?", [digest]).fetchone()
+        first = row[0] if row else 0
+        self._drawn.execute("REPLACE INTO drawn VALUES (?, ?)", [digest, first + count])
+        return range(first, first + count)

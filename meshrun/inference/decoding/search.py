@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from meshrun.data.tokenizers.vocabulary import EOS
+from meshrun.data.tokenizers import EOS
 from meshrun.inference.decoding import controls
 from meshrun.inference.decoding.controls import Controls
-from meshrun.job.spec import Search
+from meshrun.job import Search
 
 _CHUNK = 128
 # The original's beam search takes only this many tokens from each beam, whatever their number.

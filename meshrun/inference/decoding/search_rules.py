@@ -8,8 +8,7 @@ from meshrun.errors import UsageError
 from meshrun.io import console
 from meshrun.job.spec import InferenceSpec, ModelSpec, Search
 from meshrun.models import generation_config
-from meshrun.settings import precedence, sections
-from meshrun.settings.sections import Settings
+from meshrun.settings import Settings, precedence, sections
 
 # The settings of the decoding section that `Search` has other names for.
 _RENAMED = {
@@ -72,7 +71,6 @@ def check(spec: InferenceSpec, model: ModelSpec) -> None:
     limits = {
         "keep_top_k": (search.top_k, model.output_vocab_size, "the vocabulary's size"),
         "beam_size": (search.beam_size, sections.MOST_BEAMS, "the limit"),
-        "max_decode_length": (search.max_length, sections.MOST_TOKENS, "the limit"),
     }
     for name, (value, most, what) in limits.items():
         if value > most:

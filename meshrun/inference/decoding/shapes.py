@@ -3,8 +3,7 @@
 import dataclasses
 
 from meshrun.job.spec import PACKED_INPUTS, Job, ProgramKind, ProgramRequest
-from meshrun.layout import long_rows
-from meshrun.layout.batching import round_up
+from meshrun.layout import batching
 
 # A step reads its whole caches, and most texts are short. Longer ones get larger caches.
 SMALLEST_CACHE = 64
@@ -41,7 +40,7 @@ class Shape:
         tokens = job.plan.microbatch_size * min(self.inputs, _SHORTEST_ROW) // 2
         if job.target.platform == "cpu":
             tokens = min(tokens, _ENCODED_ON_A_CPU)
-        rows = round_up(max(1, tokens // length), job.plan.mesh.replicas)
+        rows = batching.round_up(max(1, tokens // length), job.plan.mesh.replicas)
         lengths = tuple((name, length) for name in PACKED_INPUTS)
         return ProgramRequest(ProgramKind("encode", PACKED_INPUTS), job.plan.mesh, rows, lengths)
 
@@ -56,7 +55,7 @@ def in_job(job: Job) -> list[Shape]:
 
 
 def most_slots(job: Job, input_room: int) -> int:
-    return long_rows.rows_at(input_room, job.plan.microbatch_size, job.plan.mesh.replicas, 1)
+    return batching.rows_at(input_room, job.plan.microbatch_size, job.plan.mesh.replicas, 1)
 
 
 def input_room(length: int, limit: int) -> int:

@@ -11,7 +11,7 @@ from jax import lax
 
 from meshrun.inference.decoding import search
 from meshrun.inference.decoding.search import Arrivals, Method, Numbers, Sequences
-from meshrun.job.spec import Program, Search
+from meshrun.job import Program, Search
 from meshrun.runtime.xla.device_mesh import DeviceMesh
 from meshrun.runtime.xla.programs import ENCODED, INFERENCE_COUNTERS, PlacedProgram, Tensors
 

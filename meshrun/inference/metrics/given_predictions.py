@@ -3,24 +3,23 @@
 from collections.abc import Iterator
 from typing import Any
 
+from meshrun.data.readers import ReadOptions
 from meshrun.data.readers.columns.cells import References, references
 from meshrun.data.readers.columns.columns import ColumnError
 from meshrun.data.readers.formats.formats import has_table_name
 from meshrun.data.readers.input_files import InputFiles, line_record, lines_of
 from meshrun.data.readers.pairs import Record
-from meshrun.data.readers.read_options import ReadOptions
 from meshrun.data.writers import line_output, record_output
 from meshrun.errors import UsageError
 from meshrun.inference.metrics import metric_report, reference_rows, spelling, text_metrics
-from meshrun.inference.metrics.text_metrics import Selection
 from meshrun.io import console
-from meshrun.settings.sections import Settings
+from meshrun.settings import Settings
 
 _COLUMN = "prediction"
 
 
 def evaluate_predictions(
-    predictions_file: str, eval_file: str, settings: Settings, selection: Selection
+    predictions_file: str, eval_file: str, settings: Settings, selection: text_metrics.Selection
 ) -> dict[str, Any]:
     """Runs `meshrun eval --predictions_file`. The flags for files describe the `eval_file`."""
     gold = list(InputFiles(eval_file, ReadOptions.of(settings), needs_target=True).to_measure_on())

@@ -8,8 +8,8 @@ import re
 import unicodedata
 from collections.abc import Callable, Sequence
 
+from meshrun.data.tokenizers import Vocabulary
 from meshrun.data.tokenizers.token_ids import EOS
-from meshrun.data.tokenizers.vocabulary import Vocabulary
 from meshrun.inference.metrics import segmentation
 
 Spelling = Callable[[str], str]

@@ -14,7 +14,7 @@ import jax
 from meshrun.cluster import hosts
 from meshrun.errors import PlacementError, UsageError, summarize
 from meshrun.io import console
-from meshrun.layout.specs import Target
+from meshrun.layout import Target
 from meshrun.libraries import quiet
 from meshrun.runtime.devices import compile_cache, hardware, host_memory
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from meshrun.errors import PlacementError
 from meshrun.io import console
 from meshrun.runtime.devices import hardware, runtime
-from meshrun.settings.sections import Settings
+from meshrun.settings import Settings
 
 
 def find(

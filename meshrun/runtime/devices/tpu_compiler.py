@@ -6,7 +6,7 @@ from typing import Any
 
 from jax.experimental import topologies
 
-from meshrun.layout.specs import Target
+from meshrun.layout import Target
 
 
 def is_installed() -> bool:

@@ -9,8 +9,7 @@ import numpy as np
 from jax.experimental import mesh_utils, multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from meshrun.layout.mesh import MeshLayout
-from meshrun.layout.tensors import TensorSpec
+from meshrun.layout import MeshLayout, TensorSpec
 
 
 class DeviceMesh:

@@ -4,19 +4,18 @@ import dataclasses
 from typing import Any, Protocol
 
 from meshrun.cluster import hosts
-from meshrun.data.batches.source import TrainingData
-from meshrun.data.tokenizers.vocabulary import Vocabularies, from_spec
+from meshrun.data.batches import TrainingData
+from meshrun.data.tokenizers import Vocabularies, from_spec
 from meshrun.errors import UsageError
 from meshrun.io import cache
-from meshrun.job import job_files
-from meshrun.job.spec import Job, Program, ProgramRequest
-from meshrun.layout.mesh import MeshLayout
+from meshrun.job import Job, Program, ProgramRequest, job_files
+from meshrun.layout import MeshLayout
 from meshrun.libraries import versions
 from meshrun.runtime.devices.runtime import Devices
 from meshrun.runtime.xla.device_mesh import DeviceMesh
+from meshrun.settings import FIELDS
 from meshrun.settings.gin_names import short_name
 from meshrun.settings.saved_config import values_in
-from meshrun.settings.sections import FIELDS
 
 
 class Builder(Protocol):

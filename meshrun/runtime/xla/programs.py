@@ -11,8 +11,7 @@ from meshrun.cluster import hosts
 from meshrun.errors import summarize
 from meshrun.io import console
 from meshrun.job.spec import Blob, Program
-from meshrun.layout import gpu_options
-from meshrun.layout.tensors import TensorSpec
+from meshrun.layout import TensorSpec, gpu_options
 from meshrun.libraries import jax_support
 from meshrun.runtime.xla.device_mesh import DeviceMesh
 

@@ -2,9 +2,8 @@
 
 from typing import NamedTuple
 
-from meshrun.job.spec import Job
-from meshrun.layout import specs
-from meshrun.layout.tensors import TensorSpec
+from meshrun.job import Job
+from meshrun.layout import TensorSpec, specs
 from meshrun.runtime.xla import roofline
 
 # These four are fitted to the estimates from compiled kernels in docs/benchmarks.md. The first

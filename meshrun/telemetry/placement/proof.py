@@ -9,8 +9,8 @@ import jax
 from meshrun.cluster import hosts
 from meshrun.errors import MeshrunError, PlacementError
 from meshrun.io import console, storage
-from meshrun.job.spec import Job
-from meshrun.layout.plan import Plan
+from meshrun.job import Job
+from meshrun.layout import Plan
 from meshrun.runtime.xla.placed_job import PlacedJob
 from meshrun.runtime.xla.programs import PlacedProgram
 from meshrun.telemetry.placement import costly_ops, placement, trace

@@ -6,9 +6,7 @@ from collections.abc import Iterator, Sequence
 from meshrun.data.readers import limits
 from meshrun.data.readers.columns import columns
 from meshrun.data.readers.columns.column_choice import Chooser
-from meshrun.data.readers.columns.columns import BadRowError, ColumnError
 from meshrun.data.readers.formats import dialects, headers, json_files
-from meshrun.data.readers.formats.dialects import Row
 from meshrun.data.readers.formats.table import Rows, Source, Table, distinct_names
 from meshrun.data.readers.read_options import SIDES
 from meshrun.io import console
@@ -43,20 +41,20 @@ def open_table(source: Source) -> Table | None:
         least = max(map(names.index, needed)) + 1
         for row in itertools.chain(sample, rows):
             if row.problem:
-                yield row.number, BadRowError(row.problem)
+                yield row.number, columns.BadRowError(row.problem)
             elif len(row.cells) < least or any(row.cells[len(names) :]):
                 found = len(row.cells) if len(row.cells) < least else row.width
                 expected = console.counted(len(names), "column")
                 is_first = sample and row is sample[0]
                 fix = "Remove it if it is a title, check --delimiter" if is_first else "Mend it"
-                yield row.number, BadRowError(f"expected {expected}, found {found}", fix)
+                yield row.number, columns.BadRowError(f"expected {expected}, found {found}", fix)
             elif len(repeated) < 2 or row.cells[: len(repeated)] != repeated:  # As in joined files.
                 yield row.number, as_dict(row.cells)
 
     return Table(form, names, [as_dict(row.cells) for row in sample], rows_with, {}, bool(header))
 
 
-def _without_blanks(source: Source, rows: Iterator[Row]) -> Iterator[Row]:
+def _without_blanks(source: Source, rows: Iterator[dialects.Row]) -> Iterator[dialects.Row]:
     path, remarks, follows_blank = source.path, source.remarks, False
     for number, cells, problem in rows:
         if len(cells) > limits.COLUMNS:
@@ -68,17 +66,17 @@ def _without_blanks(source: Source, rows: Iterator[Row]) -> Iterator[Row]:
         if follows_blank and not source.needs_target:  # Later results move up a line.
             remarks.note(f"{path} has blank rows, which are skipped and get no line of output.")
         follows_blank = False
-        yield Row(number, cells, problem)
+        yield dialects.Row(number, cells, problem)
 
 
-def _names_by_role(source: Source, sample: Sequence[Row], width: int) -> list[str]:
+def _names_by_role(source: Source, sample: Sequence[dialects.Row], width: int) -> list[str]:
     """Returns names for the columns of a table with no header: "input", "target" and numbers."""
     cells = [row.cells for row in sample]
     fullest = max(cells[:10], key=lambda row: sum(map(bool, row)))
     shown = [*fullest, *[""] * width][:width]
     try:
         chosen = Chooser(source.path, shown, source.options, source.needs_target).by_position(cells)
-    except ColumnError:
+    except columns.ColumnError:
         if not columns.templates_for(source.options, source.needs_target):
             raise
         return distinct_names([""] * max(row.width for row in sample))

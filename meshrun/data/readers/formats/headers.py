@@ -5,8 +5,6 @@ import re
 from collections.abc import Sequence
 
 from meshrun.data.readers.columns import column_names, columns
-from meshrun.data.readers.columns.column_names import usual_column
-from meshrun.data.readers.columns.columns import ColumnError
 from meshrun.data.readers.formats.dialects import Row
 from meshrun.data.readers.formats.table import Source
 from meshrun.data.readers.read_options import SIDES, ReadOptions
@@ -25,7 +23,7 @@ def find(source: Source, sample: Sequence[Row], width: int) -> tuple[int, list[s
     needed = _names_asked_for(options, needs_target)
     if options.header == "no":
         if needed:
-            raise ColumnError(
+            raise columns.ColumnError(
                 f"A column named {needed[0]!r} is asked for, and --header=no leaves {path} "
                 "without names. Leave it out, or name columns by number, from 1."
             )
@@ -94,7 +92,7 @@ def _is_full(names: Sequence[str], rows: Sequence[Row], width: int) -> bool:
 
 def _has_usual_names(sample: Sequence[Row], at: int, width: int, needs_target: bool) -> bool:
     cells = sample[at].cells
-    first, second = (usual_column(cells, side, further=False) for side in SIDES)
+    first, second = (column_names.usual_column(cells, side, further=False) for side in SIDES)
     if first is None or sum(map(bool, cells)) < min(width, 2):
         return False
     # Alone, "question" may be a label. Then other rows have it too.
