@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> Any:
-        """On demand, since the command needs none of these, and MtfModel imports TensorFlow."""
+        """Imports a name on first use: the command needs none, and MtfModel imports TensorFlow."""
         if name in __all__:
             return getattr(importlib.import_module("meshrun.api"), name)
         if name == "MtfModel":

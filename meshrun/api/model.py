@@ -164,6 +164,6 @@ def load(name: str | os.PathLike[str], **flags: Any) -> Model:
 
 @contextlib.contextmanager
 def for_python(verbose: bool) -> Iterator[None]:
-    """With `verbose`, all that the command would show. Either way it goes to standard error."""
+    """Sends messages to standard error. With `verbose`, it sends all that the command shows."""
     with contextlib.nullcontext() if verbose else quiet.silenced(), console.for_python(verbose):
         yield

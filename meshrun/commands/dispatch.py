@@ -38,7 +38,7 @@ def run(module: str, flags: requests.Flags) -> None:
 
 
 def _check_outputs(given: dict[str, Any]) -> None:
-    """No output may replace a file of a model, or one that describes it or trains it."""
+    """Refuses an output that would replace a model's file, its config or its training data."""
 
     def paths(*names: str) -> list[str]:
         values = (given.get(name, []) for name in names)

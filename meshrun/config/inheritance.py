@@ -117,12 +117,8 @@ def _needs_own_config(request: Request) -> bool:
 
 
 def _is_saved_data_setting(statement: Assignment | Import) -> bool:
-    is_saved = isinstance(statement, Assignment) and statement.origin.source == Source.SAVED
-    return (
-        is_saved
-        and isinstance(statement, Assignment)
-        and section_of(statement.name) is Section.DATA
-    )
+    is_data = isinstance(statement, Assignment) and section_of(statement.name) is Section.DATA
+    return is_data and statement.origin.source == Source.SAVED
 
 
 def configured_mode(request: Request) -> Any:

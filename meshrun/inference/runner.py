@@ -166,8 +166,8 @@ class Runner:
 
     def _run(self, kind: ProgramKind, features: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         rows = len(features[kind.features[0]])
-        self.announce_compiling()
         program = self.program(kind, rows, {n: features[n].shape[1] for n in kind.features})
+        self.announce_compiling()
         weights = self.weights_for(program)
         number, self._calls = self._calls, self._calls + 1
         outputs = self.with_proof(lambda: program(weights, features, number, self.seed), program)

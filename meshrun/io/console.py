@@ -142,7 +142,7 @@ def table(
 
 
 def size(count: float) -> str:
-    """A number of bytes, for reading."""
+    """Formats a number of bytes, as in 1.5 GiB."""
     for unit in ("B", "KiB", "MiB", "GiB"):
         if count < 1024:
             return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
@@ -151,14 +151,14 @@ def size(count: float) -> str:
 
 
 def listed(items: Iterable[object], limit: int = 5) -> str:
-    """The first few items, and how many more there are."""
+    """Lists the first few items, and says how many more there are."""
     names = [str(item) for item in items]
     rest = f" and {len(names) - limit} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + rest
 
 
 def quoted(text: str, limit: int = 80) -> str:
-    """Users' text, with its control characters escaped, and marked if it is cut."""
+    """Quotes users' text, escaping its control characters and marking where it is cut."""
     return repr(text[:limit]) + ("..." if len(text) > limit else "")
 
 

@@ -69,7 +69,7 @@ def load(folder: str) -> Job:
 
 
 def pack(value: object) -> bytes:
-    """A job, or any part of one, as a single file for the cache."""
+    """Returns a job, or any part of one, as a single file for the cache."""
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as archive:
         for name, data in _files(value).items():

@@ -81,13 +81,13 @@ class Site(contextlib.ExitStack):
         return self._situation
 
     def start_devices(self, settings: Settings, mesh_devices: tuple[str, ...] | None) -> Situation:
-        """`look`, for a host that is about to prepare. The other hosts then prepare too."""
+        """Calls `look`, and tells the other hosts that this one prepares, so that they do too."""
         situation = self.look(settings, mesh_devices)
         self.all_hosts_have_job(False)
         return situation
 
     def all_hosts_have_job(self, has_job: bool) -> bool:
-        """Preparing is collective, so hosts use their cached jobs only if all have one."""
+        """Whether every host has a cached job. Preparing is collective, so it is all or none."""
         has_voted, self._has_voted = self._has_voted, True
         return not has_voted and all(hosts.gather(has_job))
 

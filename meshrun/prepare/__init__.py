@@ -1,4 +1,4 @@
 """From a request to a job, in stages: config, machine, vocabulary, data, plan.
 
-`inheritance` and `situation` import no TensorFlow, so a launch can use them before preparing.
+`situation` imports no TensorFlow, so a launch can use it before preparing.
 """

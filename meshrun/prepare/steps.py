@@ -87,6 +87,8 @@ def last_step(
                 "There are no steps to train yet. Say how long with --steps or --epochs."
             )
         last = config.values.train_steps(plan.batch_size, data.lengths)
+    elif bound_origin.source < Source.COMMAND:  # A flag overrides a file, as for any setting.
+        config.bindings.mark_read("run.train_steps")
     if last <= first and not resumed and needs_steps:
         raise UsageError(
             f"There are no steps to train: the run starts at step {first:,}, and train_steps is "

@@ -92,6 +92,15 @@ def test_a_job_without_the_wide_step_keeps_its_own_beams(job, tmp_path, jax_alon
         assert "at most 3 beams" in refuse(*predict(tmp_path, old, "--beam_size=4"))
 
 
+def test_a_job_for_mesh_tfs_loop_keeps_its_own_beams(tmp_path, jax_alone):
+    training = [f"--train_file={PAIRS}", "--steps=1", "--batch_size=16"]
+    needs_loop = support.bind("beam_search.num_prefilter = 3")
+    succeed("prepare", tmp_path / "job", *TOY, *MODEL, *LIMITS, *training, *needs_loop)
+    with jax_alone():
+        message = refuse(*predict(tmp_path, f"--job={tmp_path}/job", "--beam_size=2"))
+    assert "decodes with Mesh-TF's loop" in message and message.endswith("--beam_size=2")
+
+
 def test_a_language_model_leaves_spare_beams_idle(jax_alone):
     flags = [f"--pretrained={support.DATA}/recorded/lm", "--gin_file=lm.gin"]
     with support.text_model(*TOY, *flags, "--max_decode_length=6") as model:

@@ -47,6 +47,14 @@ def test_much_truncation_is_a_warning_with_the_length_that_fits(tmp_path):
     assert "warning: 100.0% of the inputs are cut to 32 tokens. --input_sequence_length 64" in out
 
 
+def test_steps_override_a_gin_file_without_a_warning_and_a_gin_param_with_one(tmp_path):
+    (tmp_path / "long.gin").write_text("run.train_steps = 500")
+    out = succeed(*tiny(tmp_path / "a"), f"--gin_file={tmp_path}/long.gin", "--steps=1")
+    assert "Finished at step 1." in out and "has no effect" not in out
+    out = succeed(*tiny(tmp_path / "b"), *bind("run.train_steps = 500"), "--steps=1")
+    assert "Finished at step 1." in out and "run.train_steps (--gin_param) has no effect" in out
+
+
 def test_a_name_is_offered_only_if_it_is_near(tmp_path):
     unread = bind("sequences_per_batch = 4", "linear_warmup.steps_or_fraction = 3")
     out = succeed(*tiny(tmp_path), "--steps=1", *unread)

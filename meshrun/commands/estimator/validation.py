@@ -63,7 +63,7 @@ class _Builder:
         return task_examples.held_out(self.config, model)
 
     def release(self) -> None:
-        """There is no child process to end."""
+        """Does nothing, since this engine has no child process to end."""
 
 
 class _Program:

@@ -49,7 +49,7 @@ def _as_transformers_has_it(job: Job) -> tuple[dict[str, Any], Vocabulary]:
 
 
 def _write_usage(export: Export) -> None:
-    """The export keeps the lengths that texts are cut to now."""
+    """Saves how the model is used, with the lengths that its texts are cut to now."""
     spec = export.job.inference
     assert spec and spec.search
     cuts = {
