@@ -296,7 +296,7 @@ def test_a_failed_validation_saves_the_step_unless_it_has_diverged(tmp_path):
     with pytest.raises(MeshrunError, match="the loss is not finite at step 3"):
         logging.after_run(None, SimpleNamespace(results=np.nan))
     assert directory.steps() == [1]
-    run.job.settings.run.save_every_minutes = 1e-12
+    run.job.settings = Settings.of(save_every_minutes=1e-12)
     BetweenSteps(run, None).after_step(3, lambda: {"weight": np.float32([1])})
     assert directory.steps() == [3]
 

@@ -72,7 +72,8 @@ def test_a_name_is_offered_only_if_it_is_near(tmp_path):
             ["--keep_top_k=100000", "--temperature=1"],
             "--keep_top_k is 100,000, and the vocabulary's",
         ),
-        (bind("Bitransformer.decode.beam_size = 2000"), "--beam_size is 2,000, and the limit is"),
+        (bind("Bitransformer.decode.beam_size = 2000"), "beam_size must be at most 1,024, not 2"),
+        (['--generation_config={"num_beams": 2000}'], "--beam_size is 2,000, and the limit is"),
         (bind("run.batch_size = 1000000000"), "over the limit of 134,217,728 tokens"),
     ],
 )
