@@ -152,7 +152,7 @@ def test_plan_and_train_build_the_same_program(tmp_path, monkeypatch):
     )
     plan(*arguments, "--save_program=unused")
     monkeypatch.setenv("MESHRUN_CACHE_DIR", str(tmp_path / "cache"))  # So that train builds anew.
-    plan(*arguments, "--save_program=unused", "--learning_rate=0.5")
+    plan(*arguments, "--save_program=unused", *bind("AdafactorOptimizer.clipping_threshold = 2.0"))
     call = TrainStep.__call__
     monkeypatch.setattr(
         TrainStep,

@@ -42,19 +42,15 @@ def traced(tmp_path, monkeypatch):
 
 def test_the_config_decides_what_is_lowered_again(traced):
     assert traced() == ["gradients", "update"]
-    assert traced("--seed=3", "--steps=9") == []
-    assert traced("--learning_rate=0.5") == ["update"]
+    assert traced("--seed=3", "--steps=9", "--learning_rate=0.5") == []
+    assert traced(*bind("AdafactorOptimizer.clipping_threshold = 2.0")) == ["update"]
     assert traced(*bind("dropout_rate = 0.2")) == ["gradients"]
     assert traced(*bind("DenseReluDense.activation = 'tanh'")) == ["gradients"]
     assert traced(*bind("DenseReluDense.activation = 'sigmoid'")) == ["gradients"]
     assert traced(*bind("sublayer_rms_norm.epsilon = 1e-5")) == ["gradients"]
     assert traced("--batch_size=4") == ["gradients"]
     noam = bind("run.learning_rate_schedule = @learning_rate_schedule_noam")
-    assert [traced(*noam), traced(*noam), traced(*noam, "--steps=6")] == [
-        ["update"],
-        [],
-        ["update"],
-    ]
+    assert [traced(*noam), traced(*noam), traced(*noam, "--steps=6")] == [["update"], [], []]
 
 
 def test_a_change_to_the_users_layer_misses(traced, monkeypatch):
