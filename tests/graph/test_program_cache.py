@@ -50,7 +50,7 @@ def test_the_config_decides_what_is_lowered_again(traced):
     assert traced(*bind("sublayer_rms_norm.epsilon = 1e-5")) == ["gradients"]
     assert traced("--batch_size=4") == ["gradients"]
     noam = bind("run.learning_rate_schedule = @learning_rate_schedule_noam")
-    assert [traced(*noam), traced(*noam), traced(*noam, "--steps=6")] == [["update"], [], []]
+    assert [traced(*noam), traced(*noam), traced(*noam, "--steps=6")] == [["schedule"], [], []]
 
 
 def test_a_change_to_the_users_layer_misses(traced, monkeypatch):
