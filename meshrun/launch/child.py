@@ -18,6 +18,7 @@ from meshrun.cluster import hosts
 from meshrun.errors import MeshrunError
 from meshrun.io import console
 from meshrun.libraries import jax_support, quiet
+from meshrun.models import hub
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -95,6 +96,7 @@ def _serve(connection: Connection) -> None:
         from meshrun.prepare.preparer import Preparer
 
     with contextlib.ExitStack() as scope, console.diverted(functools.partial(ask, "log")):
+        scope.enter_context(hub.asking_once())
         preparer = Preparer(scope)
         methods: Mapping[str, Callable[..., Any]] = {
             "prepare": lambda resolved: preparer.prepare(resolved, look),

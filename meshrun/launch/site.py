@@ -14,6 +14,7 @@ from meshrun.job import Job
 from meshrun.launch.builder import LazyBuilder
 from meshrun.layout import Target, gpu_options, specs
 from meshrun.libraries import quiet
+from meshrun.models import hub
 from meshrun.prepare.situation import Situation
 from meshrun.settings import Request, Settings
 from meshrun.training import resume
@@ -33,6 +34,7 @@ class Site(contextlib.ExitStack):
         if request.trains and not (request.model_dir or request.runs_later):
             raise UsageError(_NEEDS_DIRECTORY)
         self.began = time.perf_counter()
+        self.enter_context(hub.asking_once())
         self.request = request if request.trains else _with_newest_weights(request)
         self.builder = LazyBuilder(self)
         self._target = specs.parse_target(request.target) if request.target else None

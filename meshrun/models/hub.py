@@ -1,7 +1,8 @@
 """Fetches a model, or a PEFT adapter, from the Hugging Face hub, into its library's cache."""
 
+import contextlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from meshrun.errors import MeshrunError, UsageError, summarize
 from meshrun.io.observations import observed
@@ -14,12 +15,24 @@ _ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safete
 # In Transformers' order of choice. Many models have both kinds, and one is enough.
 _WEIGHTS = (SAFETENSORS, SAFETENSORS + INDEX, PICKLE, PICKLE + INDEX)
 _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
+_folders: dict[tuple[str, str | None], str] | None = None
 
 
 def split_revision(name: str) -> tuple[str, str | None]:
     """Returns the repository and the branch, tag or commit of NAME@REVISION."""
     repository, _, revision = name.partition("@")
     return repository, revision or None
+
+
+@contextlib.contextmanager
+def asking_once() -> Iterator[None]:
+    """Asks the hub once for each name in this block, which so sees one version of each model."""
+    global _folders
+    before, _folders = _folders, {}
+    try:
+        yield
+    finally:
+        _folders = before
 
 
 @observed
@@ -50,15 +63,22 @@ def download(name: str, with_weights: bool) -> str:
         ) from error
 
 
-def _fetch_model(repository: str, revision: str | None, with_weights: bool) -> str:
+def _fetch_description(repository: str, revision: str | None) -> str:
+    """Fetches all but the weights, and returns their folder, which is named after its commit."""
     small = (_ADAPTER_CONFIG, *huggingface_tokenizer.FILES)
     first = _fetch_first(repository, revision, (CONFIG, *small))
     if first is None:
         raise FileNotFoundError(f"it has no {CONFIG}, or is not in the cache")
     folder = os.path.dirname(first)
-    commit = os.path.basename(folder)  # So that all files are of one version.
     for name in (*small, *_USAGE_FILES):
-        _fetch(repository, commit, name)
+        _fetch(repository, os.path.basename(folder), name)
+    return folder
+
+
+def _fetch_model(repository: str, revision: str | None, with_weights: bool) -> str:
+    known, key = {} if _folders is None else _folders, (repository, revision)
+    folder = known[key] = known.get(key) or _fetch_description(repository, revision)
+    commit = os.path.basename(folder)  # So that all files are of one version.
     if with_weights and os.path.exists(os.path.join(folder, _ADAPTER_CONFIG)):
         _fetch(repository, commit, _ADAPTER_WEIGHTS)
     elif with_weights and _fetch_first(repository, commit, _WEIGHTS):

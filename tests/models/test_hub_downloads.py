@@ -9,7 +9,7 @@ import types
 
 import pytest
 from hub_folders import HUB, WEIGHTS, copy, opened, peft_folder
-from support import refuse, tiny_huggingface_model
+from support import PAIRS, refuse, succeed, tiny_huggingface_model
 
 from meshrun.errors import UsageError
 from meshrun.models import hub, locate
@@ -27,6 +27,7 @@ class Files(http.server.BaseHTTPRequestHandler):
         repository, _, rest = self.path[1:].partition("/resolve/")
         revision, _, name = rest.partition("/")
         folders = state.branches | {commit_of(one): one for one in state.branches.values()}
+        state.asked += [revision]
         if state.is_down:
             return self.answer(503, {})
         if repository != NAME:
@@ -72,6 +73,7 @@ def mock_hub(tmp_path, monkeypatch):
         monkeypatch.setattr(constants, name, value)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     server.state = types.SimpleNamespace(branches={}, sent=[], is_gated=False, is_down=False)
+    server.state.asked = []  # The revision of each request.
     server.state.go_offline = lambda: monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     yield server.state
@@ -93,6 +95,16 @@ def test_a_revision_is_named_and_a_branch_is_followed(mock_hub):
     assert mock_hub.sent.count("model.safetensors") == 2
     with pytest.raises(UsageError, match="has no branch, tag or commit 'v2'"):
         identity(f"{NAME}@v2")
+
+
+def test_a_launch_asks_once_what_a_branch_holds(mock_hub, tmp_path):
+    mock_hub.branches = {"main": tiny_huggingface_model(tmp_path / "model")}
+    hub.download(NAME, True)
+    for launches in (1, 2):
+        mock_hub.asked.clear()
+        flags = [f"--pretrained={NAME}", f"--train_file={PAIRS}", "--steps=1", "--cpu_devices=1"]
+        succeed("train", *flags, "--batch_size=2", f"--model_dir={tmp_path}/{launches}")
+        assert mock_hub.asked == ["main"]
 
 
 def test_a_gated_or_private_model_gets_the_advice_to_log_in(mock_hub):

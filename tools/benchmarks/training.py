@@ -74,6 +74,7 @@ class Bench:
         self.files = {name: real_data.write(name, published, folder) for name in real_data.READERS}
         self.environment = {
             **the_original.environment(),
+            "PYTHONDONTWRITEBYTECODE": "",  # Or an editable install is compiled at every launch.
             "MESHRUN_CACHE_DIR": str(self._cache),
             "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"),
             "BENCHMARK_VOCABULARY": huggingface_hub.hf_hub_download(MODEL, "spiece.model"),
