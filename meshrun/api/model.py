@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from meshrun.api import arguments
 from meshrun.checkpoints import OPERATIVE_CONFIG, stores
-from meshrun.cli import flags as cli_flags
+from meshrun.cli.commands import USING_A_MODEL
 from meshrun.cli.parser import SWITCH, Parser, unknown_keyword
 from meshrun.commands import requests
 from meshrun.data.readers import ReadOptions
@@ -55,11 +55,7 @@ class Model:
         return f"<meshrun.Model {self.name} at step {self.step} on {platform}>"
 
     def predict(
-        self,
-        inputs: Inputs,
-        *,
-        choices: Iterable[str] | None = None,
-        **settings: float | None,
+        self, inputs: Inputs, *, choices: Iterable[str] | None = None, **settings: float | None
     ) -> list[str]:
         """Returns a prediction for each input, in order. With `choices`, the likeliest of those.
 
@@ -140,12 +136,7 @@ def load(name: str | os.PathLike[str], **flags: Any) -> Model:
     # Weights are read at the first call, which may come from another working folder.
     source = "model_dir" if has_run and stores.steps_in(name) else "pretrained"
     parser = Parser("meshrun predict", "")
-    for add in (
-        cli_flags.add_job,
-        cli_flags.add_checkpoint,
-        cli_flags.add_search,
-        cli_flags.add_common,
-    ):
+    for add in USING_A_MODEL:
         add(parser)
     parser.add_argument("--verbose", **SWITCH)
     parser.add_settings("files", only=["input_template"])

@@ -78,7 +78,7 @@ class Saver:
                 arrays[name] = np.asarray(whole, dtype)
 
         def write() -> None:
-            _require_finite({name: np.isfinite(a).all() for name, a in arrays.items()}, step)
+            require_finite({name: np.isfinite(a).all() for name, a in arrays.items()}, step)
             if hosts.is_first():
                 self._directory.write_bundle(step, arrays, record, self._check_owner)
 
@@ -90,7 +90,7 @@ class Saver:
         writer = self._orbax = self._orbax or orbax_store.OrbaxWriter(self._directory.path)
         prefix = self._directory.prefix(step)
         arrays = {name: state[name].astype(dtype) for name, dtype in self._dtypes.items()}
-        _require_finite({name: bool(_is_finite(value)) for name, value in arrays.items()}, step)
+        require_finite({name: bool(_is_finite(value)) for name, value in arrays.items()}, step)
         is_staged = orbax_store.is_staged(prefix)
         with contextlib.ExitStack() as scope:
             scope.enter_context(self._directory.writing(step))
@@ -153,7 +153,7 @@ def _is_finite(values: jax.Array) -> jax.Array:
     return jax.numpy.isfinite(values).all()
 
 
-def _require_finite(is_finite: Mapping[str, Any], step: int) -> None:
+def require_finite(is_finite: Mapping[str, Any], step: int) -> None:
     """Raises for a variable that is not finite. Even a finite gradient can overflow one."""
     for name, verdict in is_finite.items():
         if not verdict:

@@ -16,7 +16,7 @@ class Command(NamedTuple):
     usual_flags: str = ""
 
 
-_USING = [flags.add_job, flags.add_checkpoint, flags.add_search, flags.add_common]
+USING_A_MODEL = [flags.add_job, flags.add_checkpoint, flags.add_search, flags.add_common]
 _TRAINING = "pretrained train_file eval_file epochs steps batch_size learning_rate lora_rank"
 _MODEL = "--pretrained google/flan-t5-small"
 COMMANDS = {
@@ -48,7 +48,8 @@ COMMANDS = {
         "target pretrained gin_file batch_size input_sequence_length target_sequence_length json",
     ),
     "predict": Command(
-        "predict from a table or lines of text", "predict", [flags.add_predict, *_USING],
+        "predict from a table or lines of text", "predict",
+        [flags.add_predict, *USING_A_MODEL],
         "predict --model_dir out --input_file in.txt --output_file out.txt",
         "model_dir pretrained input_file output_file beam_size max_decode_length",
     ),
@@ -60,12 +61,12 @@ COMMANDS = {
     ),
     "eval": Command(
         "measure a model on a file or a task, or a file of predictions", "evaluate",
-        [flags.add_eval, *_USING], "eval --model_dir out --eval_file valid.csv",
+        [flags.add_eval, *USING_A_MODEL], "eval --model_dir out --eval_file valid.csv",
         "model_dir pretrained eval_file metrics predictions_file output_file",
     ),
     "export": Command(
         "write a SavedModel, a Hugging Face folder or a bundle", "export.command",
-        [flags.add_export, *_USING],
+        [flags.add_export, *USING_A_MODEL],
         "export --model_dir out --export_dir served --format huggingface",
         "model_dir export_dir format checkpoint_step",
     ),

@@ -11,10 +11,8 @@ from meshrun.launch import route
 
 
 def run(flags: requests.Flags) -> None:
-    folder, files = (
-        flags.model_dir or "demo_model",
-        [str(MESHRUN_GIN / "demo.gin"), *flags.gin_file],
-    )
+    folder = flags.model_dir or "demo_model"
+    files = [str(MESHRUN_GIN / "demo.gin"), *flags.gin_file]
     request = dataclasses.replace(requests.plain(flags), model_dir=folder, gin_file=files)
     route.train(request)
 

@@ -38,11 +38,11 @@ def _with_programs(job: Job, builder: LazyBuilder, request: Request) -> Job:
     from meshrun.telemetry import plan_table
     from meshrun.training import kernel_check, memory
 
-    assert job.training is not None and job.inference is not None
+    assert job.inference is not None
     if job.settings.launch.engine == "estimator":
         raise UsageError("A job runs on the XLA engine. Drop --engine=estimator.")
     memory.check_estimate(job)
-    steps = f"{job.training.first_step:,} to {job.training.last_step:,}"
+    steps = f"{job.training_spec.first_step:,} to {job.training_spec.last_step:,}"
     plan_table.show(job, plan_table.training_rows(job) | {"steps": steps})
     console.say("Building the programs...")
     programs: dict[ProgramRequest, Program] = {}
@@ -68,8 +68,7 @@ def _with_programs(job: Job, builder: LazyBuilder, request: Request) -> Job:
 
 
 def _for_validation(job: Job) -> Iterator[ProgramRequest]:
-    training = job.training
-    assert training is not None
+    training = job.training_spec
     if objectives.named(training.objective).reads_text:  # `meshrun eval` uses this too.
         yield _request(job, program_kinds.perplexity(training.features), training.lengths)
     elif training.validation and not job.needs_tensorflow:
@@ -78,9 +77,9 @@ def _for_validation(job: Job) -> Iterator[ProgramRequest]:
 
 def _for_texts(job: Job, spec: InferenceSpec, validates: bool = False) -> Iterator[ProgramRequest]:
     """Yields programs for training's lengths, which are quickest, usual ones, and the limits."""
-    assert job.training is not None and spec.search is not None
+    assert spec.search is not None
     limits, plan = spec.lengths, job.plan
-    trained = {name: min(n, job.training.lengths.get(name, n)) for name, n in limits.items()}
+    trained = {name: min(n, job.training_spec.lengths.get(name, n)) for name, n in limits.items()}
     usual = {name: min(n, max(trained[name], USUAL_LENGTH)) for name, n in limits.items()}
     decoding = program_kinds.decoding(job.model, spec)
     kinds = [

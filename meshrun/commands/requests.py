@@ -13,6 +13,7 @@ from meshrun.settings.sections import FIELDS, FINE_TUNING_RATE, RATE, Settings
 
 Flags = argparse.Namespace  # With `words`, the command line as it was typed.
 _OF_T5 = "t5.models.mesh_transformer"
+_ALSO_IN_REQUEST = ("module_import", "pretrained", "checkpoint_step", "tpu_job_name", "target")
 
 
 def given(flags: Flags) -> dict[str, Any]:
@@ -37,20 +38,12 @@ def plain(flags: Flags) -> Request:
         settings["tfds_data_dir"] = storage.absolute(flags.t5_tfds_data_dir)
     if folders := flags.additional_task_cache_dirs:
         settings["task_cache_dirs"] = tuple(map(storage.absolute, folders))
-    as_they_are = (
-        *GIN_FLAGS,
-        "module_import",
-        "pretrained",
-        "checkpoint_step",
-        "tpu_job_name",
-        "target",
-    )
     return Request(
         flags.model_dir,
         job_folder=named.get("job"),
         settings=settings,
         command=flags.words,
-        **{name: named[name] for name in as_they_are if name in named},
+        **{name: named[name] for name in (*GIN_FLAGS, *_ALSO_IN_REQUEST) if name in named},
     )
 
 

@@ -116,10 +116,7 @@ class Bindings:
         return all(module.partition(".")[0] in LIBRARIES for module in modules)
 
     def check_stored_references(self) -> None:
-        """Refuses a saved config's unsafe references.
-
-        Call it after binding and before evaluating.
-        """
+        """Refuses a saved config's unsafe references. Call it before anything is evaluated."""
         for key, binding in self._table.items():
             for leaf in leaves(binding.value) if binding.origin.is_stored else ():
                 if isinstance(leaf, gin_state.ConfigurableReference):
@@ -141,10 +138,7 @@ class Bindings:
             return copy.deepcopy(self._table[key].value)
 
     def peek(self, name: str) -> Any:
-        """Returns the value with macros filled in but no reference evaluated.
-
-        It does not count as read.
-        """
+        """Returns the value with macros filled in, without evaluating it or marking it read."""
         return self._resolved(Key.of(name))
 
     def refers_to(self, name: str, function: Any) -> bool:
@@ -182,10 +176,7 @@ class Bindings:
         return str(gin_state._config_str({owner: v for owner, v in config.items() if v}))
 
     def unwritable(self) -> list[str]:
-        """Returns the bindings that `as_gin` must leave out.
-
-        A vocabulary is saved in its own way.
-        """
+        """Returns the bindings that `as_gin` must leave out. A vocabulary is saved separately."""
         return [
             str(key)
             for key, binding in self._table.items()

@@ -259,10 +259,7 @@ def _reads_the_same_files(
 ) -> bool:
     """Whether this run reads the files that the saved encoding, header and columns were for."""
     saved = [s for s in unfiltered if s.origin.source == Source.SAVED]
-    known = [
-        *paths_in(last_value(saved, TRAIN_FILE)),
-        *paths_in(last_value(saved, _EVAL_FILE)),
-    ]
+    known = paths_in([last_value(saved, TRAIN_FILE), last_value(saved, _EVAL_FILE)])
     now = paths_in(last_value(statements, TRAIN_FILE)) if request.trains else request.data_files
     if not now:
         return False

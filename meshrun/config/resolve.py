@@ -43,9 +43,10 @@ class Resolved:
         return isinstance(function, Reference) and function.name.endswith("tsv_dataset_fn")
 
     @property
-    def has_own_code(self) -> bool:
-        modules = (s.module for s in self.statements if isinstance(s, Import))
-        return any(module.partition(".")[0] not in LIBRARIES for module in modules)
+    def own_imports(self) -> list[Import]:
+        """The imports of anything but the libraries that meshrun builds on."""
+        imports = (s for s in self.statements if isinstance(s, Import))
+        return [one for one in imports if one.module.partition(".")[0] not in LIBRARIES]
 
 
 def resolve(request: Request) -> Resolved:

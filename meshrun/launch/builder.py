@@ -49,7 +49,7 @@ class LazyBuilder:
     def prepare(self, resolved: "Resolved", look: Look) -> PreparedJob:
         request = resolved.request
         # These need the live config afterwards, for data, code or programs that only it can supply.
-        stays_here = request.runs_later or request.mode == "export" or resolved.has_own_code
+        stays_here = request.runs_later or request.mode == "export" or resolved.own_imports
         if stays_here or (request.trains and not resolved.trains_on_files) or not _may_use_child:
             return self.preparer.prepare(resolved, look)
         self._child = Child()

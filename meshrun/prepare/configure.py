@@ -10,22 +10,12 @@ from typing import Any
 from meshrun.checkpoints import Weights
 from meshrun.checkpoints.directory import FORMAT_FILE, OPERATIVE_CONFIG
 from meshrun.config import inheritance, resolve, run_config
-from meshrun.config.bindings import LIBRARIES, Bindings, empty_gin_config
+from meshrun.config.bindings import Bindings, empty_gin_config
 from meshrun.errors import UsageError
 from meshrun.io import console, storage
 from meshrun.libraries import compat
 from meshrun.prepare import recipe
-from meshrun.settings import (
-    CHOSEN,
-    FIELDS,
-    Assignment,
-    Import,
-    Origin,
-    Request,
-    Section,
-    Settings,
-    Source,
-)
+from meshrun.settings import CHOSEN, FIELDS, Origin, Request, Section, Settings, Source
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +64,10 @@ def configure(resolved: resolve.Resolved, scope: contextlib.ExitStack) -> Config
     request = resolved.request
     scope.enter_context(empty_gin_config())
     # Libraries import optional packages late, and the working folder may be a downloaded model.
-    if any(map(_imports_users_module, resolved.statements)) and os.getcwd() not in sys.path:
+    if (
+        any(not one.origin.is_stored for one in resolved.own_imports)
+        and os.getcwd() not in sys.path
+    ):
         sys.path.append(os.getcwd())  # Last, so that a stray file cannot hide a library.
     bindings = _bind(resolved)
     settings = _with_gins_values(resolved, bindings)
@@ -131,12 +124,6 @@ def _with_gins_values(resolved: resolve.Resolved, bindings: Bindings) -> Setting
             value = bindings.get(gin_name, field.default, counts_as_read=False)
             settings = settings.updated(**{name: field.validate(value, origin)})
     return settings
-
-
-def _imports_users_module(statement: Assignment | Import) -> bool:
-    if not isinstance(statement, Import) or statement.origin.is_stored:
-        return False
-    return statement.module.partition(".")[0] not in LIBRARIES
 
 
 def _check_engine(engine: str) -> None:

@@ -111,8 +111,7 @@ def warn_of_inherited_traps(config: Config, plan: Plan, lengths: dict[str, int])
         denominator, natural = bindings.peek(name), plan.batch_size * lengths["targets"]
         if denominator not in (None, natural) and bindings.origin(name).is_inherited:
             console.warn(
-                f"loss_denominator = {denominator} ({bindings.origin(name)}) "
-                "belongs to another batch "
-                f"size, and scales the loss by {natural / denominator:.3g}. "
+                f"loss_denominator = {denominator} ({bindings.origin(name)}) belongs to another "
+                f"batch size, and scales the loss by {natural / denominator:.3g}. "
                 'To undo it: --gin_param="Unitransformer.loss_denominator = None".'
             )

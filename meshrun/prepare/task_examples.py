@@ -69,9 +69,7 @@ class TaskExamples:
     def metrics(
         self, predictions: Sequence[Any], are_scores: bool
     ) -> tuple[dict[str, float], list[bytes]]:
-        """Returns the task's numbers, and any ready-made TensorBoard summaries that its metrics
-        return.
-        """
+        """Returns the task's numbers, and any TensorBoard summaries that its metrics return."""
         values: dict[str, float] = {}
         summaries, targets = [], self.targets()
         for function in self.metric_functions:

@@ -108,11 +108,7 @@ def shapes_depend_on_files(config: Config) -> bool:
     return False
 
 
-def settle_data(
-    config: Config,
-    vocabularies: Vocabularies,
-    context: row_lengths.Context,
-) -> Data:
+def settle_data(config: Config, vocabularies: Vocabularies, context: row_lengths.Context) -> Data:
     if config.values.function(DATASET_FN) is None:
         raise UsageError(
             "There is no training data. Use `meshrun train --train_file FILE`, "
@@ -214,11 +210,7 @@ def _refuse_settings_for_files(config: Config) -> None:
         )
 
 
-def _files(
-    config: Config,
-    vocabularies: Vocabularies,
-    context: row_lengths.Context,
-) -> Data:
+def _files(config: Config, vocabularies: Vocabularies, context: row_lengths.Context) -> Data:
     config.values.use_settings("files", "mixing")
     sources = [list(map(storage.absolute, text_lines.expand(one))) for one in _patterns(config)]
     paths = [path for source in sources for path in source]

@@ -170,11 +170,9 @@ def of_task(
 
 
 def _named(config: Config, weights: Weights | None) -> Vocabularies | None:
-    settings, bindings = config.settings, config.bindings
-    if settings.launch.vocabulary:
-        return vocabulary_files.named(
-            settings.launch.vocabulary, settings.launch.extra_ids, weights
-        )
+    launch, bindings = config.settings.launch, config.bindings
+    if launch.vocabulary:
+        return vocabulary_files.named(launch.vocabulary, launch.extra_ids, weights)
     if bindings.refers_to("run.vocabulary", mesh_transformer.get_vocabulary):
         bindings.mark_read("run.vocabulary", "get_vocabulary.mixture_or_task_name")
         return None

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from meshrun import __version__
-from meshrun.checkpoints import Weights, adapters, restore, saved_values, selection, stores
+from meshrun.checkpoints import Weights, adapters, restore, saved_values, selection
 from meshrun.checkpoints.directory import WRITTEN_IN, ModelDirectory
 from meshrun.checkpoints.formats import orbax_store
 from meshrun.checkpoints.lock import DirectoryLock
@@ -236,7 +236,7 @@ class TrainRun:
             )
         if asked != "auto":
             return asked == "orbax"
-        if self.resumed and stores.is_orbax(self.directory.prefix(self.resumed.step)):
+        if self.resumed and self.directory.is_orbax(self.resumed.step):
             return True
         if reason := hosts.from_first(self._why_no_bundle()):
             console.say(

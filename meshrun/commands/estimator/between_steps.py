@@ -9,7 +9,7 @@ import numpy as np
 
 from meshrun.checkpoints.directory import ONLY_AS_BEST, ONLY_AS_NEWEST
 from meshrun.checkpoints.retention import Retention
-from meshrun.checkpoints.saver import diverged_error
+from meshrun.checkpoints.saver import require_finite
 from meshrun.commands.estimator.hooks import Arrays, Read
 from meshrun.data.batches import Batch
 from meshrun.libraries import compat
@@ -107,9 +107,7 @@ class BetweenSteps:
 
     def _save(self, step: int, read: Read, only_as: str | None = None) -> None:
         arrays = read()
-        for name, value in arrays.items():
-            if not np.isfinite(value).all():
-                raise diverged_error(f"the variable {name}", step)
+        require_finite({name: np.isfinite(value).all() for name, value in arrays.items()}, step)
         record = dict(self._run.checkpoint_record)
         if self._position:
             record["data"] = [self._position]

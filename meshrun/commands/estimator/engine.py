@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from meshrun.checkpoints import stores
 from meshrun.checkpoints.restore import VariableSources
 from meshrun.commands.estimator import hooks, step_statistics, tpu_name
 from meshrun.commands.estimator.between_steps import BetweenSteps
@@ -135,7 +134,7 @@ def _train(config: Config, site: Site, look: Look, devices: list[str]) -> None:
     memory.check_estimate(job)
     if job.plan.mesh.shard_state:
         raise UsageError("The estimator engine cannot shard state. Drop --shard_state.")
-    if run.resumed and stores.is_orbax(directory.prefix(run.start)):
+    if run.resumed and directory.is_orbax(run.start):
         raise UsageError(
             f"Estimator cannot read {directory.prefix(run.start)}.orbax. "
             "`meshrun export --format=bundle` makes a directory that it can resume."
