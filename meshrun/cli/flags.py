@@ -44,7 +44,7 @@ def _step(text: str) -> int | str:
 def add_common(parser: Parser) -> None:
     add = parser.add_argument_group("the original's flags").add_argument
     many: dict[str, Any] = {"action": "append", "default": []}
-    lists = many | {"type": comma_list, "action": "extend", "metavar": "A,B"}
+    lists: dict[str, Any] = many | {"type": comma_list, "action": "extend", "metavar": "A,B"}
     add("--model_dir", metavar="DIR", help="where checkpoints, config and metrics go")
     add("--gin_file", **many, help="a gin file; t5's and meshrun's are found by name")
     add("--gin_param", **many, help="a gin binding, applied after every file")
