@@ -28,6 +28,7 @@ DATA_FOLDER = "data"  # Copies of the lists and DataFrames that `meshrun.train` 
 ONLY_AS_BEST = "only_as_best"
 ONLY_AS_NEWEST = "only_as_newest"
 WRITTEN_IN = "model_dir"  # The directory's path when the record was written.
+JOB_INPUTS = "job_inputs"  # What the run's launches gave in place of their prepared job's values.
 STEPS_TO_REPLAY = "steps_to_replay"  # Only in a rebuilt record: the steps since its `data`.
 _RECORD = re.compile(r"model\.ckpt-(\d+)\.meshrun\.json")
 _SAVING = ".saving-"

@@ -316,6 +316,7 @@ class TrainingSpec:
     row_use: RowUse | None  # Known only of files.
     needs_full_vocabulary: bool  # Whether a new run refuses text that its vocabulary lacks.
     is_counted: bool = True  # False if `last_step` may be stale, for other inputs or other data.
+    given_inputs: dict[str, Any] = dataclasses.field(default_factory=dict)  # To a folder's job.
 
     @property
     def objective(self) -> str:

@@ -2,11 +2,11 @@
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from meshrun.checkpoints import saved_values, selection
-from meshrun.checkpoints.directory import JOB_FOLDER
+from meshrun.checkpoints.directory import JOB_FOLDER, JOB_INPUTS, ModelDirectory
 from meshrun.data.objectives import objectives
 from meshrun.data.readers import dataset_folders, first_look, text_lines
 from meshrun.errors import UsageError
@@ -54,17 +54,38 @@ def _refuse_settled(job: Job, request: Request) -> None:
     settled = [name for name in GIN_FLAGS if getattr(request, name)]
     settled += [name for name in given if FIELDS[name].job not in taken]
     if request.trains:
-        settled += inputs.built_in_names(
-            job, inputs.changes(job, precedence.overlay(job.settings, given))
-        )
-        if not job.training_spec.validation:
-            settled += [n for n in given if FIELDS[n].group == "validation" and n in inputs.NAMES]
+        changed = inputs.changes(job, precedence.overlay(job.settings, given))
+        settled += _unusable_inputs(job, given, changed)
     if settled:
         name = min(settled, key=lambda name: (name not in given, name))
         raise UsageError(
             f"--{name} is settled when {'this' if name in inputs.NAMES else 'a'} job is prepared. "
             f"Leave it out, or where TensorFlow is installed, add it to: {job.command_with()}"
         )
+
+
+def _unusable_inputs(job: Job, given: Iterable[str], changed: Mapping[str, Any]) -> list[str]:
+    """Returns the changed inputs that are built in, and the given ones that need validation."""
+    of_validation = [n for n in given if FIELDS[n].group == "validation" and n in inputs.NAMES]
+    lacking = [] if job.training_spec.validation else of_validation
+    return [*inputs.built_in_names(job, changed), *lacking]
+
+
+def _inherited_inputs(job: Job, request: Request) -> dict[str, Any]:
+    """Returns the inputs that a resumed run's launches gave over their job, and this one omits."""
+    directory = ModelDirectory(str(request.model_dir))
+    is_prepared_for_it = job.training_spec.resumes_config == saved_config.digest(
+        directory.config_text()
+    )
+    record = directory.run_record() if directory.steps() and not is_prepared_for_it else {}
+    earlier = {n: v for n, v in record.get(JOB_INPUTS, {}).items() if n in inputs.NAMES}
+    gone = {*request.settings, *precedence.superseded(earlier, request.settings)}
+    gone.update(_unusable_inputs(job, earlier, earlier))
+    kept = sections.validate({n: v for n, v in earlier.items() if n not in gone}, directory.path)
+    if kept:
+        flags = " ".join(f"--{name}={value}" for name, value in kept.items())
+        console.status(f"Keeping this run's own {flags}.")
+    return kept
 
 
 def _check_installation(job: Job, folder: str, request: Request) -> None:
@@ -85,6 +106,7 @@ def _check_installation(job: Job, folder: str, request: Request) -> None:
 
 
 def _for_training(job: Job, request: Request, given: dict[str, Any]) -> Job:
+    given = _inherited_inputs(job, request) | given
     settings = precedence.overlay(job.settings, given)
     run_length.check_epochs(settings.run.epochs, request.model_dir)
     job = inputs.with_inputs(
@@ -115,7 +137,8 @@ def _for_training(job: Job, request: Request, given: dict[str, Any]) -> Job:
     are_pairs = not objectives.named(training.objective).reads_text
     first_look.check_files([*paths, *patterns], settings, are_pairs)
 
-    training = dataclasses.replace(training, files=files, is_counted=False)
+    own = {name: value for name, value in given.items() if name in inputs.NAMES}
+    training = dataclasses.replace(training, files=files, is_counted=False, given_inputs=own)
     if training.warm_start and request.pretrained:
         weights = locate.open_weights(request.pretrained, False, settings.launch.lora_base)
         source = bindings["run.init_checkpoint"] = locate.absolute_name(weights.name)

@@ -8,7 +8,7 @@ from typing import Any
 
 from meshrun import __version__
 from meshrun.checkpoints import Weights, adapters, restore, saved_values, selection
-from meshrun.checkpoints.directory import WRITTEN_IN, ModelDirectory
+from meshrun.checkpoints.directory import JOB_INPUTS, WRITTEN_IN, ModelDirectory
 from meshrun.checkpoints.formats import orbax_store
 from meshrun.checkpoints.lock import DirectoryLock
 from meshrun.cluster import hosts
@@ -196,6 +196,7 @@ class TrainRun:
         settings = self.job.settings
         record = self._record_of_run | {
             WRITTEN_IN: storage.absolute(self.directory.path),
+            JOB_INPUTS: self.training.given_inputs,
             finished.CONTENTS: finished.contents(self.job),
             **saved_values.for_record(settings, self.job.config_text),
         }

@@ -57,6 +57,31 @@ def test_one_job_serves_a_sweep_and_exports_on_jax_alone(tmp_path):
     assert "cannot export as saved_model" in message
 
 
+def test_a_resume_keeps_the_inputs_that_its_run_gave_to_the_job(tmp_path):
+    job, flags = tmp_path / "job", ["--learning_rate=0.25", "--seed=3", "--weight_decay=0.5"]
+    succeed("prepare", job, *tiny("")[2:], "--steps=9", "--learning_rate=0.5", "--log_every=1")
+
+    def train(folder, *more):
+        return succeed("train", f"--job={job}", f"--model_dir={tmp_path / folder}", *more)
+
+    train("whole", *flags, "--steps=4")
+    train("parts", *flags, "--steps=2")
+    assert "Nothing to do" in train("parts")
+    assert "own --learning_rate=0.25 --weight_decay=0.5 --seed=3." in train("parts", "--steps=3")
+    train("parts", "--steps=4")
+    assert list(losses(tmp_path / "parts")) == list(losses(tmp_path / "whole"))
+    train("parts", "--steps=5", "--learning_rate=0.125")
+    train("parts", "--steps=6")
+    rates = [record["learning_rate"] for record in support.metrics(tmp_path / "parts")]
+    assert rates == [0.25] * 4 + [0.125] * 2
+
+    # A job that is prepared for this directory has its say.
+    again = [*tiny(tmp_path / "parts")[1:], "--steps=7", "--learning_rate=0.0625", "--log_every=1"]
+    succeed("prepare", job, *again)
+    assert "Keeping this run's" not in train("parts")
+    assert support.metrics(tmp_path / "parts")[-1]["learning_rate"] == 0.0625
+
+
 def files_in(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 

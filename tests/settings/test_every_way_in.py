@@ -110,7 +110,7 @@ def test_a_flag_a_binding_a_keyword_and_a_job_agree(name, job, tiny_run, data):
     assert resolved(command, *model, *keywords).settings == by_flag
 
     command = "predict" if field.job == "use" else command
-    model = [f"--model_dir={tiny_run}"] if command == "predict" else []
+    model = [f"--model_dir={tiny_run if command == 'predict' else job / 'new'}"]
     request = support.request_of(command, f"--job={job}", *model, *as_flags(name, value))
     if field.job is None:
         with pytest.raises(UsageError, match=f"--{name} is settled"):
@@ -121,6 +121,8 @@ def test_a_flag_a_binding_a_keyword_and_a_job_agree(name, job, tiny_run, data):
     assert opened.settings[name] == value
     if field.job == "input" and field.is_saved and command == "train":  # Its run saves it too.
         assert saved_config.settings_in(opened.config_text)[name] == value
+    if field.job == "input" and command == "train":  # And a resume inherits it.
+        assert opened.training.given_inputs == {name: value}
 
 
 @pytest.mark.parametrize("name", [name for name in FLAGS if FIELDS[name].is_saved])
