@@ -34,13 +34,13 @@ class Site(contextlib.ExitStack):
         if request.trains and not (request.model_dir or request.runs_later):
             raise UsageError(_NEEDS_DIRECTORY)
         self.began = time.perf_counter()
-        self.enter_context(hub.asking_once())
         self.request = request if request.trains else _with_newest_weights(request)
         self.builder = LazyBuilder(self)
         self._target = specs.parse_target(request.target) if request.target else None
         self._directory = ModelDirectory(request.model_dir) if request.model_dir else None
         self._situation: Situation | None = None
         self._has_voted = False
+        self.enter_context(hub.asking_once())  # Last, since nothing unwinds if this method raises.
 
     @property
     def directory(self) -> ModelDirectory:
