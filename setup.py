@@ -6,6 +6,7 @@ from setuptools import find_packages, setup
 HERE = Path(__file__).parent
 JAX = "0.10.2"  # Exact for preparing, because graph/lowering/stablehlo.py uses private parts.
 GPU_COMPILER = [f"jax-cuda12-plugin=={JAX}", "nvidia-cuda-nvcc-cu12"]
+CTRANSLATE2 = "ctranslate2>=4.5,<5"
 FOR_RUNNING = re.findall(r"(?m)^\w.*", (HERE / "requirements-run.txt").read_text())
 
 setup(
@@ -46,8 +47,10 @@ setup(
         "cuda": [f"jax[cuda12]=={JAX}"],
         # Enough of CUDA for `meshrun plan` to compile for GPUs, without its large libraries.
         "gpu-compiler": GPU_COMPILER,
+        "ctranslate2": [CTRANSLATE2],
         "tpu": [f"jax[tpu]=={JAX}"],
         "dev": [
+            CTRANSLATE2,
             "pytest",
             "pytest-xdist",
             "hypothesis",

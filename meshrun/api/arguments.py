@@ -1,10 +1,11 @@
 """Checks Python's lists and tables, and turns them into the text that a model reads."""
 
 import dataclasses
+import functools
 import itertools
 import math
 import numbers
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Set, Sized
 from reprlib import repr as brief
 from typing import Any
 
@@ -20,41 +21,56 @@ Pair = tuple[Cell, Cell]
 
 
 def texts(name: str, values: Any) -> list[str]:
+    return list(each_text(name, values))
+
+
+def each_text(name: str, values: Any) -> Iterator[str]:
+    """Returns the strings of an iterable, each of which is checked when it is reached."""
     if isinstance(values, str):
         raise UsageError(f"{name} must be a list of strings. For one, write [{brief(values)}].")
     if _is_frame(values):
         raise UsageError(f"{name} must be a list of strings. Give one column of the table.")
     if not _is_ordered(values):
         raise UsageError(f"{name} must be a list of strings, not {brief(values)}.")
-    found = list(values)
-    for index, value in enumerate(found):
+
+    def checked(index: int, value: Any) -> str:
         if not cells.is_text(value):
             raise UsageError(f"{name}[{index}] is {brief(value)}, which is not text. Mend it.")
-    return list(map(str, found))
+        return str(value)
+
+    return map(checked, itertools.count(), values)
 
 
-def inputs(values: Any, options: ReadOptions) -> list[str]:
-    """Returns the model's inputs from strings or, if it has a template, dicts or a DataFrame."""
+def inputs(values: Any, options: ReadOptions) -> Iterable[str]:
+    """Returns the model's inputs from strings or, if it has a template, dicts or a DataFrame.
+
+    What has a length is checked whole, and gives a list. Anything else is read as it is needed.
+    """
+    each = map(_refuse_long, itertools.count(), _each_input(values, options))
+    return list(each) if isinstance(values, Sized) else each
+
+
+def _each_input(values: Any, options: ReadOptions) -> Iterator[str]:
     template = options.template("input")
     if not template:
-        return _refuse_long(texts("inputs", values))
+        return each_text("inputs", values)
     items, has_columns = _items(values)
     if has_columns:
         rows = _field_texts("inputs", items, _features(values), options, needs_target=False)
-        return _refuse_long([template.fill(row) for row in rows])
-    strings = texts("inputs", items)
-    if not strings:
-        return []
-    fix = "Give dicts or a DataFrame."
-    field = read_options.field_of_whole_text(options, "input", "a string", fix)
-    return _refuse_long([template.fill({str(field): text.strip()}) for text in strings])
+        return map(template.fill, rows)
+
+    @functools.cache  # An empty list is no mistake, whatever the template.
+    def field() -> str:
+        fix = "Give dicts or a DataFrame."
+        return str(read_options.field_of_whole_text(options, "input", "a string", fix))
+
+    return (template.fill({field(): text.strip()}) for text in each_text("inputs", items))
 
 
-def _refuse_long(strings: list[str]) -> list[str]:
-    for index, text in enumerate(strings):
-        if len(text) > limits.TEXT_CHARACTERS:
-            raise limits.text_too_long(f"inputs[{index}]")
-    return strings
+def _refuse_long(index: int, text: str) -> str:
+    if len(text) > limits.TEXT_CHARACTERS:
+        raise limits.text_too_long(f"inputs[{index}]")
+    return text
 
 
 def rows_to_save(name: str, data: Any, options: ReadOptions) -> list[dict[str, Any]]:
@@ -70,7 +86,7 @@ def rows_to_save(name: str, data: Any, options: ReadOptions) -> list[dict[str, A
             ExampleReader(options).maker_for(name, sample, {})  # It stops at text that is not used.
     is_nested = any("." in (options.column(side) or "") for side in SIDES)
     if has_columns and (classes or is_nested or columns.templates_for(options, True)):
-        return _field_texts(name, items, classes, options, needs_target=True)
+        return list(_field_texts(name, items, classes, options, needs_target=True))
     keys = _saved_keys(options)
     for index, side in enumerate(SIDES):
         field = read_options.field_of_whole_text(options, side, "a pair", "Give dicts.")
@@ -146,10 +162,10 @@ def _features(data: Any) -> ClassNames:
 
 def _field_texts(
     name: str, items: Iterable[Any], classes: ClassNames, options: ReadOptions, needs_target: bool
-) -> list[dict[str, Any]]:
-    """Returns for each row the text of each used field, under the name that the flags give it."""
+) -> Iterator[dict[str, Any]]:
+    """Yields for each row the text of each used field, under the name that the flags give it."""
     reader = ExampleReader(options, needs_target=needs_target)
-    make, found = None, []
+    make = None
     for index, item in enumerate(items):
         if not isinstance(item, Mapping):
             raise UsageError(f"Row {index} of {name} is {brief(item)}. Give a dict for each row.")
@@ -161,7 +177,7 @@ def _field_texts(
         row = {column: cells.from_python(row.get(column)) for column in make.columns}
         try:
             make(row)
-            found.append(_fields(make, row, options))
+            fields = _fields(make, row, options)
         except columns.BadRowError as error:
             if not (needs_target and options.skip_bad_rows):
                 skip = ", or use skip_bad_rows=True" if needs_target else ""
@@ -169,10 +185,10 @@ def _field_texts(
                     f"Row {index} of {name}: {error.problem}. {error.fix}{skip}."
                 ) from error
             # The reader skips and counts it.
-            found.append(dict.fromkeys(key for key, _, _ in _slots(make, options)))
-    if needs_target and not found:
+            fields = dict.fromkeys(key for key, _, _ in _slots(make, options))
+        yield fields
+    if needs_target and make is None:
         raise UsageError(f"{name} has no examples. Give at least one.")
-    return found
 
 
 def _fields(make: ExampleMaker, row: dict[str, Any], options: ReadOptions) -> dict[str, Any]:

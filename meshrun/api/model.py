@@ -1,26 +1,27 @@
 """A trained model that stays loaded between calls."""
 
 import contextlib
+import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Protocol
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, overload
 
-from meshrun.api import arguments
+from meshrun.api import arguments, decoding
+from meshrun.api.decoding import Setting
 from meshrun.checkpoints import OPERATIVE_CONFIG, stores
 from meshrun.cli.commands import USING_A_MODEL
-from meshrun.cli.parser import SWITCH, Parser, unknown_keyword
+from meshrun.cli.parser import SWITCH, Parser
 from meshrun.commands import requests
 from meshrun.data.readers import ReadOptions
 from meshrun.errors import UsageError
 from meshrun.inference import choices as choosing
-from meshrun.inference.decoding import search_rules
+from meshrun.inference.progress import Progress
+from meshrun.inference.results import Generation
 from meshrun.io import console, storage
 from meshrun.launch import route
 from meshrun.launch.builder import ReopeningBuilder
 from meshrun.libraries import quiet
 from meshrun.models import locate
-from meshrun.settings import Section
-from meshrun.settings.sections import FIELDS, names_in
 
 if TYPE_CHECKING:  # It imports jax, which must not load before its logs are silenced.
     from meshrun.inference.text_model import TextModel
@@ -33,6 +34,7 @@ class DataFrame(Protocol):
 
 # Rows with columns need an input template.
 Inputs = Iterable[str] | Iterable[Mapping[str, Any]] | DataFrame
+Result = TypeVar("Result")
 
 
 class Model:
@@ -55,61 +57,95 @@ class Model:
         return f"<meshrun.Model {self.name} at step {self.step} on {platform}>"
 
     def predict(
-        self, inputs: Inputs, *, choices: Iterable[str] | None = None, **settings: float | None
+        self, inputs: Inputs, *, choices: Iterable[str] | None = None, **settings: Setting
     ) -> list[str]:
         """Returns a prediction for each input, in order. With `choices`, the likeliest of those.
 
-        `settings` are `seed` and the flags for decoding, such as `beam_size` or `top_p`. They hold
-        for this call alone. Calls that sample go on drawing new samples, unless they have a `seed`.
+        `settings` are those of `generate`, and hold for this call alone.
         """
-        known = [*names_in(Section.DECODING), "seed"]
-        for name in settings.keys() - known:
-            raise unknown_keyword("predict", name, [*known, "choices"])
-        if lists := [name for name, value in settings.items() if isinstance(value, list | tuple)]:
-            raise UsageError(f"predict takes one value as {lists[0]}, not {settings[lists[0]]!r}.")
-        # As text, so that NumPy's numbers count and the flags' own rules apply.
-        given = {
-            n: FIELDS[n].from_flag(str(v), "predict") for n, v in settings.items() if v is not None
-        }
-        seed = given.pop("seed", None)
+        asked = decoding.parse("predict", settings, ["choices"])
         if choices is not None:
-            options = choosing.validate(arguments.texts("choices", choices), list(given))
+            options = choosing.validate(arguments.texts("choices", choices), asked.names)
             return list(map(choosing.likeliest, self.choice_probabilities(inputs, options)))
-        texts = self._texts(inputs)
-        with for_python(self._verbose):
-            search = search_rules.overridden(self._model.search, given)
-            model = self._model.searching(search, seed)
-        with self._call(model):
-            windows = model.runner.windows(texts)
-            return [found[0] for window in windows for found in model.stream(window, 1, 1)]
+        return list(self._decoded(inputs, asked, decoding.Call.texts))
+
+    @overload
+    def generate(
+        self, inputs: Inputs, *, stream: Literal[False] = False, **settings: Setting
+    ) -> list[Generation]: ...
+
+    @overload
+    def generate(
+        self, inputs: Inputs, *, stream: Literal[True], **settings: Setting
+    ) -> Iterator[Generation]: ...
+
+    def generate(
+        self, inputs: Inputs, *, stream: bool = False, **settings: Setting
+    ) -> Iterable[Generation]:
+        """Returns each input's `Generation`, in order. With `stream`, it yields them as they come.
+
+        `settings` are the flags for decoding, such as `beam_size` or `banned_words`, and `n_best`,
+        `num_samples`, `mbr`, `seed` and `progress`. `forced_prefix` may have a text for each input.
+        Calls that sample go on drawing new samples, unless they have a `seed`.
+        """
+        asked = decoding.parse("generate", settings, ["stream"], log_probs=True)
+        results = self._decoded(inputs, asked, decoding.Call.generations, stream)
+        return results if stream else list(results)
 
     def choice_probabilities(
         self, inputs: Inputs, choices: Iterable[str]
     ) -> list[dict[str, float]]:
         """Returns, for each input, the probability of each choice as its target. They sum to 1."""
-        texts = self._texts(inputs)
+        texts = list(self._texts(inputs))
         options = choosing.validate(arguments.texts("choices", choices))
         model = self._model
-        with self._call(model):
+        with self._call(model), Progress("input", len(texts)) as progress:
             choosing.require_distinct_tokens(model, options)
-            windows = model.runner.windows(texts)
-            return [row for w in windows for row in choosing.probabilities(model, w, options)]
+            found = []
+            for window in model.runner.windows(texts, choosing.weight_in_a_window(options)):
+                found += choosing.probabilities(model, window, options)
+                progress.add(len(window))
+            return found
 
     def score(self, inputs: Inputs, targets: Iterable[str]) -> list[float]:
         """Returns the natural log of each target's probability given its input, EOS included."""
-        texts, answers = self._texts(inputs), arguments.texts("targets", targets)
+        texts, answers = list(self._texts(inputs)), arguments.texts("targets", targets)
         if len(texts) != len(answers):
             raise UsageError(
                 f"inputs has {len(texts):,} and targets has {len(answers):,}. "
                 "Give one target for each input."
             )
         model = self._model
-        with self._call(model):
-            windows = model.runner.windows(zip(texts, answers, strict=True))
-            examples = map(model.scored_examples, windows)
-            return [value for some in examples for value in model.score(some, use_predict_fn=True)]
+        with self._call(model), Progress("score", len(texts)) as progress:
+            scores = []
+            for window in model.runner.windows(zip(texts, answers, strict=True)):
+                scores += model.score(model.scored_examples(window), use_predict_fn=True)
+                progress.add(len(window))
+            return scores
 
-    def _texts(self, inputs: Inputs) -> list[str]:
+    def _decoded(
+        self,
+        inputs: Inputs,
+        asked: decoding.Asked,
+        results_of: Callable[[decoding.Call, bool], Generator[Result, None, None]],
+        is_streamed: bool = False,
+    ) -> Iterator[Result]:
+        """Checks a call now, and returns its results, which are decoded as they are read."""
+        texts = self._texts(inputs)
+        with for_python(self._verbose):
+            results = results_of(decoding.Call(self._model, texts, asked), is_streamed)
+
+        def one_stretch() -> list[Result]:
+            with for_python(self._verbose):  # Never while the caller's own code runs.
+                return list(itertools.islice(results, 1 if is_streamed else None))
+
+        def each() -> Iterator[Result]:
+            with contextlib.closing(results):
+                yield from itertools.chain.from_iterable(iter(one_stretch, []))
+
+        return each()
+
+    def _texts(self, inputs: Inputs) -> Iterable[str]:
         with for_python(self._verbose):
             return arguments.inputs(inputs, self._reading)
 

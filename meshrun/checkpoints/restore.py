@@ -157,11 +157,12 @@ class VariableSources:
                 arrays |= {names[n]: value for n, value in checkpoint.read_sharded(wanted).items()}
         specs = held_as or variables
         for name in arrays:
-            if specs[name] != variables[name]:
+            if specs[name].dims != variables[name].dims:
                 arrays[name] = mesh.transposed(arrays[name], specs[name])
         rest = {name: variable for name, variable in variables.items() if name not in arrays}
         for name, value in self.values(rest, initializers, seed):
-            arrays[name] = mesh.put(value if specs[name] == rest[name] else value.T, specs[name])
+            is_as_stored = specs[name].dims == rest[name].dims
+            arrays[name] = mesh.put(value if is_as_stored else value.T, specs[name])
         return arrays
 
     def _shape(self, variable: str) -> tuple[int, ...]:

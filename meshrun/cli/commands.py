@@ -65,7 +65,7 @@ COMMANDS = {
         "model_dir pretrained eval_file metrics predictions_file output_file",
     ),
     "export": Command(
-        "write a SavedModel, a Hugging Face folder or a bundle", "export.command",
+        "write a SavedModel, a Hugging Face or CTranslate2 model, or a bundle", "export.command",
         [flags.add_export, *USING_A_MODEL],
         "export --model_dir out --export_dir served --format huggingface",
         "model_dir export_dir format checkpoint_step",

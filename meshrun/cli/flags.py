@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from meshrun.cli.parser import SWITCH, Parser
-from meshrun.models.export_formats import EXPORT_FORMATS
+from meshrun.models.export_formats import EXPORT_FORMATS, QUANTIZATIONS
 from meshrun.settings.sections import MOST_STEPS
 from meshrun.tpu import flags as tpu_flags
 
@@ -128,6 +128,8 @@ def add_export(parser: Parser) -> None:
     names = [one.name for one in EXPORT_FORMATS]
     text = f"{'; '.join(one.summary for one in EXPORT_FORMATS)} (default: {names[0]})"
     parser.add_argument("--format", choices=names, default=names[0], help=text)
+    text = "of a CTranslate2 model's weights (default: float32)"
+    parser.add_argument("--quantization", choices=QUANTIZATIONS, help=text)
 
 
 def add_model_api(parser: Parser) -> None:

@@ -42,7 +42,10 @@ _COUNTERPARTS = {
 # Those that need more than another name. A name in braces is one of ours.
 _ADVICE = {
     "do_sample": "A {temperature} above 0 samples.",
-    "num_return_sequences": "`meshrun predict` has --num_samples, and --n_best for beams.",
+    "num_return_sequences": "Give {num_samples}, or {n_best} for beams.",
+    "bad_words_ids suppress_tokens": "Give the words themselves, as {banned_words}.",
+    "decoder_input_ids forced_decoder_ids": "Give the text itself, as {forced_prefix}.",
+    "load_in_8bit": "Give int8 as the {precision}.",
     "per_device_train_batch_size per_device_eval_batch_size gradient_accumulation_steps "
     "auto_find_batch_size": "{batch_size} is the whole batch, which is split to fit the devices.",
     "warmup_ratio": "Give {warmup_steps}.",
@@ -66,10 +69,10 @@ _ADVICE = {
         "Examples are packed or sorted by their length without being asked."
     ),
     "num_beam_groups diversity_penalty penalty_alpha typical_p min_p epsilon_cutoff eta_cutoff "
-    "bad_words_ids force_words_ids suppress_tokens forced_bos_token_id forced_eos_token_id "
+    "force_words_ids forced_bos_token_id forced_eos_token_id "
     "encoder_no_repeat_ngram_size encoder_repetition_penalty stop_strings max_time use_cache "
     "dataloader_num_workers preprocessing_num_workers remove_unused_columns torch_compile tf32 "
-    "trust_remote_code load_in_8bit load_in_4bit local_rank disable_tqdm": (
+    "trust_remote_code load_in_4bit local_rank disable_tqdm": (
         "meshrun has no counterpart, so leave it out."
     ),
 }

@@ -10,7 +10,7 @@ from meshrun.inference import choices
 from meshrun.settings import Section
 from meshrun.settings.sections import names_in
 
-_DECODING_FLAGS = (*names_in(Section.DECODING), "n_best", "num_samples")
+_DECODING_FLAGS = (*names_in(Section.DECODING), "n_best", "num_samples", "mbr")
 
 
 def run(flags: requests.Flags) -> None:

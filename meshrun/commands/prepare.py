@@ -36,7 +36,7 @@ def run(flags: requests.Flags) -> None:
 def _with_programs(job: Job, builder: LazyBuilder, request: Request) -> Job:
     from meshrun.runtime.xla.placed_job import find_program
     from meshrun.telemetry import plan_table
-    from meshrun.training import kernel_check, memory
+    from meshrun.training import memory, plain_fallback
 
     assert job.inference is not None
     if job.settings.launch.engine == "estimator":
@@ -46,13 +46,14 @@ def _with_programs(job: Job, builder: LazyBuilder, request: Request) -> Job:
     plan_table.show(job, plan_table.training_rows(job) | {"steps": steps})
     console.say("Building the programs...")
     programs: dict[ProgramRequest, Program] = {}
-    fallbacks = [kernel_check.with_plain_attention(job)] if job.plan.forms.fused_attention else []
+    fallbacks = [plain_fallback.with_plain_attention(job)] if job.plan.forms.fused_attention else []
     for each in [job, *fallbacks]:
         for needed in [each.train_request(), *_for_validation(each)]:
             programs[needed] = programs.get(needed) or find_program(job, needed, builder)
     try:
-        for wanted in [] if job.needs_tensorflow else _for_texts(job, job.inference):
-            programs[wanted] = programs.get(wanted) or find_program(job, wanted, builder)
+        for each in [] if job.needs_tensorflow else [job, job.with_unfused_inference()]:
+            for wanted in _for_texts(each, job.inference):
+                programs[wanted] = programs.get(wanted) or find_program(job, wanted, builder)
     except UsageError as error:
         console.warn(f"The job will train, but cannot predict or score. {error}")
     # The hosts of this launch are not those of the next. Rehearsed CPU devices are part of the job.
@@ -105,7 +106,8 @@ def _for_own_loop(
     """Yields encoders and steps. The wide step lets a host with jax alone choose its beams."""
     assert spec.search is not None
     most, beams = spec.search.max_length, spec.search.beam_size
-    smallest = shapes.input_room(trained, spec.lengths["inputs"]), shapes.output_room(most)
+    short = most if most <= 2 * shapes.SMALLEST_CACHE else shapes.SMALLEST_CACHE
+    smallest = shapes.room(trained, spec.lengths["inputs"]), short
     larger = [(usual, most), (spec.lengths["inputs"], most)]
     widths = {beams: [smallest, *larger]}
     if with_wide_step and beams < shapes.WIDE_BEAMS:
@@ -121,4 +123,4 @@ def _for_own_loop(
 
 def _request(job: Job, kind: ProgramKind, lengths: dict[str, int]) -> ProgramRequest:
     dims = tuple(feature_lengths(kind.features, lengths).items())
-    return ProgramRequest(kind, job.plan.mesh, job.plan.microbatch_size, dims)
+    return job.request(kind, job.plan.microbatch_size, dims)

@@ -21,7 +21,7 @@ class Computation:
     name: str
     inputs: Mapping[str, TensorSpec]
     build: Callable[[Any, Tensors], Tensors]  # Takes the mtf.Mesh and the inputs.
-    # For inference, the precision that was asked for. See `dense_products.py`.
+    # For inference, the precision that was asked for. See `dense_products.py` and `int8.py`.
     inference_dtype: str | None = None
 
 

@@ -8,19 +8,29 @@ from meshrun.data.tokenizers import EOS
 from meshrun.graph import decoding as own_loop
 from meshrun.graph.computation import Computation, Tensors
 from meshrun.graph.model import Model, feature_specs
+from meshrun.graph.rewrites import rewrites
 from meshrun.job import ProgramKind
+from meshrun.layout.forms import MESH_TFS_OWN, Forms
 from meshrun.libraries.compat import mtf, tf, transformer
 
 PredictFn = Callable[..., Any] | None  # The original's `run.predict_fn`.
 
 
 def of_kind(
-    kind: ProgramKind, model: Model, rows: int, lengths: Mapping[str, int], predict_fn: PredictFn
+    kind: ProgramKind,
+    model: Model,
+    rows: int,
+    lengths: Mapping[str, int],
+    predict_fn: PredictFn,
+    forms: Forms = MESH_TFS_OWN,
 ) -> Computation:
-    dtype = model.precision.activations
+    precision, dtype = model.precision, model.precision.activations
     if dtype == "float16":  # T5 overflows it, so only the operands of most products are narrowed.
-        precision = dataclasses.replace(model.precision, activations="float32")
-        model = dataclasses.replace(model, precision=precision)
+        model = dataclasses.replace(
+            model, precision=dataclasses.replace(precision, activations="float32")
+        )
+    elif dtype == "bfloat16":  # Training's weights are wider, and each step would cast them.
+        model = dataclasses.replace(model, precision=dataclasses.replace(precision, weights=dtype))
     predict_fn = predict_fn if kind.uses_predict_fn else None
     match kind.name:
         case "encode":
@@ -37,7 +47,12 @@ def of_kind(
             computation = scoring(model, rows, {n: lengths[n] for n in kind.features}, predict_fn)
         case _:
             computation = logits(model, rows, {n: lengths[n] for n in kind.features})
-    return dataclasses.replace(computation, inference_dtype=dtype)
+
+    def build(mesh: Any, features: Tensors) -> Tensors:
+        with rewrites.faster_attention(mesh.graph, forms):
+            return computation.build(mesh, features)
+
+    return dataclasses.replace(computation, build=build, inference_dtype=precision.name)
 
 
 def decoding(
@@ -79,7 +94,7 @@ def decoding(
 def scoring(
     model: Model, rows: int, lengths: Mapping[str, int], predict_fn: PredictFn = None
 ) -> Computation:
-    """Builds the graph of the log-probability of each row's targets."""
+    """Builds the graph of the log-probability of each row's targets, and of each token."""
 
     def build(_mesh: Any, features: Tensors) -> Tensors:
         features = model.as_one_sequence(features)
@@ -87,7 +102,8 @@ def scoring(
             network, dtype = model.build(), model.variable_dtype
             return {"scores": predict_fn(model=network, features=features, variable_dtype=dtype)}
         entropy, weights = _cross_entropy(model, _logits(model, features), features["targets"])
-        return {"scores": -mtf.reduce_sum(entropy * weights, reduced_dim=weights.shape.dims[-1])}
+        each = -entropy * weights
+        return {"scores": mtf.reduce_sum(each, reduced_dim=weights.shape.dims[-1]), "tokens": each}
 
     return Computation("score", feature_specs(lengths, (("batch", rows),), lengths), build)
 

@@ -23,8 +23,8 @@ from meshrun.graph.rewrites.attention import Attention
 from meshrun.graph.rewrites.kernel_call import KernelCall
 from meshrun.graph.rewrites.rewrites import SoftmaxLoss
 from meshrun.graph.training import lora
-from meshrun.job import Variable
-from meshrun.layout import Dims, Footprint, TensorSpec
+from meshrun.job.spec import Variable, with_int8
+from meshrun.layout import Dims, Footprint, TensorSpec, precision
 from meshrun.layout.forms import AttentionShape
 from meshrun.libraries.compat import mtf, tf, tf1
 
@@ -54,6 +54,18 @@ class GraphSummary:
     @property
     def flops(self) -> int:
         return sum(self.flops_by_power.values())
+
+    @property
+    def in_int8(self) -> tuple[str, ...]:
+        """The matrices that the graph takes in int8."""
+        if self.computation.inference_dtype != precision.INT8:
+            return ()
+        return tuple(n for n, v in self.variables.items() if precision.is_held_in_int8(n, v.names))
+
+    @property
+    def arguments(self) -> dict[str, Variable]:
+        """The variables as its module takes them."""
+        return with_int8(self.variables, self.in_int8)
 
     def footprint(
         self, state: tuple[TensorSpec, ...], gradients: tuple[TensorSpec, ...] = ()
@@ -94,9 +106,10 @@ def summarize_graph(computation: Computation) -> GraphSummary:
     # By name, since recomputation repeats ops under their own names.
     attention = {op.name: op for op in kernels if isinstance(op, Attention)}.values()
     why_plain = getattr(graph, "why_plain", {})
-    fusable = [op for op in attention if why_plain[op.scope] is None]
+    saving = [op for op in attention if "saved" in op.results]
+    fusable = [op for op in saving if why_plain[op.scope] is None]
     kept = [(op, "out") for op in attention]
-    kept += [(op, "saved") for op in attention if op not in fusable]
+    kept += [(op, "saved") for op in saving if op not in fusable]
     flops = collections.Counter[tuple[int, int]]()
     for op, count in _flops(products, kernels, operations, built.outputs):
         flops[_powers_of_lengths(op)] += count

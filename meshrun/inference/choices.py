@@ -1,16 +1,24 @@
 """Classification and reranking: which of a few given answers a model finds likeliest."""
 
 import collections
+import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from meshrun.errors import UsageError
+from meshrun.inference import program_kinds
 from meshrun.io import console
+from meshrun.layout.batching import round_up
+from meshrun.libraries import versions
 
 if TYPE_CHECKING:  # It imports jax, which a mistake in a flag need not wait for.
     from meshrun.inference.text_model import TextModel
 
 Probabilities = dict[str, float]
+# In a row, and in a replica's batch. Each token has logits for the whole vocabulary.
+_ROW_TOKENS, _BATCH_TOKENS = 256, 512
 
 
 def validate(choices: Sequence[str], decoding_flags: Sequence[str] = ()) -> list[str]:
@@ -47,8 +55,56 @@ def require_distinct_tokens(model: "TextModel", choices: Sequence[str]) -> None:
 def probabilities(
     model: "TextModel", texts: Sequence[str], choices: Sequence[str]
 ) -> list[Probabilities]:
-    table = model.choice_probabilities(texts, choices)
-    return [dict(zip(choices, map(float, row), strict=True)) for row in table]
+    """Returns each text's probability of each choice. They sum to 1."""
+    if model.model.has_encoder and model.has_own_loop and versions.can_prepare():
+        scores = _scores_in_packed_rows(model, texts, choices)
+    else:
+        scores = model.score(model.scored_examples([(t, c) for t in texts for c in choices]))
+    table = np.array(scores, np.float64).reshape(len(texts), len(choices))
+    table = np.exp(table - np.logaddexp.reduce(table, axis=1, keepdims=True))
+    return [dict(zip(choices, row, strict=True)) for row in table.tolist()]
+
+
+def weight_in_a_window(choices: Sequence[str]) -> int:
+    """Returns how many ordinary inputs one counts for, so that a window's results stay small."""
+    return 1 + len(choices) // 8
+
+
+def _scores_in_packed_rows(
+    model: "TextModel", texts: Sequence[str], choices: Sequence[str]
+) -> list[float]:
+    """Scores many choices in each row, for which the input is encoded once."""
+    inputs, targets = model.encode("inputs", texts), model.encode("targets", choices)
+    model.check_int8_on(
+        [{"inputs": one, "targets": ids} for one, ids in zip(inputs, itertools.cycle(targets))]
+    )
+    groups = _rows_of(targets)
+    packed = [
+        {
+            "targets": [token for ids in group for token in ids],
+            "targets_position": [position for ids in group for position in range(len(ids))],
+            "targets_subsegmentation": [n for n, ids in enumerate(group, 1) for _ in ids],
+        }
+        for group in groups
+    ]
+    length = round_up(max(len(row["targets"]) for row in packed), 8)
+    limits = {"inputs": model.lengths["inputs"], **dict.fromkeys(packed[0], length)}
+    rows = max(1, _BATCH_TOKENS // length) * model.runner.job.plan.mesh.replicas
+    examples = [{"inputs": ids, **row} for ids in inputs for row in packed]
+    found = model.runner.map(program_kinds.CHOICES, limits, examples, "scores", rows)
+    starts = [np.cumsum([0, *map(len, group[:-1])]) for group in groups]
+    pairs = zip(found, itertools.cycle(starts))
+    return [score for row, own in pairs for score in np.add.reduceat(row, own).tolist()]
+
+
+def _rows_of(targets: list[list[int]]) -> list[list[list[int]]]:
+    """Splits the targets, in their order, into rows of a bounded length."""
+    rows: list[list[list[int]]] = [[]]
+    for ids in targets:
+        if rows[-1] and sum(map(len, rows[-1])) + len(ids) > _ROW_TOKENS:
+            rows.append([])
+        rows[-1].append(ids)
+    return rows
 
 
 def likeliest(found: Probabilities) -> str:

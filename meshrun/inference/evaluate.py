@@ -101,11 +101,11 @@ def pair_metrics(
     """
     numbers = reference_rows.example_numbers(pairs)
     inputs, targets = zip(*reference_rows.merge(pairs, numbers), strict=True)
-    predictions = [texts[0] for texts in model.predict(inputs)]
+    predictions = model.predict(inputs)
     as_written = spelling.of_vocabulary(model.vocabularies.targets)
     measured = text_metrics.measure(targets, predictions, selection, as_written)
     if text_metrics.LOSS in selection.names:
-        loss = loss_per_token(model, score.examples_after_predicting(model, pairs))
+        loss = loss_per_token(model, model.examples_after_predicting(pairs))
         measured.values = {text_metrics.LOSS: loss, **measured.values}
     return measured, [predictions[number] for number in numbers]
 
@@ -150,6 +150,7 @@ def perplexity(model: TextModel, batches: Iterable[packing.Features], calls: int
     """Returns the original's metrics. As there, the loss is divided by `calls` microbatches."""
     parts = collections.defaultdict(list)
     for features in batches:
+        model.check_int8_on(_first_examples(features, model.scoring().features))
         padded = packing.pad_rows(features, model.runner.job.plan.microbatch_size)
         for name, value in model.runner.run(program_kinds.perplexity(features), padded).items():
             parts[name].append(np.ravel(value))
@@ -167,6 +168,16 @@ def perplexity(model: TextModel, batches: Iterable[packing.Features], calls: int
         "max_targets_length": tokens.max(),
     }
     return {name: float(value) for name, value in values.items()}
+
+
+def _first_examples(rows: packing.Features, names: Sequence[str]) -> list[Example]:
+    """Returns the first example of each row, which may be packed."""
+
+    def first(name: str, row: int) -> list[int]:
+        segments = rows.get(f"{name}_segmentation", rows[name] != 0)[row]
+        return list(rows[name][row][segments == 1].tolist())
+
+    return [{name: first(name, row) for name in names} for row in range(len(rows["targets"]))]
 
 
 def show(name: str, step: int, values: Mapping[str, float]) -> None:

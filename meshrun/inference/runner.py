@@ -3,26 +3,29 @@
 import collections
 import contextlib
 import dataclasses
-import itertools
 import math
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import jax
 import numpy as np
 
-from meshrun.checkpoints import Weights, restore
+from meshrun.checkpoints import Weights
 from meshrun.cluster import hosts
-from meshrun.errors import MeshrunError, blame_input, not_finite, summarize
+from meshrun.errors import MeshrunError, UsageError, not_finite, summarize
+from meshrun.inference import windows
 from meshrun.inference.decoding.search import Method
+from meshrun.inference.decoding.shapes import Shape
 from meshrun.inference.decoding.slots import Slots
+from meshrun.inference.held_weights import HeldWeights
+from meshrun.inference.windows import chunks
 from meshrun.io import console
-from meshrun.job import ProgramKind, ProgramRequest, Variable
+from meshrun.job import ProgramKind, ProgramRequest
 from meshrun.layout import batching
 from meshrun.layout.batching import round_up
 from meshrun.libraries import versions
-from meshrun.runtime.xla import out_of_memory
+from meshrun.runtime.xla import kernel_check, out_of_memory
 from meshrun.runtime.xla.placed_job import PlacedJob
 from meshrun.runtime.xla.programs import Encoder, InferenceProgram, PlacedProgram, Tensors
 from meshrun.telemetry.placement import proof
@@ -32,40 +35,38 @@ Example = Mapping[str, Sequence[int]]
 Lengths = tuple[int, ...]  # In the order of a kind's features.
 Batch = tuple[list[int], Lengths]  # The indices of its examples, and what they are padded to.
 
-_WINDOW_BATCHES = 64
 _SHORTEST_INPUTS, _SHORTEST_TARGETS = 32, 8
-BATCHES_WORTH_A_PROGRAM = 8
+_BATCHES_WORTH_A_PROGRAM = 8
 
 
 class Runner:
     def __init__(self, placed: PlacedJob, is_proved: bool = False) -> None:
         """`is_proved` is for the mesh of a training run, whose placement is proved already."""
         self.job = placed.job
-        self._placed = placed
+        self.placed = placed
         self._is_proved = is_proved
+        self._has_announced = is_proved
         self._programs: dict[ProgramRequest, InferenceProgram] = {}
         self._slots: dict[tuple[ProgramRequest, Method], Slots] = {}
-        self._source: Weights | None = None
-        self._arrays: Tensors = {}
-        self._held_as: dict[str, Variable] = {}  # Where absent, an array is as it is stored.
+        # For each shape of decoding step that is not built, the steps that would have used it.
+        self.steps_without: collections.Counter[Shape] = collections.Counter()
+        self.weights = HeldWeights({}, self.job.is_original)
+        self.int8_state: Literal["unchecked", "checking", "trusted"] = "trusted"
         self._calls = 0
         self.seed = self.job.settings.run.seed  # For Mesh-TF's loop.
 
     def use(self, weights: Weights | Tensors) -> None:
         """Sets the weights: stored ones, or arrays that are on the mesh already."""
-        self._source = None if isinstance(weights, dict) else weights
-        if self._source is not None:
-            self._source.shapes  # noqa: B018  So that a wrong LoRA base is refused before compiling.
-        self._arrays = dict(weights) if isinstance(weights, dict) else {}
-        self._held_as = {}
+        self.weights = HeldWeights(weights, self.job.is_original)
+        if self.weights.source is not None:
+            self.weights.source.shapes  # noqa: B018  It refuses a wrong LoRA base, before compiling.
+        self.int8_state = "unchecked" if self.job.model.precision.is_int8 else "trusted"
         self._calls = 0
 
-    def windows(self, items: Iterable[Item], results_each: int = 1) -> Iterator[list[Item]]:
-        """Splits the input into windows of bounded size, within which rows may be reordered."""
-        size = max(1, self.job.plan.microbatch_size * _WINDOW_BATCHES // results_each)
-        windows = chunks(items if hosts.is_first() else (), size)
-        # The first host's input is every host's, so none can run out before another.
-        return iter(lambda: hosts.from_first(next(windows, [])), [])
+    def windows(
+        self, items: Iterable[Item], results_each: int = 1, **options: bool
+    ) -> Iterator[list[Item]]:
+        return windows.of(items, self.job.plan.microbatch_size, results_each, **options)
 
     def map(
         self,
@@ -90,7 +91,7 @@ class Runner:
                     rows, batches = plan(kind, limits, group, rows)
                     for batch, lengths in batches:
                         features = _features(kind, [group[i] for i in batch], rows, lengths)
-                        found = self._run(kind, features)[output]
+                        found = _output(self._run(kind, features), output)
                         results.update(zip((indices[i] for i in batch), found, strict=False))
         return [results[index] for index in range(len(examples))]
 
@@ -173,12 +174,13 @@ class Runner:
         outputs = self.with_proof(lambda: program(weights, features, number, self.seed), program)
         found = dict(jax.device_get(outputs))
         if not all(np.isfinite(value).all() for value in found.values()):
-            raise not_finite(self.job.model.precision.activations)
+            raise not_finite(self.job.model.precision.name)
         return found
 
     def announce_compiling(self) -> None:
-        if not self._is_proved:
+        if not self._has_announced:
             console.say("Compiling...")
+        self._has_announced = True
 
     def with_proof(self, work: Callable[[], Item], *programs: PlacedProgram) -> Item:
         """Calls `work`. The first call also proves which devices its programs run on."""
@@ -186,20 +188,32 @@ class Runner:
             return work()
         for program in programs:
             program.compiled  # noqa: B018  So that the trace holds the run alone.
-        done, _ = proof.prove(self._placed, programs[0], work, lambda _: self._arrays, programs[1:])
+        first, *others = programs
+        done, _ = proof.prove(self.placed, first, work, lambda _: self.weights.arrays, others)
         self._is_proved = True
         return done
 
     def program(self, kind: ProgramKind, rows: int, lengths: Mapping[str, int]) -> InferenceProgram:
-        request = ProgramRequest(kind, self.job.plan.mesh, rows, tuple(lengths.items()))
-        return self.program_for(request)
+        return self.program_for(self.job.request(kind, rows, tuple(lengths.items())))
 
     def program_for(self, request: ProgramRequest) -> InferenceProgram:
-        if request not in self._programs:
-            portable = self._placed.program(request)
-            placed_as = Encoder if request.kind.name == "encode" else InferenceProgram
-            self._programs[request] = placed_as(portable, self._placed.mesh(portable.request.mesh))
-        return self._programs[request]
+        """Returns a program, or the same with plain attention if its fused kernels fail."""
+        if request in self._programs:
+            return self._programs[request]
+        portable = self.placed.program(request)
+        placed_as = Encoder if request.kind.name == "encode" else InferenceProgram
+        program = placed_as(portable, self.placed.mesh(portable.request.mesh))
+        if portable.kernel_check:
+            try:
+                kernel_check.check(program)
+                with kernel_check.blame_kernels(program):
+                    program.compiled  # noqa: B018
+            except kernel_check.KernelError as error:
+                kernel_check.announce_failure(error, self.job.settings.launch.attention)
+                self.job = self.job.with_unfused_inference()
+                return self.program(request.kind, request.rows, dict(request.lengths))
+        self._programs[request] = program
+        return program
 
     def slots_for(self, step: ProgramRequest, method: Method) -> Slots:
         if (step, method) not in self._slots:
@@ -211,7 +225,7 @@ class Runner:
         """Returns the programs of this kind that are built already."""
         requests = [*self._programs, *(program.request for program in self.job.programs)]
         plan = self.job.plan
-        if plan != self._placed.job.plan:  # Memory has run out.
+        if plan != self.placed.job.plan:  # Memory has run out.
             requests = [r for r in requests if r.rows <= plan.microbatch_size]
         return [r for r in requests if (r.kind, r.mesh) == (kind, plan.mesh)]
 
@@ -223,27 +237,12 @@ class Runner:
         return min(plan.microbatch_size, round_up(round_up(count, 8), plan.mesh.replicas))
 
     def weights_for(self, *programs: PlacedProgram) -> Tensors:
-        """Returns the programs' weights, and loads those that are not on the mesh yet."""
-        mesh, portables = programs[0].mesh, [program.portable for program in programs]
-        stored = {name: v for one in portables for name, v in one.variables.items()}
-        wanted = {name: v for one in portables for name, v in one.held_variables.items()}
-        if absent := {name: v for name, v in stored.items() if name not in self._arrays}:
-            assert self._source is not None
-            if self.job.mode == "predict":  # It seldom needs another program.
-                self._placed.builder.release()
-            sources = restore.for_inference(self._source, absent, self.job.is_original)
-            unread = f"Cannot read the weights of {self._source.name}"
-            with (
-                blame_input(unread, "They must stay in place until they are first used."),
-                self._explain_memory("while loading the weights"),
-            ):
-                self._arrays |= sources.placed(mesh, absent, held_as=wanted)
-            self._held_as |= {name: wanted[name] for name in absent}
-        for name, spec in wanted.items():  # A training run hands its weights over as stored.
-            if self._held_as.get(name, stored[name]).dims != spec.dims:
-                self._arrays[name] = mesh.transposed(self._arrays[name], spec)
-                self._held_as[name] = spec
-        return {name: self._arrays[name] for name in wanted}
+        portables = [program.portable for program in programs]
+        is_loading = self.weights.lacks_any(portables) and self.int8_state != "checking"
+        if is_loading and self.job.mode == "predict":  # It seldom needs another program.
+            self.placed.builder.release()
+        with self._explain_memory("while loading the weights"):
+            return self.weights.for_programs(portables, programs[0].mesh)
 
     def _rows(self, kind: ProgramKind, count: int, most: int | None) -> int:
         needed = self.rows_for(count)
@@ -264,15 +263,18 @@ class Runner:
         longest = tuple(map(max, zip(*needs, strict=True)))
         offered = {_lengths_of(r) for r in self._usual_at_hand(kind) if r.rows == rows}
         if not self.job.programs:  # A prepared job may run where nothing can be built.
-            offered |= {need for need in needs if needs.count(need) >= BATCHES_WORTH_A_PROGRAM}
+            offered |= {need for need in needs if needs.count(need) >= _BATCHES_WORTH_A_PROGRAM}
         fitting = ([one for one in offered if _holds(one, need)] for need in needs)
         return [min(options or [longest], key=sum) for options in fitting]
 
 
-def chunks(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
-    iterator = iter(items)
-    while chunk := list(itertools.islice(iterator, size)):
-        yield chunk
+def _output(outputs: Mapping[str, np.ndarray], name: str) -> np.ndarray:
+    if name not in outputs:
+        raise UsageError(
+            "This model's scoring program gives no score for each token. If it is from a job, "
+            "prepare that again."
+        )
+    return outputs[name]
 
 
 def _buckets(kind: ProgramKind, limits: Mapping[str, int], examples: Sequence[Example]) -> Lengths:

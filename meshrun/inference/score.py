@@ -9,9 +9,11 @@ import numpy as np
 from meshrun.data.readers import ReadOptions
 from meshrun.data.readers.input_files import SeveralInputs, lines_of, paths_of
 from meshrun.data.readers.pairs import Record
+from meshrun.data.readers.text_lines import STANDARD_INPUT
 from meshrun.data.writers import line_output
 from meshrun.data.writers.record_output import Format, record_writer
 from meshrun.errors import UsageError
+from meshrun.inference.progress import Progress
 from meshrun.inference.runner import Example
 from meshrun.inference.text_model import TextModel
 from meshrun.inference.trained_model import TrainedModel
@@ -31,8 +33,11 @@ def score_file(
     read = [*files.paths, *(path for one in target_files for path in paths_of(one))]
     form = Format.of(output_file)
     for _ in trained.each_checkpoint():
-        with record_writer(output_file, form, files.column_names, read) as writer:
-            for window in windows_of(model, records):
+        with (
+            record_writer(output_file, form, files.column_names, read) as writer,
+            Progress("score", is_shown=output_file != line_output.STANDARD_OUTPUT) as progress,
+        ):
+            for window in windows_of(model, records, may_wait=STANDARD_INPUT in read):
                 examples = model.scored_examples([(row.input, row.target) for row in window])
                 scores = model.score(examples, use_predict_fn=True)
                 for record, example, value in zip(window, examples, scores, strict=True):
@@ -42,29 +47,22 @@ def score_file(
                     elif target_files:
                         results = {"target": record.target, **results}
                     writer.write(record, results)
+                progress.add(len(window))
             line_output.require_some(writer.count, console.listed(input_files))
         line_output.report_written(writer.count, "score", output_file)
 
 
 def windows_of(
-    model: TextModel, records: Iterable[Record], results_each: int = 1
+    model: TextModel, records: Iterable[Record], results_each: int = 1, **options: bool
 ) -> Iterator[list[Record]]:
     # Records reach the other hosts as JSON, and so as lists.
-    windows = model.runner.windows(records, results_each)
+    windows = model.runner.windows(records, results_each, **options)
     return ([Record(*row) for row in window] for window in windows)
 
 
 def token_count(example: Example) -> int:
     """Returns the number of tokens that the example's score sums over."""
     return sum(int(token > 0) for token in example["targets"])
-
-
-def examples_after_predicting(model: TextModel, pairs: Sequence[tuple[str, str]]) -> list[Example]:
-    """Returns examples to score, without counting their truncated inputs a second time."""
-    truncated = model.counts["inputs"]
-    examples = model.scored_examples(pairs)
-    model.counts["inputs"] = truncated
-    return examples
 
 
 def _with_targets(records: Iterable[Record], targets: Iterator[str]) -> Iterator[Record]:

@@ -3,24 +3,26 @@
 import collections
 import copy
 import dataclasses
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from meshrun.data.batches import statistics
 from meshrun.data.tokenizers import EOS, Vocabularies, cutting
 from meshrun.errors import UsageError
-from meshrun.inference import program_kinds
-from meshrun.inference.decoding import mesh_tf_loop, search_rules
-from meshrun.inference.decoding.batch import Beams
-from meshrun.inference.decoding.decoder import Decoder, SampleNumbers
-from meshrun.inference.runner import Example, Runner, chunks
+from meshrun.inference import int8_check, program_kinds
+from meshrun.inference.decoding import bans, mesh_tf_loop, search_rules
+from meshrun.inference.decoding.batch import Beam
+from meshrun.inference.decoding.decoder import Decoder, Prompt
+from meshrun.inference.decoding.samples import SampleNumbers
+from meshrun.inference.progress import Progress
+from meshrun.inference.results import Wanted
+from meshrun.inference.runner import Example, Runner
 from meshrun.io import console
 from meshrun.job.spec import InferenceSpec, ProgramKind, Search
-from meshrun.layout.batching import round_up
-from meshrun.libraries import versions
 
-_CHOICE_TOKENS = 1024  # In a replica's batch. Each has logits for the whole vocabulary.
+_ONE = Wanted()
 _LOOP_TOKENS = 16
 
 
@@ -41,12 +43,17 @@ class TextModel:
         assert self._spec.search is not None
         return self._spec.search
 
+    @property
+    def has_own_loop(self) -> bool:
+        return self._spec.own_loop
+
     def searching(self, search: Search, seed: int | None = None) -> "TextModel":
-        """Returns a model with the same weights, programs and counts, and another search.
+        """Returns a model with the same weights and programs, and another search.
 
         With a `seed`, samples begin at its first. Without one, they go on from this model's.
         """
         other = copy.copy(self)
+        other.counts = collections.Counter()
         other._spec = dataclasses.replace(self._spec, search=search)
         if seed is not None:
             other.seed = seed
@@ -54,43 +61,92 @@ class TextModel:
         search_rules.check(other._spec, self.model)
         return other
 
+    def on(self, runner: Runner) -> "TextModel":
+        """Returns the same model on another runner, with counts of its own."""
+        return TextModel(runner, self.vocabularies, self._spec)
+
     def restart_samples(self) -> None:
         self._sample_numbers = SampleNumbers()
 
     def scoring(self, use_predict_fn: bool = False) -> ProgramKind:
         return program_kinds.scoring(self.model, use_predict_fn and self._spec.has_predict_fn)
 
-    def predict(self, texts: Sequence[str], best: int = 1) -> list[list[str]]:
-        """Returns each text's prediction, or up to `best` beams. Each call samples alike."""
+    def predict(self, texts: Sequence[str]) -> list[str]:
+        """Returns each text's prediction. Each call samples alike."""
+        return self.predict_ids(self.encode("inputs", texts))
+
+    def predict_ids(self, inputs: Sequence[Sequence[int]]) -> list[str]:
         self.restart_samples()
-        return list(self.stream(texts, best))
+        with Progress("prediction", len(inputs), not self._is_validation) as progress:
+            return [self.texts(beams)[0] for beams in self.decode(inputs, on_end=progress.add)]
 
-    def predict_ids(self, inputs: Sequence[Sequence[int]]) -> list[list[str]]:
-        self.restart_samples()
-        return list(map(self._texts, self.decode_ids(inputs)))
+    def decode(
+        self,
+        inputs: Sequence[Sequence[int]],
+        wanted: Wanted = _ONE,
+        prefixes: Sequence[str] | None = None,
+        on_end: Callable[[], None] = lambda: None,
+    ) -> Iterator[list[Beam]]:
+        """Yields the beams of each input's samples, in order. `prefixes` has each one's own."""
+        forced = self._forced_ids(prefixes or [self.search.forced_prefix] * len(inputs))
+        numbers = [range(wanted.num_samples)] * len(inputs)
+        if self.search.temperature and self._spec.own_loop:
+            numbers = [self._sample_numbers.take(ids, wanted.num_samples) for ids in inputs]
+        firsts = list(map(Prompt, inputs, forced))
+        if firsts:
+            int8_check.require_pass(self, lambda: self._decoded_for_check(firsts))
+        pairs = zip(firsts, numbers, strict=True)
+        prompts = [first._replace(sample=number) for first, own in pairs for number in own]
+        return self._decode(prompts, wanted, on_end)
 
-    def stream(self, texts: Sequence[str], best: int = 1, samples: int = 1) -> Iterator[list[str]]:
-        """Yields each text's `best` beams or its samples, in order, as soon as they are ready."""
-        found = map(self._texts, self.decode_ids(self.encode("inputs", texts), best, samples))
-        return ([text for one in own for text in one] for own in chunks(found, samples))
+    def _decode(
+        self, prompts: Sequence[Prompt], wanted: Wanted, on_end: Callable[[], None]
+    ) -> Iterator[list[Beam]]:
+        if not self._spec.own_loop:
+            self.runner.seed = self.seed
+            inputs = [one.ids for one in prompts]
+            for beams in mesh_tf_loop.decode(self.runner, self._spec, inputs, wanted.n_best):
+                on_end()
+                yield beams
+            return
+        words = self.search.banned_words
+        rules = bans.of_words(words, self.vocabularies.targets) if words else None
+        decoder = Decoder(
+            self.runner, self.search, self.lengths["inputs"], self.seed, wanted, rules
+        )
+        yield from decoder.decode(prompts, on_end)
 
-    def decode_ids(
-        self, inputs: Sequence[Sequence[int]], best: int = 1, samples: int = 1
-    ) -> Iterator[Beams]:
-        if self._spec.own_loop:
-            decoder = Decoder(self.runner, self.search, self.lengths["inputs"])
-            numbers = [range(samples)] * len(inputs)
-            if self.search.temperature:
-                numbers = [self._sample_numbers.take(ids, samples) for ids in inputs]
-            return decoder.decode(inputs, self.seed, best, numbers)
-        self.runner.seed = self.seed
-        repeated = [ids for ids in inputs for _ in range(samples)]
-        return iter(mesh_tf_loop.decode(self.runner, self._spec, repeated, best))
+    def _forced_ids(self, prefixes: Sequence[str]) -> list[list[int]]:
+        vocabulary, texts = self.vocabularies.targets, list(dict.fromkeys(prefixes))
+        encoded = dict(zip(texts, vocabulary.encode([text.strip() for text in texts]), strict=True))
+        for text, ids in encoded.items():
+            if ids:
+                search_rules.check_prefix(text, ids, vocabulary.unk_id, self._spec)
+        return [encoded[text] for text in prefixes]
 
-    def _texts(self, beams: Beams) -> list[str]:
-        if EOS not in beams[0] and self.model.model_type != "aligned":
-            self._count_unfinished(beams[0])
-        return [self.vocabularies.targets.decode(ids) for ids in beams]
+    def _decoded_for_check(self, prompts: Sequence[Prompt]) -> int8_check.Scored:
+        """Returns the start of a few predictions as examples, with each token's score."""
+        few, most = int8_check.few_of(prompts), min(int8_check.TOKENS, self.lengths["targets"])
+        beams = [found[0] for found in self._decode(few, Wanted(log_probs=True), lambda: None)]
+        # Scoring takes an id of 0 for padding.
+        written = [list(itertools.takewhile(bool, beam.ids[:most])) for beam in beams]
+        examples = [self.example(one.ids, ids) for one, ids in zip(few, written, strict=True)]
+        if not (self._spec.own_loop and self.model.has_encoder):
+            return examples, self.token_scores(examples)
+        pairs = zip(beams, written, strict=True)
+        return examples, [(beam.log_probs or [])[: len(ids)] for beam, ids in pairs]
+
+    def example(self, inputs: Sequence[int], targets: list[int]) -> Example:
+        """Returns what `score` takes, for ids that are ready."""
+        if self.model.model_type != "lm":
+            return {"inputs": inputs, "targets": targets}
+        return {"targets": [*(-token for token in inputs), *targets][-self.lengths["targets"] :]}
+
+    def texts(self, beams: Sequence[Beam]) -> list[str]:
+        """Returns the beams' texts, and counts the prediction if it did not end."""
+        if EOS not in beams[0].ids and self.model.model_type != "aligned":
+            self._count_unfinished(beams[0].ids)
+        return [self.vocabularies.targets.decode(beam.ids) for beam in beams]
 
     def _count_unfinished(self, ids: list[int]) -> None:
         """Counts a prediction that did not end, or raises if a default limit cut it short."""
@@ -106,32 +162,6 @@ class TextModel:
                 "default limit. Give --max_decode_length, at which predictions are then cut."
             )
 
-    def choice_probabilities(self, texts: Sequence[str], choices: Sequence[str]) -> np.ndarray:
-        """Returns probabilities as [text, choice]. Each row sums to 1."""
-        if self.model.has_encoder and self._spec.own_loop and versions.can_prepare():
-            table = self._scores_of_packed(texts, self.encode("targets", choices))
-        else:
-            pairs = [(text, choice) for text in texts for choice in choices]
-            table = np.array(self.score(self.scored_examples(pairs)))
-        table = table.reshape(len(texts), len(choices)).astype(np.float64)
-        return np.asarray(np.exp(table - np.logaddexp.reduce(table, axis=1, keepdims=True)))
-
-    def _scores_of_packed(self, texts: Sequence[str], choices: list[list[int]]) -> np.ndarray:
-        """Scores all the choices in one row, so that each input is encoded once."""
-        sizes = [len(ids) for ids in choices]
-        packed = {
-            "targets": [token for ids in choices for token in ids],
-            "targets_position": [position for size in sizes for position in range(size)],
-            "targets_subsegmentation": np.repeat(np.arange(len(sizes)) + 1, sizes).tolist(),
-        }
-        examples = [{"inputs": ids, **packed} for ids in self.encode("inputs", texts)]
-        length = round_up(sum(sizes), 8)
-        limits = {"inputs": self.lengths["inputs"], **dict.fromkeys(packed, length)}
-        rows = max(1, _CHOICE_TOKENS // length) * self.runner.job.plan.mesh.replicas
-        scores = self.runner.map(program_kinds.CHOICES, limits, examples, "scores", rows)
-        starts = np.cumsum([0, *sizes[:-1]])
-        return np.array([np.add.reduceat(row, starts) for row in scores])
-
     def scored_examples(
         self, pairs: Sequence[tuple[str, str]], score_eos: bool = True
     ) -> list[Example]:
@@ -145,7 +175,30 @@ class TextModel:
         self._require_room("targets", joined, add_eos=False)
         return [{"targets": self._fit("targets", ids, add_eos=False)} for ids in joined]
 
+    def examples_after_predicting(self, pairs: Sequence[tuple[str, str]]) -> list[Example]:
+        """Returns examples to score, without counting their truncated inputs a second time."""
+        truncated = self.counts["inputs"]
+        examples = self.scored_examples(pairs)
+        self.counts["inputs"] = truncated
+        return examples
+
+    def check_int8_on(self, examples: Sequence[Example]) -> None:
+        """Before the first scores in int8, compares a few of these examples with float32."""
+        if few := int8_check.few_of(examples):
+            int8_check.require_pass(self, lambda: (few, self.token_scores(few)))
+
+    def token_scores(self, examples: Sequence[Example]) -> list[list[float]]:
+        """Returns the log-probability of each token that an example's score sums over."""
+        rows = self.runner.map(self.scoring(), self.lengths, examples, "tokens")
+        is_joined = self.model.model_type == "delimited_lm"
+        return [
+            row[np.flatnonzero(np.greater(one["targets"], 0)) + start].tolist()
+            for row, one in zip(rows, examples, strict=True)
+            for start in [len(one["inputs"]) if is_joined else 0]
+        ]
+
     def score(self, examples: Sequence[Example], use_predict_fn: bool = False) -> list[float]:
+        self.check_int8_on(examples)
         scores = self.runner.map(self.scoring(use_predict_fn), self.lengths, examples, "scores")
         return [float(score) for score in scores]
 

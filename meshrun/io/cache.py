@@ -24,6 +24,7 @@ MAX_BYTES = {
     "modules": 2**30,
     "compiled": 4 * 2**30,
     "kernel_checks": 2**20,
+    "int8_checks": 2**20,
 }
 _has_warned: list[bool] = []
 

@@ -350,6 +350,17 @@ def make_folder(path: str) -> None:
         os.makedirs(absolute(path), exist_ok=True)
 
 
+@contextlib.contextmanager
+def staged_folder(folder: str) -> Iterator[str]:
+    """Yields a local folder for a library to write in, whose files end up in `folder`."""
+    with writing(folder), tempfile.TemporaryDirectory() as staging:
+        if is_local(folder):
+            os.makedirs(folder, exist_ok=True)
+        yield folder if is_local(folder) else staging
+        if not is_local(folder):
+            move(staging, folder)
+
+
 def move(source: str, destination: str) -> None:
     """Moves a file or a folder within a file system, or from the local one to any other."""
     if is_local(destination):

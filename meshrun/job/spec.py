@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from meshrun.io.observations import Observation
@@ -18,7 +18,8 @@ from meshrun.layout import (
     Target,
     TensorSpec,
 )
-from meshrun.layout.forms import MESH_TFS_OWN, Forms
+from meshrun.layout.forms import MESH_TFS_OWN, SHORTEST_FUSED_ROW, Forms
+from meshrun.layout.precision import INT8, int8_parts, output_axis
 from meshrun.settings import Settings
 from meshrun.settings.gin_names import short_name
 
@@ -78,6 +79,19 @@ class Variable(TensorSpec):
         return dataclasses.replace(self, dims=self.dims[::-1])
 
 
+def with_int8(variables: Mapping[str, Variable], names: Iterable[str]) -> dict[str, Variable]:
+    """Returns the variables with these matrices in int8, and after them their other parts."""
+    changed = dict(variables)
+    for name in names:
+        matrix = changed[name] = dataclasses.replace(variables[name], dtype=INT8)
+        outputs, inputs = matrix.dims[:: -1 if output_axis(matrix.names) else 1]
+        for part, dim in zip(
+            int8_parts(name, matrix.names), (outputs, inputs, inputs), strict=True
+        ):
+            changed |= {part: Variable((dim,), "float32", "float32")} if part else {}
+    return changed
+
+
 @dataclasses.dataclass(frozen=True)
 class ModelSpec:
     model_type: str
@@ -114,6 +128,8 @@ class Search:
     ends_at_expected_length: bool = False  # As the original's beams do.
     early_stopping: bool | str = False  # Transformers' key, for its beam search.
     cuts_at_limit: bool = False  # Whether somebody chose `max_length`.
+    forced_prefix: str = ""
+    banned_words: tuple[str, ...] = ()
 
     @property
     def is_greedy(self) -> bool:
@@ -131,6 +147,7 @@ class Search:
             "repetition_penalty": (self.repetition_penalty, 1),
             "no_repeat_ngram_size": (self.no_repeat_ngram_size, 0),
             "min_decode_length": (self.min_length, 0),
+            "banned_words": (len(self.banned_words), 0),
         }
         return {name: value for name, (value, off) in values.items() if value != off}
 
@@ -145,6 +162,7 @@ class Search:
         else:
             kind = "greedy"
         kind += "".join(f", {name} {value:g}" for name, value in self.controls.items())
+        kind += ", after a forced prefix" if self.forced_prefix else ""
         return f"{kind}, up to {self.max_length} tokens"
 
 
@@ -192,11 +210,13 @@ class Program:
     # Whether a training step takes the rate, the run's length and the weight decay as an input.
     takes_hyperparameters: bool = False
     transposed: tuple[str, ...] = ()  # The matrices that it takes transposed.
+    in_int8: tuple[str, ...] = ()  # Those that it takes in int8, each with its scales.
 
     @property
     def held_variables(self) -> dict[str, Variable]:
         """As the devices hold them for this program."""
-        return self.variables | {name: self.variables[name].transposed for name in self.transposed}
+        held = with_int8(self.variables, self.in_int8)
+        return held | {name: held[name].transposed for name in self.transposed}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -357,6 +377,7 @@ class Job:
     # Set when a job is read from a folder, whose config may import only these of the user's.
     trusted_modules: tuple[str, ...] | None = None
     is_original: bool = False  # From the original's entry points, whose rules hold.
+    inference_forms: Forms = MESH_TFS_OWN  # Of attention, in the encoder and in scoring.
 
     @property
     def training_spec(self) -> TrainingSpec:
@@ -406,6 +427,18 @@ class Job:
                 next(words, None)
         added = [f"--{name}={value}" for name, value in flags.items() if value is not None]
         return shlex.join([*kept, *added])
+
+    def request(self, kind: ProgramKind, rows: int, lengths: Dims) -> ProgramRequest:
+        """Returns the request for a program that uses the trained model."""
+        forms = self.inference_forms
+        if kind.name not in ("encode", "score", "choices") or kind.uses_predict_fn:
+            forms = MESH_TFS_OWN
+        elif max(length for _, length in lengths) < SHORTEST_FUSED_ROW:
+            forms = forms.unfused
+        return ProgramRequest(kind, self.plan.mesh, rows, lengths, forms=forms)
+
+    def with_unfused_inference(self) -> "Job":
+        return dataclasses.replace(self, inference_forms=self.inference_forms.unfused)
 
     def train_request(self) -> ProgramRequest:
         return ProgramRequest(

@@ -39,6 +39,18 @@ def attention(mesh: DeviceMesh, arrays: Arrays, *, causal: bool, fused: bool) ->
     return _over_rows_and_heads(mesh, forward, arrays, ("out", "saved"), fused)
 
 
+def inference_attention(mesh: DeviceMesh, arrays: Arrays, *, causal: bool, fused: bool) -> Arrays:
+    """Returns attention's result alone, in memory that grows only linearly with the lengths."""
+
+    def forward(rows: Arrays) -> Arrays:
+        if fused:
+            return {"out": _attention_form(mesh, fused)[0](Operands(**rows), causal)[0]}
+        return {"out": plain_attention.in_blocks(Operands(**rows), causal)}
+
+    with_outer_batch = {name: x if name == "bias" else x[None] for name, x in arrays.items()}
+    return {"out": _over_rows_and_heads(mesh, forward, with_outer_batch, ["out"], fused)["out"][0]}
+
+
 def attention_gradients(mesh: DeviceMesh, arrays: Arrays, *, causal: bool, fused: bool) -> Arrays:
     """Returns each gradient under its operand's name."""
     names = [name for name in plain_attention.Gradients._fields if name in arrays]
@@ -198,7 +210,8 @@ def _lay_out(mesh: DeviceMesh, value: Any, *names: str) -> Any:
 BY_NAME: dict[str, Callable[..., Arrays]] = {
     function.__name__: function
     for function in (
-        *(attention, attention_gradients, decoding_attention, softmax_loss, adafactor_update),
+        *(attention, attention_gradients, inference_attention, decoding_attention),
+        *(softmax_loss, adafactor_update),
         *(rms_norm, rms_norm_gradients, gated_gelu, gated_gelu_gradients),
     )
 }

@@ -9,6 +9,7 @@ from meshrun.kernels import relative_bias
 
 # Below any real score, and finite, so that a query that sees no key gets weights of zero.
 LOWEST_SCORE = -1e30
+QUERY_BLOCK = 512
 
 
 class Operands(NamedTuple):
@@ -41,6 +42,27 @@ def forward(x: Operands, causal: bool) -> tuple[Any, Any]:
     # The largest power is 1, unless no key is visible.
     weights = (powers * (1 / jnp.maximum(powers.sum(axis=-1, keepdims=True), 1))).astype(x.v.dtype)
     return _by_head(_product(weights, _dropout(_by_head(x.v), x.keep), (3, 2))), weights
+
+
+def in_blocks(x: Operands, causal: bool) -> Any:
+    """Returns the result of `forward`, and holds the weights of only a block of queries at once."""
+    length, memory = x.q.shape[1], x.k.shape[1]
+    if length <= QUERY_BLOCK:
+        return forward(x, causal)[0]
+    bias = relative_bias.causal_bias(x.bias, x.q, x.k) if causal else x.bias
+
+    def with_block(number: Any, out: Any) -> Any:
+        start = jnp.minimum(number * QUERY_BLOCK, length - QUERY_BLOCK)  # The last may overlap.
+        q, segments = (
+            jax.lax.dynamic_slice_in_dim(y, start, QUERY_BLOCK, 1) for y in (x.q, x.q_segments)
+        )
+        block = x._replace(q=q, q_segments=segments)
+        if bias is not None:
+            offsets = length - QUERY_BLOCK - start, QUERY_BLOCK + memory - 1
+            block = block._replace(bias=jax.lax.dynamic_slice_in_dim(bias, *offsets, 1))
+        return jax.lax.dynamic_update_slice_in_dim(out, forward(block, False)[0], start, 1)
+
+    return jax.lax.fori_loop(0, -(-length // QUERY_BLOCK), with_block, jnp.zeros_like(x.q))
 
 
 def backward(x: Operands, out: Any, weights: Any, d_out: Any, causal: bool) -> Gradients:

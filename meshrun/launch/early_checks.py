@@ -35,7 +35,7 @@ def check(resolved: Resolved) -> None:
     if request.needs_weights and request.trains:
         _check_training_files(resolved)
     if request.mode == "predict" and "temperature" not in resolved.left_to_gin:
-        search_rules.check_samples_early(settings)
+        search_rules.check_wanted_early(settings)
 
 
 def _check_training_files(resolved: Resolved) -> None:

@@ -31,9 +31,8 @@ _ELSEWHERE = "Where TensorFlow is installed, run"
 def on_this_machine(job: Job, site: Site) -> Job:
     """Returns a folder's job for these devices, or raises with the command that prepares one."""
     _check_named_vocabulary(job, site.request.settings.get("vocabulary"))
-    if job.mode == "train":
-        job = _with_attention(job, site.request.settings.get("attention"))
     if job.mode != "export":
+        job = _with_attention(job, site.request.settings.get("attention"))
         job = _on_devices(job, site)
     folder = site.request.model_dir
     saved = vocabulary_files.load(folder) if folder and site.directory.steps() else None
@@ -57,15 +56,19 @@ def _check_named_vocabulary(job: Job, name: str | None) -> None:
 
 def _with_attention(job: Job, asked: str | None) -> Job:
     """Follows --attention. A job with fused attention holds the plain step too."""
-    from meshrun.training import kernel_check
+    from meshrun.training import plain_fallback
 
-    is_fused = job.plan.forms.fused_attention
+    is_fused = (job.plan.forms if job.mode == "train" else job.inference_forms).fused_attention
     if asked == "fused" and not is_fused:
         raise UsageError(
             "The job holds only plain attention. Leave out --attention, or where TensorFlow is "
             f"installed, run: {job.command_with(attention='fused')}"
         )
-    return kernel_check.with_plain_attention(job) if asked == "plain" and is_fused else job
+    if asked != "plain" or not is_fused:
+        return job
+    if job.mode != "train":
+        return job.with_unfused_inference()
+    return plain_fallback.with_plain_attention(job)
 
 
 def _vocabularies(job: Job) -> Vocabularies:

@@ -15,6 +15,7 @@ from meshrun.io import console, storage
 from meshrun.job import job_files
 from meshrun.job.spec import CheckpointChoice, Job, TrainFiles
 from meshrun.launch import inputs
+from meshrun.layout.precision import INT8
 from meshrun.libraries import jax_support, versions
 from meshrun.models import export_formats, locate, usage
 from meshrun.settings import FIELDS, TRAIN_FILE, Origin, Section, precedence, saved_config, sections
@@ -50,6 +51,10 @@ def _copy_in_model_dir(request: Request) -> str:
 
 def _refuse_settled(job: Job, request: Request) -> None:
     given = request.settings
+    if given.get("precision") == INT8:
+        raise UsageError(
+            "A job has no programs in int8. Run this without --job, where TensorFlow is installed."
+        )
     taken = ("any", "input") if request.trains else ("any", "input", "use")
     settled = [name for name in GIN_FLAGS if getattr(request, name)]
     settled += [name for name in given if FIELDS[name].job not in taken]
@@ -206,7 +211,7 @@ def _for_using(job: Job, request: Request, given: dict[str, Any]) -> Job:
         spec = dataclasses.replace(spec, lengths=spec.lengths | training.lengths)
     if request.mode == "score":
         spec = dataclasses.replace(spec, search=None)
-    search_rules.check_samples_early(settings)
+    search_rules.check_wanted_early(settings)
     first_look.check_files_for_use(request, settings)
     return dataclasses.replace(
         job,

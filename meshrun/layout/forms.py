@@ -1,4 +1,4 @@
-"""Which forms of the model's arithmetic a training step uses. Their results differ by rounding."""
+"""Which forms of the model's arithmetic a program uses. Their results differ by rounding."""
 
 import dataclasses
 
@@ -6,6 +6,8 @@ from meshrun.layout.tensors import Footprint
 
 FUSED_HEAD_SIZES = (16, 32, 64, 128)
 FUSED_DTYPES = ("bfloat16", "float32")
+# In inference, shorter rows take little memory, and would wait for the kernels' check in vain.
+SHORTEST_FUSED_ROW = 256
 _SPARSE_TARGETS = 0.7  # The loss skips whole quarters of its tokens.
 _FLOPS_WORTH_SKIPPING = 1e8  # In a row.
 
@@ -15,6 +17,10 @@ class Forms:
     rewrites: bool = False  # Of attention, the loss, norms, GELU and Adafactor.
     fused_attention: bool = False  # In the layers that the kernels cover.
     skips_padded_logits: bool = False
+
+    @property
+    def unfused(self) -> "Forms":
+        return dataclasses.replace(self, fused_attention=False)
 
 
 MESH_TFS_OWN = Forms()

@@ -190,13 +190,8 @@ def attention_caches_by_head() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def arithmetic_replaced(
-    attention: Any,
-    compute_loss: Callable[..., Any],
-    call_sublayers: Callable[..., Any],
-    dense_product: Callable[..., Any],
-) -> Iterator[None]:
-    """Replaces the functions that layers call by name, for which gin has no settings."""
+def attention_replaced(attention: Any) -> Iterator[None]:
+    """Replaces the functions of attention that layers call by name."""
 
     def compute_bias(layer: Any, *arguments: Any, **named: Any) -> Any:
         return attention.self_attention_bias(layer, *arguments, **named)
@@ -206,6 +201,18 @@ def arithmetic_replaced(
         mock.patch.object(mtf_attention, "attention", attention.attention),
         mock.patch.object(transformer_layers.SelfAttention, "compute_bias", compute_bias),
         mock.patch.object(transformer_layers, "enc_dec_attention_bias", cross_bias),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def arithmetic_replaced(
+    compute_loss: Callable[..., Any],
+    call_sublayers: Callable[..., Any],
+    dense_product: Callable[..., Any],
+) -> Iterator[None]:
+    """Replaces other functions that layers call by name, for which gin has no settings."""
+    with (
         mock.patch.object(transformer.Unitransformer, "_compute_loss", compute_loss),
         mock.patch.object(transformer.LayerStack, "_call_sublayers", call_sublayers),
         mock.patch.object(mtf.layers, "dense_product", dense_product),

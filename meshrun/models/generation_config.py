@@ -149,6 +149,9 @@ def check_expressible(search: Search) -> None:
             "Transformers does not have the original's beam search. Add --length_penalty=1 for "
             "its own, or --beam_size=1."
         )
+    if search.forced_prefix or search.banned_words:
+        flag = "forced_prefix" if search.forced_prefix else "banned_words"
+        raise UsageError(f"An export cannot hold --{flag}. Leave it out.")
 
 
 def write(folder: str, search: Search) -> None:

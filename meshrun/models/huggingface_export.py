@@ -68,12 +68,17 @@ def configs_for(
     return [config | {"feed_forward_proj": kind} for kind in kinds]
 
 
+def as_tensors(weights: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Returns the variables under Hugging Face's names, and in its layout."""
+    return {str(key_of(n)): value if n == EMBEDDING else value.T for n, value in weights.items()}
+
+
 def write(
     folder: str, config: Mapping[str, Any], weights: Mapping[str, np.ndarray], words: Vocabulary
 ) -> None:
     if words.spec is None:
         raise UsageError(NOT_A_T5)
     huggingface_tokenizer.write(folder, words.spec, config["vocab_size"])
-    tensors = {str(key_of(n)): value if n == EMBEDDING else value.T for n, value in weights.items()}
-    huggingface_weights.write(os.path.join(folder, huggingface_weights.SAFETENSORS), tensors)
+    path = os.path.join(folder, huggingface_weights.SAFETENSORS)
+    huggingface_weights.write(path, as_tensors(weights))
     storage.write_json(os.path.join(folder, huggingface.CONFIG), config)

@@ -103,6 +103,22 @@ def write(folder: str, spec: VocabularySpec, rows: int) -> None:
     storage.write_json(os.path.join(folder, _SPECIAL), {role: config[role] for role in _ROLES})
 
 
+def token_names(spec: VocabularySpec, rows: int) -> list[str]:
+    """Returns what the tokenizer that `write` saves calls each of an embedding's rows."""
+    words = from_spec(spec)
+    if spec.tokenizer:
+        names = dict(enumerate(tokenizer_json.names_by_id(json.loads(spec.tokenizer.content))))
+    elif spec.sentencepiece:
+        last = [sentinel(number) for number in reversed(range(spec.extra_ids))]
+        names = dict(enumerate([*words.pieces, *last]))
+    else:
+        names = dict(enumerate([*SPECIAL_TOKENS, *map(chr, range(256))]))
+        sentinels = words.sentinels if spec.added else range(BYTE_IDS, rows)
+        names |= {token: sentinel(rank) for rank, token in enumerate(sentinels)}
+        names |= {token.id: token.text for token in spec.added}
+    return [names.get(row) or f"<unused_{row}>" for row in range(rows)]
+
+
 def _json(folder: str, name: str) -> dict[str, Any]:
     path = os.path.join(folder, name)
     return storage.read_json(path) if storage.is_file(path) else {}

@@ -30,7 +30,7 @@ from meshrun.layout.plan import make_plan
 from meshrun.models import export_formats, locate
 from meshrun.prepare import huggingface_config, text_limits, training_data
 from meshrun.prepare.configure import Config
-from meshrun.prepare.machine_settings import Machine, plan_request, settle_machine
+from meshrun.prepare.machine_settings import Machine, forms_for, plan_request, settle_machine
 from meshrun.prepare.situation import Look
 from meshrun.prepare.vocabulary_choice import choose_vocabularies, model_spec, table_bindings
 from meshrun.settings.sections import DECODER, FIELDS, SAMPLER, Settings
@@ -133,6 +133,7 @@ class Draft:
             inference=spec,
             checkpoints=self.checkpoints,
             is_original=config.request.is_original,
+            inference_forms=forms_for(config, self.machine.situation.target),
         )
 
 

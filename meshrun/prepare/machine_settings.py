@@ -12,7 +12,7 @@ from meshrun.layout import Dims, PlanRequest, Target
 from meshrun.layout.forms import MESH_TFS_OWN, Forms, choose_forms
 from meshrun.layout.memory import HEADROOM
 from meshrun.layout.mesh import MeshLayout, divisors, parse_rules, parse_shape
-from meshrun.layout.precision import DTYPES, Precision, choose_dtype
+from meshrun.layout.precision import DTYPES, INT8, Precision, choose_dtype
 from meshrun.libraries.compat import mtf
 from meshrun.prepare.configure import Config
 from meshrun.prepare.situation import Look, Situation
@@ -38,6 +38,7 @@ class Machine:
 
 def settle_machine(config: Config, look: Look) -> Machine:
     reader = MachineSettings(config)
+    _check_int8(config)
     names = reader.device_names()
     situation = look(config.settings, names)
     if config.request.mode == "export":  # It only rewrites weights, which a CPU may then serve.
@@ -48,6 +49,22 @@ def settle_machine(config: Config, look: Look) -> Machine:
     reader.report_ignored()
     precision = reader.precision(situation.target, config.request.trains)
     return Machine(situation, names, shape, tokens, precision)
+
+
+def _check_int8(config: Config) -> None:
+    if config.settings.model.precision != INT8:
+        return
+    if config.request.trains:
+        raise UsageError(
+            "--precision=int8 is for predict, score and eval. Train without it, and give it there."
+        )
+    if config.request.mode == "export":
+        raise UsageError(
+            "--precision does not quantize an export. Give --format=ctranslate2 "
+            "--quantization=int8."
+        )
+    if config.settings.launch.engine == "estimator":
+        raise UsageError("The estimator engine has no int8. Drop --engine, or --precision.")
 
 
 def plan_request(
@@ -79,14 +96,12 @@ def plan_request(
         max_model_parallelism=target.per_host if target.platform == "gpu" else None,
         recompute=config.request.trains and (is_bound_in_gin or _SWITCH[settings.launch.recompute]),
         shard_state=_SWITCH[settings.launch.shard_state],
-        forms=training_forms(config, target),
+        forms=forms_for(config, target) if config.request.trains else MESH_TFS_OWN,
     )
 
 
-def training_forms(config: Config, target: Target) -> Forms:
+def forms_for(config: Config, target: Target) -> Forms:
     settings = config.settings
-    if not config.request.trains:
-        return MESH_TFS_OWN
     rewrites = settings.launch.rewrites == "yes" and settings.launch.engine == "xla"
     if settings.launch.attention == "fused" and not rewrites:
         other = "--rewrites=no" if settings.launch.engine == "xla" else "--engine=estimator"
@@ -150,7 +165,10 @@ class MachineSettings:
             self._ignored.append(f"{what} ({origin})")
 
     def precision(self, target: Target, is_training: bool) -> Precision:
-        asked, origin = self._dtype("activation")
+        asked, origin = self._dtype("activation", INT8)
+        if asked == INT8:
+            floats = choose_dtype(None, False, target.has_bfloat16)
+            return Precision(floats, floats, self._dtype("master")[0] or "float32", is_int8=True)
         in_memory, memory_origin = self._dtype("slice")
         activations = choose_dtype(asked, origin.source == Source.COMMAND, target.has_bfloat16)
         # Small updates vanish in bfloat16 weights, so a file cannot ask that of training.
@@ -166,14 +184,14 @@ class MachineSettings:
             )
         elif in_memory not in (None, weights):
             console.say(f"Keeping weights in float32, not bfloat16 ({memory_origin}).")
-        if is_training and self._is_lora and activations == "bfloat16":
+        if (self._is_lora or not is_training) and activations == "bfloat16":
             weights = activations  # They are frozen, and the layers would cast them anyway.
         return Precision(activations, weights, self._dtype("master")[0] or "float32")
 
-    def _dtype(self, role: str) -> tuple[Any, Origin]:
-        name = f"get_variable_dtype.{role}_dtype"
+    def _dtype(self, role: str, *others: str) -> tuple[Any, Origin]:
+        name, known = f"get_variable_dtype.{role}_dtype", (*DTYPES, *others)
         value = self._config.value(
-            name, None, lambda v: getattr(v, "name", v) in DTYPES, f"one of {DTYPES}"
+            name, None, lambda v: getattr(v, "name", v) in known, f"one of {known}"
         )
         return getattr(value, "name", value), self._bindings.origin(name)
 

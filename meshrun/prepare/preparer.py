@@ -87,8 +87,8 @@ class Preparer:
         if request.kind.name != "train":
             predict_fn = config.values.function("run.predict_fn")
             model = Model.of(job.model, request.mesh)
-            lengths = dict(request.lengths)
-            computation = inference.of_kind(request.kind, model, request.rows, lengths, predict_fn)
+            shapes = (request.rows, dict(request.lengths))
+            computation = inference.of_kind(request.kind, model, *shapes, predict_fn, request.forms)
             return portable.inference_program(computation, request, platform)
         offset = job.training.decay_offset if job.training else 0
         with config.bindings.overridden({steps.DECAY_OFFSET: offset} if offset else {}):

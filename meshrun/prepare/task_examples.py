@@ -61,7 +61,7 @@ class TaskExamples:
 
     def predictions(self, model: TextModel) -> list[str]:
         inputs = [example["inputs"] for example in self.ids(["inputs"])]
-        return [texts[0] for texts in model.predict_ids(inputs)]
+        return model.predict_ids(inputs)
 
     def scores(self, model: TextModel) -> list[float]:
         return model.score(self.ids(model.scoring().features), use_predict_fn=True)

@@ -33,7 +33,7 @@ from meshrun.prepare import (
     warm_start,
 )
 from meshrun.prepare.configure import Config
-from meshrun.prepare.machine_settings import plan_request, settle_machine, training_forms
+from meshrun.prepare.machine_settings import forms_for, plan_request, settle_machine
 from meshrun.prepare.situation import Look
 from meshrun.prepare.training_data import Data
 from meshrun.prepare.vocabulary_choice import choose_vocabularies, model_spec, table_bindings
@@ -69,7 +69,7 @@ def prepare_training(config: Config, look: Look) -> tuple[Job, Data]:
     new_ids = new_tokens.ids(config, data.vocabularies, initial, resumed)
     model = dataclasses.replace(model, new_token_ids=new_ids)
     graphs = training_graphs(config, model, data.features, data.lengths)
-    rewrites = training_forms(config, machine.situation.target).rewrites
+    rewrites = forms_for(config, machine.situation.target).rewrites
     footprint, gradients, update = smallest_graphs(graphs, rewrites)
     batch = steps.asked_batch(config)
     request = plan_request(
@@ -158,6 +158,7 @@ def prepare_training(config: Config, look: Look) -> tuple[Job, Data]:
         config.is_cacheable,
         training,
         is_original=config.request.is_original,
+        inference_forms=forms_for(config, machine.situation.target),
     )
     return job, data
 

@@ -103,7 +103,7 @@ class Field:
             raise UsageError(f"{where}: {self.name} must be {expected}, not {value!r}.") from error
         if self.form and not self.form.accepts(value):
             expected = self.form.description
-            raise UsageError(f"{where}: {self.name} must be {expected}, not {value!r}.")
+            raise UsageError(f"{where}: {self.name} must be {expected}, not {value!r:.200}.")
         return value
 
     def from_flag(self, text: Any, where: str = "") -> Any:
@@ -168,6 +168,10 @@ MATRICES = Form(
     "names or regular expressions with commas between, such as q,k,v,o",
 )
 PARTS = Form(_are_patterns, "encoder, embeddings or a regular expression")
+WORDS = Form(
+    lambda texts: len(texts) <= 2000 and all(0 < len(text.strip()) <= 100 for text in texts),
+    "at most 2,000 words or phrases, of 1 to 100 characters each",
+)
 TOP_K = Form(bool, "-1 or a count")
 # Dividing by a smaller rate or temperature would overflow float32.
 AMOUNT = Form(lambda value: not 0 < value < 1e-30, "0 or from 1e-30 to 1e9")

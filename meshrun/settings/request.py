@@ -23,6 +23,7 @@ class Request:
     data_files: Sequence[str] = ()  # What a command other than training reads.
     reads_pairs: bool = False  # Whether those files must have targets as well as inputs.
     export_format: str | None = None
+    quantization: str = "float32"  # Of an export for CTranslate2.
     use_saved_config: bool = False  # Start from the model directory's operative config.
     runs_later: bool = False  # For `prepare` and `plan`, which take no lock.
     target: str | None = None  # The devices that it will run on then, if not this machine's.

@@ -25,8 +25,9 @@ _AMOUNT = {"least": 0, "most": 1e9, "form": fields.AMOUNT}
 class ModelSettings:
     """How the model computes, and how its texts are made."""
 
-    precision: Literal["float32", "bfloat16", "float16"] | None = setting(
-        None, "batch", "of activations", gin="get_variable_dtype.activation_dtype")
+    precision: Literal["float32", "bfloat16", "float16", "int8"] | None = setting(
+        None, "batch", "of activations; int8, of most weights too, is for using a trained model",
+        gin="get_variable_dtype.activation_dtype")
     dropout: float | None = setting(
         None, "optimizer", "the rate in every layer (default: the model's)",
         is_saved=False, **_SHARE)
@@ -77,6 +78,11 @@ class DecodingSettings:
     length_penalty: float | None = setting(
         None, "decoding", "rank beams as Transformers does, by log-probability / length ** this",
         job="input", least=-10, most=10)
+    forced_prefix: str | None = setting(
+        None, "decoding", "the text that each prediction starts with", job="input")
+    banned_words: tuple[str, ...] | None = setting(
+        None, "decoding", "a word or phrase that is never written; may be repeated",
+        job="input", form=fields.WORDS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -250,10 +256,10 @@ class LaunchSettings:
         "auto", "devices", "split weights and slots over the batch axis (FSDP)")
     attention: Literal["auto", "fused", "plain"] = setting(
         "auto", "devices",
-        "'auto' trains with fused (flash) attention on GPUs where it passes its check", job="any")
+        "'auto' uses fused (flash) attention on GPUs where it passes its check", job="any")
     rewrites: Literal["yes", "no"] = setting(
         "yes", "devices",
-        "'no' trains with Mesh-TF's own ops for attention, the loss, norms, GELU and Adafactor")
+        "'no' uses Mesh-TF's own ops for attention, the loss, norms, GELU and Adafactor")
     engine: Literal["xla", "estimator"] = setting(
         "xla", "devices", "'estimator' needs TensorFlow 2.15")
     coordinator_address: str | None = setting(
@@ -278,6 +284,9 @@ class LaunchSettings:
         1, "predictions", "keep this many beams", job="use", least=1, most=MOST_BEAMS)
     num_samples: int = setting(
         1, "predictions", "samples for each input", job="use", least=1, most=1024)
+    mbr: bool = setting(
+        False, "predictions", "of the samples or beams, give the one most like the rest, by chrF",
+        job="use")
     lenient_reading: bool = setting(
         False, "internal", "take a file's likeliest reading, as the original does")
     recorded_epoch: str | None = setting(

@@ -19,16 +19,17 @@ def show(job: Job, rows: Mapping[str, str], is_brief: bool = False) -> dict[str,
         mesh += "; weights sharded over the batch axis (FSDP)"
     if plan.recompute:
         mesh += "; activations recomputed (gradient checkpointing)"
+    weights = f"int8 and {precision.weights}" if precision.is_int8 else precision.weights
     table = {
         "mesh": mesh,
         "why": plan.reason,
         **rows,
-        "precision": f"{precision.activations} activations, {precision.weights} weights",
+        "precision": f"{precision.activations} activations, {weights} weights",
     }
     is_plain = plan.mesh.size == 1 and plan.microbatches == 1 and not plan.recompute
     usual = {"validation", "precision", *(["why"] if is_plain else [])} if is_brief else set()
     if is_brief:
-        mesh += f", in {precision.activations}"
+        mesh += f", in {precision.name}"
     width = max(map(len, table))
     console.say("Plan:")
     for name, text in (table | {"mesh": mesh}).items():

@@ -12,11 +12,11 @@ from meshrun.data.batches import TrainingData, file_data
 from meshrun.errors import MeshrunError
 from meshrun.io import console
 from meshrun.runtime.devices import host_memory
-from meshrun.runtime.xla import out_of_memory
+from meshrun.runtime.xla import kernel_check, out_of_memory
 from meshrun.runtime.xla.placed_job import PlacedJob
 from meshrun.runtime.xla.programs import TrainStep
 from meshrun.telemetry.watchdog import Watchdog
-from meshrun.training import kernel_check, memory, profiling, resume, run_files, schedules
+from meshrun.training import memory, plain_fallback, profiling, resume, run_files, schedules
 from meshrun.training.loop import TrainLoop
 from meshrun.training.train_run import TrainRun
 from meshrun.training.validation import Validation
@@ -60,7 +60,7 @@ def _try_training(
     try:
         _train_once(run, placed, watchdog, data_facts)
     except kernel_check.KernelError as error:
-        return dataclasses.replace(run, job=kernel_check.after_failure(run.job, error))
+        return dataclasses.replace(run, job=plain_fallback.after_failure(run.job, error))
     except DamagedCheckpointError as error:
         return _from_earlier_checkpoint(run, error)
     except out_of_memory.ERROR_TYPES as error:

@@ -10,7 +10,8 @@ from steps import LANGUAGE_MODEL
 from support import REFERENCE, ROOT, fail_with, refuse, run, succeed, tiny
 
 from meshrun.libraries import jax_support, versions
-from meshrun.training import kernel_trial, trainer
+from meshrun.runtime.xla import kernel_trial
+from meshrun.training import trainer
 
 MENDS = "pip install 'jax[cuda12]==0.10.2'"
 EXPIRED = "Exported being deserialized seems to be older than the 6-month window"

@@ -12,14 +12,14 @@ from meshrun.cluster import hosts
 from meshrun.errors import MeshrunError
 from meshrun.job.spec import Blob
 from meshrun.runtime.devices import hardware
-from meshrun.training import kernel_check, kernel_trial
-from meshrun.training.kernel_check import KernelError
-from meshrun.training.kernel_trial import Outcome, Verdict
+from meshrun.runtime.xla import kernel_check, kernel_trial
+from meshrun.runtime.xla.kernel_check import KernelError
+from meshrun.runtime.xla.kernel_trial import Outcome, Verdict
 
 ILLEGAL = "INTERNAL: CUDA_ERROR_ILLEGAL_ADDRESS: an illegal memory access was encountered"
 _CHILD = """
 import os, pathlib, signal, sys, jax
-from meshrun.training import kernel_trial
+from meshrun.runtime.xla import kernel_trial
 def fail(text): raise jax.errors.JaxRuntimeError(text)
 jax.export.deserialize = lambda _: {fault}
 kernel_trial._serve(pathlib.Path(sys.argv[1]), sys.argv[2])

@@ -27,8 +27,8 @@ def _mrpc(folder: Path) -> Pairs:
         yield text, ("not_equivalent", "equivalent")[int(label)]
 
 
-def _newstest2013(folder: Path) -> Pairs:
-    english, german = (_lines(folder / f"newstest2013.en-de.{side}") for side in ("en", "de"))
+def _newstest(folder: Path, year: int) -> Pairs:
+    english, german = (_lines(folder / f"newstest{year}.en-de.{side}") for side in ("en", "de"))
     return zip((f"translate English to German: {text}" for text in english), german, strict=True)
 
 
@@ -45,7 +45,8 @@ READERS: dict[str, Callable[[Path], Pairs]] = {
     "SST-2": lambda folder: _sst2(folder / "sst2.train_8000.tsv"),
     "SST-2 dev": lambda folder: _sst2(folder / "sst2.dev.tsv"),
     "MRPC": _mrpc,
-    "newstest2013": _newstest2013,
+    "newstest2013": lambda folder: _newstest(folder, 2013),
+    "newstest2014": lambda folder: _newstest(folder, 2014),
     "SQuAD": _squad,
 }
 

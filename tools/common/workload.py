@@ -1,7 +1,6 @@
-"""Seeded text for benchmarks and comparisons: English-like, and real."""
+"""Seeded English-like text, for comparisons and for where no real data is at hand."""
 
 import random
-import re
 from pathlib import Path
 
 _SUBJECTS = (
@@ -42,19 +41,6 @@ def prompts(count: int, seed: int = 0) -> list[str]:
     return [
         rng.choice([*tasks, "summarize: "]) + sentence(rng, rng.choice([1, 1, 2, 2, 3]))
         for _ in range(count)
-    ]
-
-
-def real_prompts(count: int, wordnet: Path = Path("/usr/share/wordnet")) -> list[str]:
-    """Sentences to translate: the examples of use, of ten words or more, in Princeton's WordNet."""
-    text = "".join(path.read_text() for path in sorted(wordnet.glob("data.*")))
-    examples = sorted({one for one in re.findall(r'; "([^"\n]+)"', text) if len(one.split()) >= 10})
-    if not examples:
-        raise SystemExit(f"WordNet is not in {wordnet}. Install Debian's wordnet-base.")
-    rng = random.Random(0)
-    languages = ("German", "French", "Romanian")
-    return [
-        f"translate English to {rng.choice(languages)}: {x}" for x in rng.sample(examples, count)
     ]
 
 

@@ -1,24 +1,24 @@
 """Decodes a file again and again, printing a line each time. Runs in .venv-peers.
 
-python decode.py MODEL TEXTS PASSES BEAMS IDS.json [CONVERTED WORKERS]
+python decode.py MODEL TEXTS PASSES BEAMS IDS.json [flags]
 
-With the last two, CTranslate2 decodes, and shares the cores among that many workers. CONVERTED is
-a folder from its own converter.
+It says "warm" after a first batch, and "pass done" after each pass. With --converted, a folder from
+its own converter, CTranslate2 decodes in place of Transformers.
 """
 
+import argparse
 import json
 import os
-import sys
 from collections.abc import Callable
 from pathlib import Path
 
 import transformers
 
-BATCH, MAX_TOKENS = 32, 64
+BATCH = 32
 Decoder = Callable[[list[list[int]]], list[list[int]]]
 
 
-def with_transformers(name: str, beams: int) -> Decoder:
+def with_transformers(name: str, beams: int, limit: int) -> Decoder:
     import torch
 
     model = transformers.T5ForConditionalGeneration.from_pretrained(name).eval()
@@ -33,25 +33,27 @@ def with_transformers(name: str, beams: int) -> Decoder:
             batch = order[start : start + BATCH]
             padded = tokenizer.pad({"input_ids": [inputs[i] for i in batch]}, return_tensors="pt")
             padded = padded.to(model.device)
-            ids = model.generate(**padded, max_new_tokens=MAX_TOKENS, num_beams=beams)
+            ids = model.generate(**padded, max_new_tokens=limit, num_beams=beams)
             found.update(zip(batch, ids[:, 1:].tolist(), strict=True))
         return [found[index] for index in range(len(inputs))]
 
     return decode
 
 
-def with_ctranslate2(folder: str, workers: int, beams: int) -> Decoder:
+def with_ctranslate2(flags: argparse.Namespace) -> Decoder:
+    """Has a worker a core, or for single texts one worker on all cores."""
     import ctranslate2
 
+    workers = 1 if flags.singly else os.cpu_count()
     threads = {"inter_threads": workers, "intra_threads": os.cpu_count() // workers}
-    translator = ctranslate2.Translator(folder, compute_type="float32", **threads)
+    translator = ctranslate2.Translator(flags.converted, compute_type=flags.precision, **threads)
 
     def decode(inputs: list[list[int]]) -> list[list[int]]:
         results = translator.translate_batch(
             list(map(tokenizer.convert_ids_to_tokens, inputs)),
-            max_batch_size=BATCH,
-            beam_size=beams,
-            max_decoding_length=MAX_TOKENS,
+            max_batch_size=flags.batch,
+            beam_size=flags.beams,
+            max_decoding_length=flags.limit,
         )
         return [tokenizer.convert_tokens_to_ids(result.hypotheses[0]) for result in results]
 
@@ -59,14 +61,27 @@ def with_ctranslate2(folder: str, workers: int, beams: int) -> Decoder:
 
 
 if __name__ == "__main__":
-    model_name, file, passes, beam_size, output, *converted = sys.argv[1:]
-    tokenizer = transformers.AutoTokenizer.from_pretrained(model_name)
-    if converted:
-        decoder = with_ctranslate2(converted[0], int(converted[1]), int(beam_size))
+    parser = argparse.ArgumentParser()
+    for name, kind in {"model": str, "texts": Path, "passes": int, "beams": int}.items():
+        parser.add_argument(name, type=kind)
+    parser.add_argument("output", type=Path)
+    parser.add_argument("--converted")
+    parser.add_argument("--precision", default="float32", help="for CTranslate2")
+    parser.add_argument("--batch", type=int, default=BATCH, help="for CTranslate2")
+    parser.add_argument("--limit", type=int, default=64)
+    parser.add_argument("--singly", action="store_true", help="one call for each text")
+    flags = parser.parse_args()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(flags.model)
+    if flags.converted:
+        decoder = with_ctranslate2(flags)
     else:
-        decoder = with_transformers(model_name, int(beam_size))
-    for _ in range(int(passes)):
-        decoded = decoder(tokenizer(Path(file).read_text().splitlines()).input_ids)
+        decoder = with_transformers(flags.model, flags.beams, flags.limit)
+    decoder(tokenizer(flags.texts.read_text().splitlines()[:BATCH]).input_ids)
+    print("warm", flush=True)
+    for _ in range(flags.passes):
+        texts = flags.texts.read_text().splitlines()
+        calls = [[text] for text in texts] if flags.singly else [texts]
+        decoded = [ids for call in calls for ids in decoder(tokenizer(call).input_ids)]
         tokenizer.batch_decode(decoded, skip_special_tokens=True)
-        Path(output).write_text(json.dumps(decoded))
+        flags.output.write_text(json.dumps(decoded))
         print("pass done", flush=True)

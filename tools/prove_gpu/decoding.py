@@ -29,8 +29,13 @@ def time_passes(context: Context) -> Iterator[Figures]:
     pieces = sentencepiece.SentencePieceProcessor(str(model / "spiece.model"))
     found = {}
     for search, beams in workload.searches.items():
-        arguments = [model, texts, workload.passes, beams, output]
-        ours = [sys.executable, COMMON / "decode_passes.py", *arguments, context.job(search)]
+        arguments = [model, texts, workload.passes - 1, beams, output]
+        ours = [
+            sys.executable,
+            COMMON / "decode_passes.py",
+            *arguments,
+            f"--job={context.job(search)}",
+        ]
         figures = found[search] = {"meshrun": _time(ours, None), "sentences": workload.sentences}
         predictions = read_json(output)
         figures["tokens_each"] = statistics.mean(map(len, pieces.encode(predictions)))
@@ -43,9 +48,10 @@ def time_passes(context: Context) -> Iterator[Figures]:
 
 def _time(command: Sequence[object], environment: Mapping[str, str] | None) -> Figures:
     try:
-        ends = measure(command, environment).times_of("pass done")
+        run = measure(command, environment)
     except SystemExit as failure:  # Its text is the end of the program's output.
         raise ProofError(str(failure)) from failure
+    ends = [*run.times_of("warm"), *run.times_of("pass done")]
     return {
         "seconds_to_end_of_first_pass": ends[0],
         "pass_seconds": [end - start for start, end in itertools.pairwise(ends)],

@@ -14,7 +14,7 @@ from meshrun.layout import specs
 from meshrun.layout.forms import AttentionShape
 from meshrun.runtime.devices import gpu_compiler
 from meshrun.runtime.xla import costs
-from meshrun.training.kernel_trial import TOLERANCE
+from meshrun.runtime.xla.kernel_trial import TOLERANCE
 from prove_gpu import workloads
 from prove_gpu.context import Context, Figures
 from prove_gpu.folder import ProofError

@@ -1,6 +1,7 @@
 """Exports a checkpoint in one of the formats of the table."""
 
 import dataclasses
+import importlib.util
 import os
 import time
 from typing import TYPE_CHECKING, NamedTuple
@@ -42,7 +43,15 @@ def run(flags: requests.Flags) -> None:
     if storage.is_file(folder) or storage.names_in(folder):
         raise UsageError(f"{folder} exists and is not empty. Export to a new folder.")
     storage.check_writable(folder)
-    request = dataclasses.replace(requests.inference(flags, "export"), export_format=flags.format)
+    if flags.quantization and flags.format != "ctranslate2":
+        raise UsageError("--quantization is only for --format=ctranslate2. Give that, or drop it.")
+    if flags.format == "ctranslate2" and not importlib.util.find_spec("ctranslate2"):
+        raise UsageError("That format needs CTranslate2. Install it: pip install ctranslate2")
+    request = dataclasses.replace(
+        requests.inference(flags, "export"),
+        export_format=flags.format,
+        quantization=flags.quantization or "float32",
+    )
     with route.launch(request) as site:
         _write(site, route.get_job(site), folder)
 
@@ -62,14 +71,19 @@ def export_with_timestamp(request: Request, export_format: str) -> str:
 
 
 def _write(site: Site, job: Job, folder: str) -> None:
+    from meshrun.commands.export import comparison
     from meshrun.inference.trained_model import checkpoints
 
     request, base = site.request, job.settings.launch.lora_base
     checkpoint = next(
         checkpoints(job.checkpoints, request.model_dir, request.pretrained, True, base)
     )
-    write = quiet.import_quietly(export_formats.named(str(request.export_format)).writer)
-    write(Export(job, checkpoint, folder, site))
+    form, export = (
+        export_formats.named(str(request.export_format)),
+        Export(job, checkpoint, folder, site),
+    )
+    quiet.import_quietly(form.writer)(export)
     if not job.is_from_folder:
         site.builder.preparer.config_of(job).bindings.report_unread()
     console.say(f"Exported step {checkpoint.step:,} to {folder}.")
+    comparison.run(export, form)

@@ -1,19 +1,23 @@
-"""Writes the formats of the Hugging Face hub. Neither needs TensorFlow."""
+"""Writes and runs the formats for Transformers, PEFT and CTranslate2. None needs TensorFlow."""
 
 from typing import Any
 
 from meshrun.checkpoints import Adapted
 from meshrun.commands.export.command import Export
+from meshrun.commands.export.comparison import NotComparedError, Source, in_new_process
 from meshrun.data.tokenizers import Vocabulary, added_tokens, from_spec
 from meshrun.errors import UsageError
+from meshrun.io import storage
 from meshrun.job import Job
 from meshrun.models import (
+    ctranslate2_export,
     generation_config,
     huggingface_export,
     huggingface_tokenizer,
     model_card,
     peft,
 )
+from meshrun.models.huggingface import HuggingFaceModel
 
 
 def whole_model(export: Export) -> None:
@@ -37,6 +41,43 @@ def adapters(export: Export) -> None:
     if words.spec and added_tokens.has_added_tokens(words):
         huggingface_tokenizer.write(export.folder, words.spec, config["vocab_size"])
     _write_usage(export)
+
+
+def for_ctranslate2(export: Export) -> None:
+    job, quantization = export.job, export.site.request.quantization
+    config, words = _as_transformers_has_it(job)
+    assert job.export and job.inference and job.inference.search and words.spec
+    tensors = huggingface_export.as_tensors(export.values(job.export.variables))
+    with storage.staged_folder(export.folder) as local:
+        ctranslate2_export.write(local, config, tensors, _token_names(job), quantization)
+    huggingface_tokenizer.write(export.folder, words.spec, config["vocab_size"])
+    ctranslate2_export.write_card(export.folder, job.settings, job.inference.search, quantization)
+
+
+def compare_whole_model(export: Export, source: Source) -> str:
+    ids = in_new_process(
+        "Transformers", folder=export.folder, texts=source.texts, limit=source.limit
+    )
+    return source.against_greedy("Transformers", ids)
+
+
+def compare_adapters(export: Export, source: Source) -> str:
+    weights = export.checkpoint.weights
+    if not (isinstance(weights, Adapted) and isinstance(weights.base, HuggingFaceModel)):
+        raise NotComparedError("its base is not in Hugging Face's format")
+    request = {"texts": source.texts, "limit": source.limit, "base": weights.base.folder}
+    return source.against_greedy("PEFT", in_new_process("PEFT", folder=export.folder, **request))
+
+
+def compare_ctranslate2(export: Export, source: Source) -> str:
+    inputs, tokens = source.model.encode("inputs", source.texts), _token_names(export.job)
+    request = {"folder": export.folder, "inputs": inputs, "limit": source.limit, "tokens": tokens}
+    return source.against_greedy("CTranslate2", in_new_process("CTranslate2", **request))
+
+
+def _token_names(job: Job) -> list[str]:
+    assert job.vocabularies is not None
+    return huggingface_tokenizer.token_names(job.vocabularies[1], job.model.output_vocab_size)
 
 
 def _as_transformers_has_it(job: Job) -> tuple[dict[str, Any], Vocabulary]:

@@ -1,11 +1,10 @@
 """Writes the formats that need TensorFlow: a SavedModel, and the original's model directory."""
 
-import tempfile
-
 import numpy as np
 
 from meshrun.checkpoints import OPERATIVE_CONFIG, STEP, Adapted, ModelDirectory, stores
 from meshrun.commands.export.command import Export
+from meshrun.commands.export.comparison import NotComparedError, Source
 from meshrun.graph import inference
 from meshrun.graph.model import Model
 from meshrun.graph.serving import saved_model
@@ -13,6 +12,7 @@ from meshrun.graph.summary import summarize_graph
 from meshrun.graph.tasks.seqio_vocabulary import for_serving
 from meshrun.inference import program_kinds
 from meshrun.io import console, storage
+from meshrun.libraries.compat import tf
 from meshrun.models import vocabulary_files
 from meshrun.models.huggingface import HuggingFaceModel
 from meshrun.prepare.configure import Config
@@ -57,11 +57,29 @@ def saved(export: Export) -> None:
     )
     weights = export.values(graph.variables)
     words = {name: for_serving(one) for name, one in preparer.vocabularies(job)._asdict().items()}
-    with storage.writing(folder), tempfile.TemporaryDirectory() as staging:
-        local = folder if storage.is_local(folder) else staging  # TensorFlow has no s3://.
+    with storage.staged_folder(folder) as local:  # TensorFlow has no s3://.
         saved_model.save(local, graph, weights, words, model.model_type != "lm", cuts)
-        if local == staging:
-            storage.move(staging, folder)
+
+
+def compare_saved(export: Export, source: Source) -> str:
+    search = export.job.inference and export.job.inference.search
+    if search and search.temperature:
+        raise NotComparedError("it samples")
+    if not search and export.job.model.model_type == "lm":
+        raise NotComparedError("it scores whole texts, and meshrun what follows an input")
+    loaded = tf.saved_model.load(export.folder)
+    serve = loaded.signatures["serving_default"]
+    found = serve(**dict.fromkeys(serve.structured_input_signature[1], tf.constant(source.texts)))
+    if not search:
+        return source.against_scores("TensorFlow", found["scores"].numpy())
+    texts = [text.decode(errors="ignore") for text in found["outputs"].numpy()]
+    return source.against_texts("TensorFlow", texts)
+
+
+def compare_bundle(export: Export, source: Source) -> str:
+    """The original needs an older TensorFlow, so meshrun reads the bundle back."""
+    written = ModelDirectory(export.folder).checkpoint(export.checkpoint.step)
+    return source.against_scores("meshrun", source.scores(written))
 
 
 def _rows(config: Config) -> int:

@@ -16,12 +16,12 @@ from meshrun.job import Job, Program
 from meshrun.launch.site import Site
 from meshrun.layout import Footprint, Plan, memory, specs
 from meshrun.runtime.devices import gpu_compiler, product_speed, tpu_compiler
-from meshrun.runtime.xla import costs, out_of_memory, roofline, step_time
+from meshrun.runtime.xla import costs, kernel_check, out_of_memory, roofline, step_time
 from meshrun.runtime.xla.device_mesh import DeviceMesh
 from meshrun.runtime.xla.placed_job import find_program
 from meshrun.runtime.xla.programs import TrainStep
 from meshrun.runtime.xla.step_time import StepTime
-from meshrun.training import kernel_check
+from meshrun.training import plain_fallback
 from meshrun.training.memory import compile_within, shrink_plan, what_would_fit
 
 _COMPILERS: dict[str, tuple[Any, str]] = {
@@ -57,7 +57,7 @@ def plan(site: Site, job: Job, estimate_only: bool, wants_program: bool) -> Plan
                 needed = compile_within(job.memory, step)
             return Planned(job, portable.flops, step, needed, speed)
         except kernel_check.KernelError as error:
-            job = kernel_check.after_failure(job, error)
+            job = plain_fallback.after_failure(job, error)
         except (jax.errors.JaxRuntimeError, MemoryError) as error:
             if not out_of_memory.is_anywhere(error):
                 reason = summarize(error).rstrip(".")

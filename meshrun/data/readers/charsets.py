@@ -12,6 +12,7 @@ from meshrun.io import console
 
 UNDECODED = re.compile("[\udc80-\udcff]")
 _COMMONEST = "cp1252"
+_SAMPLE_BYTES = 2 * compression.CHUNK_BYTES
 # Windows-1252 has these signs where its neighbours have letters, as in "¿ó³æ" for "żółć".
 _SIGN_IN_A_WORD = re.compile(r"[^\W\d_][¢-©¯±-³¹¼-¾][^\W\d_]")
 # A rarer encoding needs this many different letters beyond ASCII, and this lead in its score.
@@ -33,10 +34,19 @@ def text_chunks(path: str, encoding: str | None, note: Callable[[str], None]) ->
         if not encoding and chunk.isascii() and (number or b"\0" not in chunk):
             yield chunk.decode()  # It says nothing of the encoding yet.
             continue
-        chunk += next(chunks, b"")
+        while not (encoding or _is_lines_of_utf8(chunk) or len(chunk) >= _SAMPLE_BYTES):
+            if not (more := next(chunks, b"")):
+                break
+            chunk += more
         guessed = None if encoding else _encoding_of(path, chunk, note)
         texts = _decode(path, itertools.chain([chunk], chunks), encoding or str(guessed))
         yield from (_refuse_mixed(path, one) if guessed == _COMMONEST else one for one in texts)
+
+
+def _is_lines_of_utf8(sample: bytes) -> bool:
+    """Whether the sample needs no more, for which an open pipe would have to wait."""
+    is_valid = b"\0" not in sample and sample.decode(errors="replace").encode() == sample
+    return is_valid and sample.endswith(b"\n")
 
 
 def _decode(path: str, chunks: Iterator[bytes], encoding: str) -> Iterator[str]:

@@ -17,7 +17,7 @@ from meshrun.io import storage
 
 STANDARD_INPUT = "-"
 ENDING = r"\.(?:gz|bz2|xz|zst)"
-_CHUNK_BYTES = 2**18
+CHUNK_BYTES = 2**18
 
 
 def _open_zstd(file: Any) -> Any:
@@ -40,7 +40,7 @@ def chunks(path: str) -> Iterator[bytes]:
             head = file.peek(16)
             opener = next((one for magic, one in _OPENERS.items() if re.match(magic, head)), None)
             if opener is None:
-                yield from iter(lambda: file.read(_CHUNK_BYTES), b"")
+                yield from iter(lambda: file.read1(CHUNK_BYTES), b"")
                 return
             if path != STANDARD_INPUT:
                 _check_start(path, opener)
@@ -56,13 +56,13 @@ def _check_start(path: str, opener: Callable[[Any], Any]) -> None:
     """Expands the file's start without parsing it, so that a bomb is refused at once."""
     with _open(path) as file:
         for _ in _expand(path, file, opener):
-            if file.tell() > _CHUNK_BYTES:
+            if file.tell() > CHUNK_BYTES:
                 return
 
 
 def _expand(path: str, file: Any, opener: Callable[[Any], Any]) -> Iterator[bytes]:
     stream, size = opener(file), 0
-    while chunk := stream.read(_CHUNK_BYTES):
+    while chunk := stream.read(CHUNK_BYTES):
         size += len(chunk)
         limits.check_expansion(path, file.tell(), size)
         yield chunk
@@ -71,14 +71,16 @@ def _expand(path: str, file: Any, opener: Callable[[Any], Any]) -> Iterator[byte
 @contextlib.contextmanager
 def _open(path: str) -> Iterator[io.BufferedReader]:
     if path == STANDARD_INPUT:
-        yield io.BufferedReader(_Counted(sys.stdin.buffer.read))
+        # Unbuffered, a read returns what has come so far, and holds no lock as Python exits.
+        unbuffered = getattr(sys.stdin.buffer, "raw", sys.stdin.buffer)
+        yield io.BufferedReader(_Counted(unbuffered.read), CHUNK_BYTES)
         return
     if not storage.is_file(path):
         raise UsageError(f"{path} is not a file. Check the path.")
     with storage.open_binary(path) as file:
         # A connection may fail at any read.
         read = file.read if storage.is_local(path) else storage.reading(path)(file.read)
-        yield io.BufferedReader(_Counted(read), _CHUNK_BYTES)
+        yield io.BufferedReader(_Counted(read), CHUNK_BYTES)
 
 
 class _Counted(io.RawIOBase):

@@ -16,7 +16,8 @@ from meshrun.graph.computation import (
     build_graph,
     is_contraction,
 )
-from meshrun.graph.rewrites import cpu_forms, dense_products, lookups
+from meshrun.graph.rewrites import cpu_forms, dense_products, int8, lookups
+from meshrun.layout.precision import INT8
 from meshrun.libraries import compat
 from meshrun.libraries.compat import mtf, tf, tf1
 
@@ -41,12 +42,15 @@ def run_computation(
     with compat.attention_caches_by_head() if for_cpu and has_loop else contextlib.nullcontext():
         built = build_graph(computation, inputs, counters[0])
     graph = built.mesh.graph
-    if computation.inference_dtype:
+    if computation.inference_dtype not in (None, INT8):
         dense_products.apply(graph, for_cpu, computation.inference_dtype == "float16")
     if gather_embeddings:
         lookups.apply(graph)
     if for_cpu:
         cpu_forms.apply(graph, is_split=mark_layouts)
+    if computation.inference_dtype == INT8:
+        int8.apply(graph, variables, for_cpu, gather_embeddings)
+        variables = int8.as_floats(variables, graph)
     mesh = _FunctionalMesh(variables, counters, for_cpu)
     lowering_class = _MarkingLowering if mark_layouts else mtf.Lowering
     with compat.counted_while_loops(mesh.loop_iterations), compat.shared_constants():

@@ -34,7 +34,7 @@ class Module:
         name = summary.computation.name
         platform = "cuda" if mesh.platform == "gpu" else mesh.platform
         callee = stablehlo.Callee(name, self.code, avals, mesh.sharding, _kernels(mesh), platform)
-        arguments = [variables[name] for name in summary.variables]
+        arguments = [variables[name] for name in summary.arguments]
         arguments += [inputs[name] for name in summary.computation.inputs]
         results = stablehlo.call(callee, [*arguments, counters])
         count = len(summary.outputs)
@@ -76,19 +76,19 @@ def lower(summary: GraphSummary, mesh: DeviceMesh) -> Module:
 
 def _trace(summary: GraphSummary, style: dict[str, bool]) -> bytes:
     computation = summary.computation
-    count = len(summary.variables)
+    count = len(summary.arguments)
 
     def flat_function(*arguments: Any) -> list[Any]:
         outputs, assigned = run_computation(
             computation,
-            dict(zip(summary.variables, arguments[:count], strict=True)),
+            dict(zip(summary.arguments, arguments[:count], strict=True)),
             dict(zip(computation.inputs, arguments[count:-1], strict=True)),
             arguments[-1],
             **style,
         )
         return [*(outputs[n] for n in summary.outputs), *(assigned[n] for n in summary.assigned)]
 
-    specs = [*summary.variables.values(), *computation.inputs.values()]
+    specs = [*summary.arguments.values(), *computation.inputs.values()]
     signature = [*(tf.TensorSpec(s.shape, s.dtype) for s in specs), tf.TensorSpec([3], tf.int32)]
     function = tf.function(flat_function, jit_compile=True, autograph=False)
     with blame_input("The model cannot be lowered to XLA", "Layers may use only ops that XLA has."):

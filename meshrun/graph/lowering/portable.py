@@ -15,6 +15,7 @@ from meshrun.graph.training.train_step import StepFunction
 from meshrun.job.spec import Blob, Program, ProgramRequest
 from meshrun.layout.forms import AttentionShape
 from meshrun.layout.plan import mesh_error_message
+from meshrun.layout.precision import output_axis
 from meshrun.runtime.xla.device_mesh import DeviceMesh
 from meshrun.runtime.xla.programs import HYPERPARAMETERS, INFERENCE_COUNTERS, STEP_COUNTERS
 
@@ -30,15 +31,21 @@ _WITH_TRITON = {
 def train_program(training: TrainingGraphs, request: ProgramRequest, platform: str) -> Program:
     mesh = DeviceMesh.without_devices(request.mesh, platform)
     step = StepFunction(training, request, mesh)
-    layers = step.fused_layers
-    options = _WITH_TRITON if layers and platform == "gpu" else _ANYWHERE
+    options, check = _for_kernels(step.fused_layers, platform)
     specs = (step.variables, step.batch, STEP_COUNTERS, HYPERPARAMETERS)
     content, count = _export(step.jit(), options, mesh, *specs)
-    check = _kernel_check(layers, options, interpret=platform == "cpu") if layers else None
     total_flops = count and count * step.copies
     return Program(
         request, content, step.variables, step.batch, step.flops, total_flops, check, True
     )
+
+
+def _for_kernels(
+    layers: Sequence[AttentionShape], platform: str
+) -> tuple[Mapping[str, Any], Blob | None]:
+    """Returns the options for exporting a program with these fused layers, and their check."""
+    options = _WITH_TRITON if layers and platform == "gpu" else _ANYWHERE
+    return options, _kernel_check(layers, options, interpret=platform == "cpu") if layers else None
 
 
 def _kernel_check(
@@ -60,11 +67,13 @@ def inference_program(computation: Computation, request: ProgramRequest, platfor
         raise UsageError(mesh_error_message(request.mesh, summary.shapes))
     lowered = module.lower(summary, mesh)
 
-    # A CPU multiplies a few rows fastest by a matrix that has a row for each output.
+    # A CPU multiplies a few rows fastest by a matrix that has a row for each output, as does a GPU
+    # in int8. In floats its rounding depends on the count of rows, which int8 would magnify.
+    matrices = summary.in_int8 or (summary.variables if platform == "cpu" else ())
     transposed = tuple(
         name
-        for name, variable in summary.variables.items()
-        if platform == "cpu" and len(variable.dims) == 2 and variable.names[0] != "vocab"
+        for name in matrices
+        if len(names := summary.variables[name].names) == 2 and output_axis(names)
     )
 
     def infer(weights: Tensors, features: Tensors, counters: Any) -> Tensors:
@@ -77,11 +86,14 @@ def inference_program(computation: Computation, request: ProgramRequest, platfor
         for name, spec in summary.outputs.items()
     }
     inputs = dict(computation.inputs)
+    options, check = _for_kernels(summary.fused_layers, platform)
     program = Program(
-        request, Blob(b""), summary.variables, inputs, summary.flops, None, transposed=transposed
+        *(request, Blob(b""), summary.variables, inputs, summary.flops, None, check),
+        transposed=transposed,
+        in_int8=summary.in_int8,
     )
     specs = program.held_variables, inputs, INFERENCE_COUNTERS
-    content, count = _export(jax.jit(infer, out_shardings=layouts), _ANYWHERE, mesh, *specs)
+    content, count = _export(jax.jit(infer, out_shardings=layouts), options, mesh, *specs)
     return dataclasses.replace(program, module=content, total_flops=count)
 
 

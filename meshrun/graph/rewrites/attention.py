@@ -14,28 +14,29 @@ from meshrun.libraries.compat import mtf, mtf_attention, tf, tf1, transformer_la
 _OWN_ATTENTION = mtf_attention.attention
 _OWN_BIAS = transformer_layers.SelfAttention.compute_bias
 _OWN_CROSS_BIAS = transformer_layers.enc_dec_attention_bias
-_QUERY_DIMS = ["outer_batch", "batch", "length", "heads", "d_kv"]
-_KEY_DIMS = ["outer_batch", "batch", "memory_length", "heads", "d_kv"]
+_QUERY_DIMS = ["length", "heads", "d_kv"]  # After those of the rows.
+_KEY_DIMS = ["memory_length", "heads", "d_kv"]
 
 
 class Attention(KernelCall):
-    def __init__(self, operands: Tensors, causal: bool, fused: bool) -> None:
+    def __init__(self, operands: Tensors, causal: bool, fused: bool, for_training: bool) -> None:
         q, k = operands["q"], operands["k"]
         *rows, length, heads, _ = q.shape.dims
-        memory = k.shape.dims[2]
+        memory = k.shape.dims[-3]
         # For the gradient, the kernel keeps a number for each query; the plain form, all weights.
         per_query = mtf.Shape([*rows, heads, length])
         saved = (per_query, tf.float32) if fused else (per_query + memory, q.dtype)
         options = {"causal": causal, "fused": fused}
-        results = {"out": like(q), "saved": saved}
-        super().__init__("attention", operands, results, options, 4 * q.size * memory.size)
+        results = {"out": like(q)} | ({"saved": saved} if for_training else {})
+        function = "attention" if for_training else "inference_attention"
+        super().__init__(function, operands, results, options, 4 * q.size * memory.size)
         self.scope = _scope()
 
     @property
     def shape(self) -> AttentionShape:
         operands = self.operands
         q, k = operands["q"], operands["k"]
-        sizes = q.shape.dims[2].size, k.shape.dims[2].size, q.shape.dims[-1].size
+        sizes = q.shape.dims[-3].size, k.shape.dims[-3].size, q.shape.dims[-1].size
         causal = self.options["causal"]
         return AttentionShape(*sizes, q.dtype.name, causal, "bias" in operands, "keep" in operands)
 
@@ -67,8 +68,10 @@ class _Bias:
 class AttentionRewriter:
     """Stands in for Mesh-TF's functions, and calls them for any layer that it does not cover."""
 
-    def __init__(self, fused: bool) -> None:
+    def __init__(self, fused: bool, for_training: bool) -> None:
         self._fused = fused
+        self._for_training = for_training
+        self._rows = ["outer_batch", "batch"] if for_training else ["batch"]
         # By the layer's scope, why the fused kernels do not cover it; None if they do.
         self.why_plain: dict[str, str | None] = {}
 
@@ -122,22 +125,25 @@ class AttentionRewriter:
         if not isinstance(bias, _Bias):
             self.why_plain.setdefault(_scope(), "layers of your own")
             return _OWN_ATTENTION(**given)
-        if unsupported_reason := bias.unsupported_reason or _unsupported_reason(given, bias):
+        if unsupported_reason := bias.unsupported_reason or _unsupported_reason(
+            given, bias, self._rows
+        ):
             self.why_plain[_scope()] = unsupported_reason
             return _OWN_ATTENTION(**given | {"bias": bias.as_mesh_tf_builds_it()})
         size, dtype = given["key_dim"].size, q.dtype.name
         reasons = {f"heads of size {size}": size not in FUSED_HEAD_SIZES}
         why_plain = self.why_plain[_scope()] = _first(reasons | {dtype: dtype not in FUSED_DTYPES})
-        operation = Attention(_operands(given, bias), bias.causal, self._fused and not why_plain)
+        fused = self._fused and not why_plain
+        operation = Attention(_operands(given, bias), bias.causal, fused, self._for_training)
         return operation.results["out"]
 
 
-def _unsupported_reason(given: dict[str, Any], bias: _Bias) -> str | None:
+def _unsupported_reason(given: dict[str, Any], bias: _Bias, rows: list[str]) -> str | None:
     q, k, v = given["q"], given["k"], given["v"]
     names = [x.shape.dimension_names for x in (q, k, v)]
     segments = [x.shape.dims[:-1] for x in (bias.q_segments, bias.k_segments) if x]
-    is_usual = names == [_QUERY_DIMS, _KEY_DIMS, _KEY_DIMS]
-    is_usual &= all(rows == q.shape.dims[:2] for rows in segments)
+    is_usual = names == [rows + _QUERY_DIMS, rows + _KEY_DIMS, rows + _KEY_DIMS]
+    is_usual &= all(dims == q.shape.dims[:-3] for dims in segments)
     reasons = {
         "ensembles, one head, or heads that share keys": not is_usual,
         "an extra logit": given["extra_logit"] is not None,
@@ -155,8 +161,8 @@ def _operands(given: dict[str, Any], bias: _Bias) -> Tensors:
         "q": q,
         "k": k,
         "v": given["v"],
-        "q_segments": bias.q_segments or mtf.ones(q.mesh, q.shape.dims[:3], tf.int32),
-        "k_segments": bias.k_segments or mtf.ones(q.mesh, k.shape.dims[:3], tf.int32),
+        "q_segments": bias.q_segments or mtf.ones(q.mesh, q.shape.dims[:-2], tf.int32),
+        "k_segments": bias.k_segments or mtf.ones(q.mesh, k.shape.dims[:-2], tf.int32),
         "bias": bias.by_offset(),
     }
     if given["dropout_rate"]:  # Mesh-TF's own draw, so that a seed gives the same run.

@@ -1,6 +1,7 @@
 """How inference multiplies activations by a weight matrix: on a CPU, and in float16."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from tensorflow.compiler.tf2xla.python import xla
@@ -18,7 +19,7 @@ _ROWS_BY_ROWS = xla_data_pb2.DotDimensionNumbers(
 def apply(graph: Any, for_cpu: bool, in_float16: bool) -> None:
     """Changes how dense layers are lowered. `in_float16` narrows a float32 graph's operands."""
     for operation in all_operations(graph.operations):
-        if not (operands := _match(operation)):
+        if not (operands := match(operation)):
             continue
         # T5's feed-forward layers put out more than float16 holds. Transformers spares them too.
         is_narrow = in_float16 and not operands[1].operation.name.endswith("wo/kernel")
@@ -27,7 +28,7 @@ def apply(graph: Any, for_cpu: bool, in_float16: bool) -> None:
             operation.lower = functools.partial(_lower, operation, *operands, for_cpu, is_narrow)
 
 
-def _match(operation: Any) -> tuple[Any, Any, Any] | None:
+def match(operation: Any) -> tuple[Any, Any, Any] | None:
     """Returns a dense layer's activations, matrix and summed dimension, or else None."""
     if not is_contraction(operation) or len(operation.inputs) != 2:
         return None
@@ -47,21 +48,45 @@ def _match(operation: Any) -> tuple[Any, Any, Any] | None:
 def _lower(
     operation: Any, x: Any, weights: Any, summed: Any, for_cpu: bool, is_narrow: bool, lowering: Any
 ) -> None:
-    output, row_dims, kept = operation.outputs[0], x.shape - summed, weights.shape - summed
-    rows = transposed(lowering.export_to_tf_tensor(x), x.shape.dims, (row_dims + summed).dims)
-    rows = tf.reshape(rows, [-1, summed.size])
+    kept, rows = weights.shape - summed, as_rows(x, summed, lowering)
     matrix = lowering.export_to_tf_tensor(weights)
     matrix = transposed(matrix, weights.shape.dims, (kept + summed).dims)
     if is_narrow:
         rows, matrix = tf.cast(rows, tf.float16), tf.cast(matrix, tf.float16)
+    result = multiply(rows, matrix, operation.outputs[0].dtype, for_cpu)
+    set_result(operation, result, x.shape - summed + kept, lowering)
+
+
+def as_rows(x: Any, summed: Any, lowering: Any) -> Any:
+    """Returns activations as a matrix, whose columns are the summed dimension."""
+    dims = (x.shape - summed + summed).dims
+    rows = transposed(lowering.export_to_tf_tensor(x), x.shape.dims, dims)
+    return tf.reshape(rows, [-1, summed.size])
+
+
+def multiply(
+    rows: Any,
+    matrix: Any,
+    dtype: Any,
+    for_cpu: bool,
+    finish: Callable[[Any, int], Any] = lambda sums, _: sums,
+) -> Any:
+    """Returns [rows, outputs], for a matrix that is [outputs, inputs].
+
+    `finish` takes the sums as they lie, and the axis of their rows. Any transposing comes last,
+    so that the result's reader can undo it for free.
+    """
 
     def product(left: Any, right: Any) -> Any:
-        result = xla.dot_general(left, right, _ROWS_BY_ROWS, preferred_element_type=output.dtype)
+        result = xla.dot_general(left, right, _ROWS_BY_ROWS, preferred_element_type=dtype)
         return tf.ensure_shape(result, [left.shape[0], right.shape[0]])
 
-    if for_cpu and row_dims.size <= cpu_forms.FEW_ROWS:
-        result = tf.transpose(cpu_forms.pin_operands(product(matrix, rows)))
-    else:
-        result = product(rows, matrix)
-    result = tf.reshape(result, (row_dims + kept).to_integer_list)
-    set_lowering(lowering, output, transposed(result, (row_dims + kept).dims, output.shape.dims))
+    if for_cpu and rows.shape[0] <= cpu_forms.FEW_ROWS:
+        return tf.transpose(finish(cpu_forms.pin_operands(product(matrix, rows)), 1))
+    return finish(product(rows, matrix), 0)
+
+
+def set_result(operation: Any, result: Any, shape: Any, lowering: Any) -> None:
+    """Makes a product's matrix, which unfolds to `shape`, the result of the op."""
+    output, unfolded = operation.outputs[0], tf.reshape(result, shape.to_integer_list)
+    set_lowering(lowering, output, transposed(unfolded, shape.dims, output.shape.dims))

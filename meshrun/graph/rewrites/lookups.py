@@ -11,7 +11,7 @@ MIN_TABLE_ROWS = 512
 
 
 def is_lookup(operation: Any) -> bool:
-    return _match(operation) is not None
+    return match(operation) is not None
 
 
 def apply(graph: Any) -> None:
@@ -19,11 +19,11 @@ def apply(graph: Any) -> None:
     gradients: dict[Any, Any] = {}  # Their float32 values, as they are lowered.
     are_gradients = set()
     for operation in all_operations(graph.operations):
-        match = _match(operation)
-        if match and match[1] in match[2].shape.dims:
-            operation.lower = functools.partial(_lower_lookup, operation, *match)
-        elif match:
-            operation.lower = functools.partial(_lower_gradient, operation, *match, gradients)
+        parts = match(operation)
+        if parts and parts[1] in parts[2].shape.dims:
+            operation.lower = functools.partial(_lower_lookup, operation, *parts)
+        elif parts:
+            operation.lower = functools.partial(_lower_gradient, operation, *parts, gradients)
             are_gradients.update(operation.outputs)
         elif (
             isinstance(operation, mtf.AddOperation)
@@ -35,7 +35,7 @@ def apply(graph: Any) -> None:
 
 
 def _lower_lookup(operation: Any, indices: Any, rows: Any, table: Any, lowering: Any) -> None:
-    ids, in_range = _ids(indices, rows, lowering)
+    ids, in_range = ids_in_range(indices, rows, lowering)
     columns = (table.shape - rows).dims
     values = transposed(lowering.export_to_tf_tensor(table), table.shape.dims, [rows, *columns])
     found = tf.gather(values, tf.where(in_range, ids, 0))
@@ -49,7 +49,7 @@ def _lower_gradient(
     operation: Any, indices: Any, rows: Any, terms: Any, gradients: dict[Any, Any], lowering: Any
 ) -> None:
     """Sums a table's gradient in float32, since a frequent token adds thousands of terms."""
-    ids, in_range = _ids(indices, rows, lowering)
+    ids, in_range = ids_in_range(indices, rows, lowering)
     columns, output = (terms.shape - indices.shape).dims, operation.outputs[0]
     values = tf.cast(lowering.export_to_tf_tensor(terms), tf.float32)
     values = transposed(values, terms.shape.dims, indices.shape.dims + columns)
@@ -68,13 +68,13 @@ def _lower_sum(operation: Any, gradients: dict[Any, Any], lowering: Any) -> None
     set_lowering(lowering, output, tf.cast(gradients[output], output.dtype))
 
 
-def _ids(indices: Any, rows: Any, lowering: Any) -> tuple[Any, Any]:
+def ids_in_range(indices: Any, rows: Any, lowering: Any) -> tuple[Any, Any]:
     """Returns the ids, and which are in range. Others have a one-hot row of zeros."""
     ids = lowering.export_to_tf_tensor(indices)
     return ids, (ids >= 0) & (ids < rows.size)
 
 
-def _match(operation: Any) -> tuple[Any, Any, Any] | None:
+def match(operation: Any) -> tuple[Any, Any, Any] | None:
     """Returns the indices, table rows and other operand of a lookup or its gradient, or None."""
     if not is_contraction(operation) or len(operation.inputs) != 2:
         return None

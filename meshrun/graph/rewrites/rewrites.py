@@ -1,4 +1,4 @@
-"""Has Mesh-TF build faster forms of attention, the loss, norms and GELU into a training graph."""
+"""Has Mesh-TF build faster forms of attention, the loss, norms and GELU into a graph."""
 
 import contextlib
 import functools
@@ -22,7 +22,7 @@ def faster_forms(graph: Any, forms: Forms, loss_alone_reads_logits: bool) -> Ite
     if not forms.rewrites:
         yield
         return
-    rewriter, unused_logits = AttentionRewriter(forms.fused_attention), []
+    unused_logits = []
 
     def compute_loss(model: Any, context: Any, logits: Any, *rest: Any) -> Any:
         loss = _loss(forms, model, context, logits, *rest) if loss_alone_reads_logits else None
@@ -31,10 +31,21 @@ def faster_forms(graph: Any, forms: Forms, loss_alone_reads_logits: bool) -> Ite
         unused_logits.append(logits.operation)
         return loss
 
-    with compat.arithmetic_replaced(rewriter, compute_loss, _call_sublayers, _dense_product):
+    with (
+        faster_attention(graph, forms, for_training=True),
+        compat.arithmetic_replaced(compute_loss, _call_sublayers, _dense_product),
+    ):
         yield
     for operation in unused_logits:
         graph.operations.remove(operation)
+
+
+@contextlib.contextmanager
+def faster_attention(graph: Any, forms: Forms, for_training: bool = False) -> Iterator[None]:
+    """Swaps in attention's faster form alone."""
+    rewriter = AttentionRewriter(forms.fused_attention, for_training)
+    with compat.attention_replaced(rewriter) if forms.rewrites else contextlib.nullcontext():
+        yield
     graph.why_plain = rewriter.why_plain
 
 

@@ -80,7 +80,7 @@ def save(
     """Writes the SavedModel. Its signature takes any number of texts, and runs them in batches."""
     specs = summary.computation.inputs
     rows = next(iter(specs.values())).shape[0]
-    ((output, output_spec),) = summary.outputs.items()
+    output, output_spec = next(iter(summary.outputs.items()))
     root = tf.Module()
     root.weights = {name: tf.Variable(value, trainable=False) for name, value in weights.items()}
     root.tokenizers = {name: _Tokenizer(vocabulary) for name, vocabulary in vocabularies.items()}

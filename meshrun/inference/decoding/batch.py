@@ -1,95 +1,102 @@
-"""The host's side of the loop: keeps one set of slots full, and collects what they finish."""
+"""The host's side of one set of slots: what each holds, and what it has finished."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
-from concurrent import futures
+from typing import NamedTuple
 
 import jax
 
 from meshrun.data.tokenizers.vocabulary import EOS, before_eos
-from meshrun.inference.decoding.queue import Input, InputQueue
+from meshrun.inference.decoding import moves
+from meshrun.inference.decoding.queue import Input, Staged
 from meshrun.inference.decoding.search import Arrivals, Numbers, Status
-from meshrun.inference.decoding.slots import Report, Slots
+from meshrun.inference.decoding.slots import Report, Slots, State
 from meshrun.runtime.xla.programs import Tensors
 
-Beams = list[list[int]]  # Best first, each with its EOS if it ended.
+
+class Beam(NamedTuple):
+    ids: list[int]  # With the EOS, if it ended.
+    log_probs: list[float] | None = None  # The model's own for each, if they were kept.
+
+
+@dataclasses.dataclass
+class Begun:
+    """An input whose prediction is under way."""
+
+    one: Input
+    written: int = 0
+
+    @property
+    def room(self) -> int:
+        return self.one.room_after(self.written)
+
+
+class Paused(NamedTuple):
+    begun: Begun
+    state: State  # Of its one slot.
 
 
 class ContinuousBatch:
-    def __init__(self, slots: Slots, weights: Tensors, numbers: Numbers, queue: InputQueue) -> None:
-        self._slots = slots
-        self._weights = {name: weights[name] for name in slots.portable.variables}
-        self._numbers = numbers
-        self._queue = queue
-        self._running: dict[int, Input] = {}
+    def __init__(self, slots: Slots) -> None:
+        self.slots = slots
+        self.running: dict[int, Begun] = {}  # By slot.
         self._state = slots.empty()
 
     @property
-    def is_running(self) -> bool:
-        return bool(self._running)
+    def free(self) -> list[int]:
+        return [slot for slot in range(self.slots.count) if slot not in self.running]
 
-    def fill(self) -> None:
-        while self._queue and len(self._running) < self._slots.count:
-            self._admit()
-
-    def advance(self) -> Report:
-        """Decodes the next tokens. It touches nothing shared, so any thread may call it."""
-        self._state, report = self._slots.advance(self._weights, self._state, self._numbers)
-        done: Report = jax.block_until_ready(report)
-        return done
-
-    def visit(self) -> Report:
-        self.fill()
-        return self.advance()
-
-    def collect(self, on_devices: Report) -> Iterator[tuple[Input, Status, Beams]]:
-        """Frees the slots that have stopped, and yields what they decoded."""
-        report = jax.device_get(on_devices)
-        for slot, status in enumerate(report.status.tolist()):
-            if status != Status.RUNNING and slot in self._running:
-                one = self._running.pop(slot)
-                own = slice(len(one.first_tokens), report.position[slot] + 1)
-                rows = report.beams[slot, : report.beam_count[slot], own]
-                beams = [before_eos(ids) + ([EOS] if EOS in ids else []) for ids in rows]
-                yield one, Status(status), beams
-
-    def _admit(self) -> None:
-        arrivals = self._slots.no_arrivals()._asdict()
-        free = [slot for slot in range(self._slots.count) if slot not in self._running]
-        staged, encoded = self._queue.take(len(free))
-        for slot, (one, start) in zip(free, staged, strict=False):
-            self._running[slot] = one
-            tokens = one.first_tokens
+    def admit(self, staged: Sequence[Staged], encoded: Tensors) -> None:
+        arrivals = self.slots.no_arrivals()._asdict()
+        for slot, (one, start) in zip(self.free, staged, strict=False):
+            self.running[slot] = Begun(one)
+            tokens = [*one.first_tokens, *one.forced]
             arrivals["is_new"][slot] = True
             arrivals["start"][slot] = start
             arrivals["input_length"][slot] = len(one.ids)
+            arrivals["position"][slot] = len(one.first_tokens) - 1
             arrivals["first"][slot] = len(tokens) - 1
             arrivals["limit"][slot] = one.limit
             arrivals["expected"][slot] = one.expected
             arrivals["key"][slot] = one.key
             arrivals["tokens"][slot, : len(tokens)] = tokens
-        is_prefix = staged[0].one.is_prefix
-        self._state = self._slots.admit(self._state, encoded, Arrivals(**arrivals), is_prefix)
+        is_prompt = staged[0].one.is_prompt
+        self._state = self.slots.admit(self._state, encoded, Arrivals(**arrivals), is_prompt)
 
+    def advance(self, weights: Tensors, numbers: Numbers) -> Report:
+        """Decodes the next tokens. It touches nothing shared, so any thread may call it."""
+        self._state, report = self.slots.advance(weights, self._state, numbers)
+        done: Report = jax.block_until_ready(report)
+        return done
 
-def side_by_side(
-    batches: Sequence[ContinuousBatch], first_report: Report
-) -> Iterator[tuple[Input, Status, Beams]]:
-    """Runs the batches until all is decoded. The first of them has made one visit already.
+    def collect(self, on_devices: Report) -> Iterator[tuple[Input, Status, list[Beam]]]:
+        """Notes each slot's progress. Frees those that are done, and yields their beams."""
+        report = jax.device_get(on_devices)
+        statuses, positions = report.status.tolist(), report.position.tolist()
+        for slot, begun in list(self.running.items()):
+            own = slice(len(begun.one.first_tokens), positions[slot] + 1)
+            begun.written = own.stop - own.start
+            if statuses[slot] not in (Status.RUNNING, Status.OUT_OF_ROOM):
+                found = (slot, slice(report.beam_count[slot]), own)
+                beams = map(self._beam, report.beams[found], report.log_probs[found])
+                yield self.running.pop(slot).one, Status(statuses[slot]), list(beams)
 
-    Each step is sent from a thread of the pool, since jax runs one thread's programs in turn.
-    """
-    yield from batches[0].collect(first_report)
-    idle, under_way = list(batches), dict[futures.Future[Report], ContinuousBatch]()
-    stopped: list[tuple[Input, Status, Beams]] = []
-    with futures.ThreadPoolExecutor(len(batches)) as pool:
-        while True:
-            for batch in idle:
-                batch.fill()
-                if batch.is_running:
-                    under_way[pool.submit(batch.advance)] = batch
-            yield from stopped  # Only now, so that the devices work while the caller writes.
-            if not under_way:
-                return
-            done = futures.wait(under_way, return_when=futures.FIRST_COMPLETED).done.pop()
-            idle = [under_way.pop(done)]
-            stopped = list(idle[0].collect(done.result()))
+    def _beam(self, row: jax.Array, log_probs: jax.Array) -> Beam:
+        ids = before_eos(row.tolist()) + ([EOS] if EOS in row else [])
+        are_kept = self.slots.method.keeps_log_probs
+        return Beam(ids, log_probs[: len(ids)].tolist() if are_kept else None)
+
+    def pause(self, slot: int) -> Paused:
+        """Frees a slot, and returns all that is needed to go on in another."""
+        return Paused(self.running.pop(slot), moves.copy_out(self.slots, self._state, slot))
+
+    def resume(self, paused: Paused) -> None:
+        slot = self.free[0]
+        self.running[slot] = paused.begun
+        self._state = moves.copy_in(self.slots, self._state, paused.state, slot)
+
+    def move_to(self, slots: Slots) -> None:
+        """Goes on in slots of another number or size, which must hold all that is running."""
+        if slots is not self.slots:
+            self._state = moves.resize(slots, self._state, list(self.running))
+            self.slots, self.running = slots, dict(enumerate(self.running.values()))

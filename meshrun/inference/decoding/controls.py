@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from meshrun.data.tokenizers import EOS
+from meshrun.inference.decoding.bans import Bans, banned_tokens
 
 
 class Controls(NamedTuple):
@@ -19,12 +20,13 @@ class Controls(NamedTuple):
     repetition_penalty: jax.Array
     no_repeat_ngram_size: jax.Array
     min_length: jax.Array
+    bans: Bans | None
 
 
 def restrict(
     scores: jax.Array, tokens: jax.Array, last: jax.Array, written: jax.Array, controls: Controls
 ) -> jax.Array:
-    """Applies the repetition penalty, and bans repeated n-grams and an early EOS.
+    """Applies the repetition penalty, and bans words, repeated n-grams and an early EOS.
 
     `tokens` has each row's sequence up to index `last`, then zeros. `written` counts those decoded.
     """
@@ -34,7 +36,8 @@ def restrict(
     scores = scores.at[rows, tokens].set(jnp.where(seen < 0, seen * penalty, seen / penalty))
     banned = jnp.where(_would_repeat(tokens, last, controls.no_repeat_ngram_size), tokens, size)
     too_early = jnp.where(written < controls.min_length, EOS, size)[:, None]
-    return scores.at[rows, jnp.hstack([banned, too_early])].set(-jnp.inf, mode="drop")
+    of_words = [banned_tokens(controls.bans, tokens, last)] if controls.bans else []
+    return scores.at[rows, jnp.hstack([banned, too_early, *of_words])].set(-jnp.inf, mode="drop")
 
 
 def _would_repeat(tokens: jax.Array, last: jax.Array, size: jax.Array) -> jax.Array:

@@ -6,14 +6,14 @@ import numpy as np
 
 from meshrun.data.tokenizers.vocabulary import EOS, before_eos
 from meshrun.inference import program_kinds
-from meshrun.inference.decoding.batch import Beams
+from meshrun.inference.decoding.batch import Beam
 from meshrun.inference.runner import Runner
 from meshrun.job.spec import InferenceSpec
 
 
 def decode(
     runner: Runner, spec: InferenceSpec, inputs: Sequence[Sequence[int]], best: int
-) -> list[Beams]:
+) -> list[list[Beam]]:
     assert spec.search is not None
     examples = [{"inputs": ids} for ids in inputs]
     kind = program_kinds.decoding(runner.job.model, spec, all_beams=best > 1)
@@ -30,9 +30,9 @@ def decode(
     if stuck and not spec.has_predict_fn:
         suspect = {"inputs": stuck[0], "targets": [EOS]}
         runner.map(program_kinds.scoring(runner.job.model), spec.lengths, [suspect], "scores")
-    return [_beams(np.atleast_2d(output))[:best] for output in outputs]
+    return [list(map(Beam, _beams(np.atleast_2d(output))[:best])) for output in outputs]
 
 
-def _beams(rows: np.ndarray) -> Beams:
+def _beams(rows: np.ndarray) -> list[list[int]]:
     finished = [[*before_eos(ids), EOS] for ids in rows if EOS in ids]
     return finished or [np.trim_zeros(ids, "b").tolist() for ids in rows]

@@ -1,7 +1,6 @@
 """Chooses each slot's next token: greedily, by sampling, or by beam search. Slots never mix."""
 
 import enum
-import math
 from typing import NamedTuple
 
 import jax
@@ -11,10 +10,11 @@ from jax import lax
 
 from meshrun.data.tokenizers import EOS
 from meshrun.inference.decoding import controls
+from meshrun.inference.decoding.bans import Bans
 from meshrun.inference.decoding.controls import Controls
+from meshrun.inference.decoding.logits import Logits
 from meshrun.job import Search
 
-_CHUNK = 128
 # The original's beam search takes only this many tokens from each beam, whatever their number.
 _MESH_TFS_PREFILTER = 2
 
@@ -32,11 +32,16 @@ class Method(NamedTuple):
     beams: int
     has_controls: bool
     ranks_as_transformers: bool
+    keeps_log_probs: bool  # Only a plain greedy search saves anything by doing without.
+    ban_shapes: tuple[tuple[int, ...], ...] | None
 
     @classmethod
-    def of(cls, search: Search) -> "Method":
-        by_penalty = search.beam_size > 1 and search.length_penalty is not None
-        return cls(search.beam_size, bool(search.temperature or search.controls), by_penalty)
+    def of(cls, search: Search, log_probs: bool = False, bans: Bans | None = None) -> "Method":
+        has_beams = search.beam_size > 1
+        has_controls = bool(search.temperature or search.controls)
+        by_penalty = has_beams and search.length_penalty is not None
+        log_probs = log_probs or has_beams or has_controls
+        return cls(search.beam_size, has_controls, by_penalty, log_probs, bans and bans.shapes)
 
 
 class Numbers(NamedTuple):
@@ -50,7 +55,7 @@ class Numbers(NamedTuple):
     looks_to_the_limit: jax.Array  # Its early_stopping="never".
 
     @classmethod
-    def of(cls, search: Search, best: int) -> "Numbers":
+    def of(cls, search: Search, best: int, bans: Bans | None = None) -> "Numbers":
         def number(value: float, dtype: str) -> jax.Array:
             return np.array(min(value, 2**31 - 1), dtype)  # type: ignore[return-value]
 
@@ -63,6 +68,7 @@ class Numbers(NamedTuple):
                 number(search.repetition_penalty, "float32"),
                 number(search.no_repeat_ngram_size, "int32"),
                 number(search.min_length, "int32"),
+                bans,
             ),
             number(exponent, "float32"),
             number(best, "int32"),
@@ -77,15 +83,17 @@ class Sequences(NamedTuple):
 
     status: jax.Array
     position: jax.Array  # Of the last token, which the next step reads.
-    first: jax.Array  # The position before the first token that is decoded.
+    first: jax.Array  # The position before the first token that is searched for.
     limit: jax.Array  # The most tokens to decode.
     expected: jax.Array  # The length up to which the original's beams may hope to gain.
     key: jax.Array  # Two words, from which its samples are drawn.
     input_length: jax.Array
     tokens: jax.Array  # [slots, beams, positions + 1]
     origins: jax.Array  # [slots, beams, positions]: the beam whose cache entry each position is.
-    log_probs: jax.Array  # [slots, beams]
+    token_log_probs: jax.Array  # Like `tokens`: the model's own, whatever the controls.
+    log_probs: jax.Array  # [slots, beams]: the sums by which beams are ranked.
     finished: jax.Array  # Like `tokens`, best first.
+    finished_log_probs: jax.Array
     finished_scores: jax.Array
 
 
@@ -95,7 +103,8 @@ class Arrivals(NamedTuple):
     is_new: jax.Array
     start: jax.Array  # Of its tokens in the encoder's output.
     input_length: jax.Array
-    first: jax.Array
+    position: jax.Array
+    first: jax.Array  # Up to here, `tokens` has those that are forced.
     limit: jax.Array
     expected: jax.Array
     key: jax.Array
@@ -107,7 +116,7 @@ def start(arrivals: Arrivals, beams: int) -> Sequences:
     nothing = jnp.full(tokens.shape[:2], -jnp.inf, "float32")
     return Sequences(
         status=jnp.where(arrivals.is_new, Status.RUNNING.value, Status.ENDED.value).astype("int32"),
-        position=arrivals.first,
+        position=arrivals.position,
         first=arrivals.first,
         limit=arrivals.limit,
         expected=arrivals.expected,
@@ -115,8 +124,10 @@ def start(arrivals: Arrivals, beams: int) -> Sequences:
         input_length=arrivals.input_length,
         tokens=tokens,
         origins=jnp.zeros_like(tokens[..., 1:]) + jnp.arange(beams)[:, None],
+        token_log_probs=jnp.zeros(tokens.shape, "float32"),
         log_probs=nothing.at[:, 0].set(0),  # The beams start alike, so only one counts.
         finished=jnp.zeros_like(tokens),
+        finished_log_probs=jnp.zeros(tokens.shape, "float32"),
         finished_scores=nothing,
     )
 
@@ -132,16 +143,22 @@ def last_tokens(sequences: Sequences) -> jax.Array:
     return jnp.take_along_axis(sequences.tokens, sequences.position[:, None, None], -1)[..., 0]
 
 
-def extend(old: Sequences, logits: jax.Array, method: Method, numbers: Numbers) -> Sequences:
-    """Adds a token in each running slot. `logits` is [slots, beams, vocabulary]."""
+def extend(old: Sequences, logits: Logits, method: Method, numbers: Numbers) -> Sequences:
+    """Adds a token in each running slot."""
+    # Either is finite only if the logits are.
+    log_sums = logits.log_sums() if method.keeps_log_probs else logits.sums()
     grow = _grow_one if method.beams == 1 else _grow_beams
-    new, is_over = grow(old, logits, method, numbers)
-    position = old.position + 1
+    new, is_over = grow(old, logits, log_sums, method, numbers)
+    is_forced, position = old.position < old.first, old.position + 1
+    forced = jnp.take_along_axis(old.tokens, position[:, None, None], -1, mode="clip")[..., 0]
+    new = by_slot(is_forced, _with_token(old, forced, logits, log_sums), new)
+    positions = old.origins.shape[-1]
     status = jnp.select(
         [
-            ~jnp.isfinite(logits.sum((1, 2))),
-            is_over | (position - old.first >= old.limit),
-            position >= old.origins.shape[-1],
+            ~jnp.isfinite(log_sums).all(-1),
+            (is_over & ~is_forced) | (position - old.first >= old.limit),
+            # A stopped slot goes on writing at its position, which must therefore be unused.
+            (position >= positions - 1) & (old.first + old.limit > positions),
         ],
         [Status.NOT_FINITE.value, Status.ENDED.value, Status.OUT_OF_ROOM.value],
         Status.RUNNING.value,
@@ -150,32 +167,52 @@ def extend(old: Sequences, logits: jax.Array, method: Method, numbers: Numbers) 
     return by_slot(old.status == Status.RUNNING.value, new, old)
 
 
+def _with_token(
+    old: Sequences, chosen: jax.Array, logits: Logits, log_sums: jax.Array
+) -> Sequences:
+    """Adds the `chosen` token, [slots, beams], to each beam as it stands."""
+    log_probs = logits.of(chosen) - log_sums
+    return old._replace(
+        tokens=_with_next(old, old.tokens, chosen),
+        token_log_probs=_with_next(old, old.token_log_probs, log_probs),
+    )
+
+
 def _grow_one(
-    old: Sequences, logits: jax.Array, method: Method, numbers: Numbers
+    old: Sequences, logits: Logits, log_sums: jax.Array, method: Method, numbers: Numbers
 ) -> tuple[Sequences, jax.Array]:
-    scores = _restrict(old, logits, method, numbers)[:, 0]
+    ranked = logits
     if method.has_controls:
+        scores = _restrict(old, logits.scores, numbers)[:, 0]
         keys = jax.random.wrap_key_data(old.key, impl="threefry2x32")
         keys = jax.vmap(jax.random.fold_in)(keys, old.position)
-        scores = lax.cond(
+        noisy = lax.cond(
             numbers.controls.temperature > 0,
             lambda: controls.with_noise(scores, keys, numbers.controls),
             lambda: scores,
         )
-    _, chosen = _top(scores, 1)
-    return old._replace(tokens=_with_next(old, old.tokens, chosen)), chosen[:, 0] == EOS
+        ranked = Logits(noisy[:, None])
+    chosen = ranked.top(1)[1][..., 0]
+    return _with_token(old, chosen, logits, log_sums), chosen[:, 0] == EOS
 
 
 def _grow_beams(
-    old: Sequences, logits: jax.Array, method: Method, numbers: Numbers
+    old: Sequences, logits: Logits, log_sums: jax.Array, method: Method, numbers: Numbers
 ) -> tuple[Sequences, jax.Array]:
     """Takes twice as many candidates as beams, sets aside those that end, and keeps the best."""
-    slots, beams, _ = logits.shape
+    slots, beams = log_sums.shape
     each = 2 * beams if method.ranks_as_transformers else _MESH_TFS_PREFILTER
-    log_probs, ids = _top(_restrict(old, jax.nn.log_softmax(logits), method, numbers), each)
+    if method.has_controls:
+        allowed = _restrict(old, logits.scores - log_sums[..., None], numbers)
+        log_probs, ids = Logits(allowed).top(each)
+    else:
+        best_logits, ids = logits.top(each)
+        log_probs = best_logits - log_sums[..., None]
     totals, picks = lax.top_k((log_probs + old.log_probs[..., None]).reshape(slots, -1), 2 * beams)
     parents, chosen = picks // ids.shape[-1], _gather(ids.reshape(slots, -1), picks)
     candidates = _with_next(old, _gather(old.tokens, parents), chosen)
+    own = logits.of(chosen, parents) - _gather(log_sums, parents)
+    their_log_probs = _with_next(old, _gather(old.token_log_probs, parents), own)
 
     def penalty(length: jax.Array) -> jax.Array:
         base = length if method.ranks_as_transformers else (5 + length) / 6
@@ -202,34 +239,20 @@ def _grow_beams(
     new = old._replace(
         tokens=_gather(candidates, going_on),
         origins=jnp.where(is_past, inherited, jnp.arange(beams)[:, None]),
+        token_log_probs=_gather(their_log_probs, going_on),
         log_probs=alive,
-        finished=_gather(jnp.concatenate([old.finished, candidates], axis=1), kept),
+        finished=_gather(jnp.hstack([old.finished, candidates]), kept),
+        finished_log_probs=_gather(jnp.hstack([old.finished_log_probs, their_log_probs]), kept),
         finished_scores=finished_scores,
     )
     return new, is_over
 
 
-def _restrict(old: Sequences, scores: jax.Array, method: Method, numbers: Numbers) -> jax.Array:
-    if not method.has_controls:
-        return scores
-    last, first = (jnp.repeat(x, method.beams) for x in (old.position, old.first))
+def _restrict(old: Sequences, scores: jax.Array, numbers: Numbers) -> jax.Array:
+    last, first = (jnp.repeat(x, scores.shape[1]) for x in (old.position, old.first))
     rows, tokens = (x.reshape(len(last), -1) for x in (scores, old.tokens))
     restricted = controls.restrict(rows, tokens, last, last - first, numbers.controls)
     return restricted.reshape(scores.shape)
-
-
-def _top(scores: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
-    """Equals `lax.top_k`, ten times as fast on a CPU. It searches only the best chunks."""
-    size = scores.shape[-1]
-    width = math.gcd(size, _CHUNK)
-    if size <= count * width:
-        values, ids = lax.top_k(scores, min(count, size))
-        return values, ids
-    chunks = scores.reshape(-1, size // width, width)
-    _, best_chunks = lax.top_k(chunks.max(-1), count)
-    values, picks = lax.top_k(_gather(chunks, best_chunks).reshape(len(chunks), -1), count)
-    ids = _gather(best_chunks, picks // width) * width + picks % width
-    return values.reshape(*scores.shape[:-1], count), ids.reshape(*scores.shape[:-1], count)
 
 
 def _gather(values: jax.Array, picks: jax.Array) -> jax.Array:

@@ -1,10 +1,12 @@
 """Which settings for decoding go together, and with which loop."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from meshrun.data.tokenizers.token_ids import EOS
 from meshrun.errors import UsageError
+from meshrun.inference.results import Wanted
 from meshrun.io import console
 from meshrun.job.spec import InferenceSpec, ModelSpec, Search
 from meshrun.models import generation_config
@@ -26,15 +28,15 @@ def resolve(spec: InferenceSpec, settings: Settings, as_original: bool) -> Infer
     defaults = generation_config.default_search(own, spec.decode_length, "outputs" in spec.cuts)
     generation_config.announce(own)
     given = {name: value for name, value in vars(settings.decoding).items() if value is not None}
-    if settings.launch.n_best > 1:
-        given.setdefault("beam_size", max(settings.launch.n_best, defaults.beam_size))
     from_gin = ("alpha", "length_multiplier", "length_constant", "ends_at_expected_length")
     defaults = dataclasses.replace(defaults, **{n: getattr(spec.search, n) for n in from_gin})
-    return dataclasses.replace(spec, search=overridden(defaults, given))
+    return dataclasses.replace(spec, search=overridden(defaults, given, settings.launch.n_best))
 
 
-def overridden(defaults: Search, given: Mapping[str, Any]) -> Search:
+def overridden(defaults: Search, given: Mapping[str, Any], n_best: int = 1) -> Search:
     """Returns `defaults` under these decoding settings. Defaults that conflict give way."""
+    if n_best > 1:
+        given = {"beam_size": max(n_best, defaults.beam_size), **given}
     neutral: dict[str, Any] = {"beam_size": 1, "temperature": 0.0, "keep_top_k": -1, "top_p": 1.0}
     earlier = neutral | {"beam_size": defaults.beam_size}
     changes = {name: neutral[name] for name in precedence.superseded(earlier, given)}
@@ -51,18 +53,55 @@ def overridden(defaults: Search, given: Mapping[str, Any]) -> Search:
     return search
 
 
-def check_samples(count: int, temperature: Any) -> None:
-    if count > 1 and not temperature:
-        raise UsageError("--num_samples would repeat one prediction. Set --temperature above 0.")
+def wanted_by(settings: Settings) -> Wanted:
+    launch = settings.launch
+    has_candidates = launch.n_best * launch.num_samples > 1 and not launch.mbr
+    return Wanted(launch.n_best, launch.num_samples, launch.mbr, launch.log_probs or has_candidates)
 
 
-def check_samples_early(settings: Settings) -> None:
-    """Makes the same check from the settings alone, before a job is prepared."""
-    count, temperature = settings.launch.num_samples, settings.decoding.temperature
-    if count > 1 and temperature is None:
+def check_wanted(wanted: Wanted, search: Search) -> None:
+    if wanted.n_best > search.beam_size:
+        raise UsageError(f"--n_best={wanted.n_best} needs as many beams. Raise --beam_size.")
+    _check_candidates(wanted, search.temperature)
+
+
+def check_wanted_early(settings: Settings) -> None:
+    """Makes those checks that the settings alone allow, before a job is prepared."""
+    wanted, temperature = wanted_by(settings), settings.decoding.temperature
+    if wanted.num_samples > 1 and temperature is None:
         own = settings.model.generation_config
         temperature = generation_config.default_search(own, 1, False).temperature
-    check_samples(count, temperature)
+    _check_candidates(wanted, temperature)
+
+
+def _check_candidates(wanted: Wanted, temperature: float | None) -> None:
+    if wanted.num_samples > 1 and not temperature:
+        raise UsageError("--num_samples would repeat one prediction. Set --temperature above 0.")
+    if wanted.mbr and wanted.count < 2:
+        raise UsageError(
+            "--mbr chooses among candidates, and there is one. Give --num_samples with a "
+            "--temperature, or --n_best."
+        )
+
+
+def check_prefix(text: str, ids: Sequence[int], unknown: int, spec: InferenceSpec) -> None:
+    """Checks that a prediction can start with this text, which has these ids."""
+    assert spec.search is not None
+    prefix = f"The forced prefix {console.quoted(text, 40)}"
+    if not spec.own_loop:
+        raise UsageError(
+            f"{prefix} needs meshrun's decoding loop, which does not cover "
+            f"{spec.unsupported_reason}. Decode without it."
+        )
+    if unknown in ids:
+        raise UsageError(f"{prefix} has a character that the vocabulary lacks. Leave that out.")
+    if EOS in ids:
+        raise UsageError(f"{prefix} has an EOS, after which nothing can follow. Leave that out.")
+    if len(ids) >= spec.search.max_length:
+        raise UsageError(
+            f"{prefix} has {len(ids):,} tokens, and a prediction has at most "
+            f"{spec.search.max_length:,}. Shorten it, or raise --max_decode_length."
+        )
 
 
 def check(spec: InferenceSpec, model: ModelSpec) -> None:
@@ -91,7 +130,7 @@ def check(spec: InferenceSpec, model: ModelSpec) -> None:
 def _check_for_mesh_tf(spec: InferenceSpec, model: ModelSpec) -> None:
     search = spec.search
     assert search is not None
-    lacking = list(search.controls)
+    lacking = [*search.controls, *(["forced_prefix"] if search.forced_prefix else [])]
     if search.beam_size > 1 and search.length_penalty is not None:
         lacking.append("length_penalty")
     if search.beam_size > 1 and not model.has_encoder:

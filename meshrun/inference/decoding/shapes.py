@@ -8,7 +8,6 @@ from meshrun.layout import batching
 # A step reads its whole caches, and most texts are short. Longer ones get larger caches.
 SMALLEST_CACHE = 64
 WIDE_BEAMS = 8  # Every prepared job can search with up to this many beams.
-_GROWTH = 4
 _SHORTEST_ROW = 128  # Of the encoder. Shorter rows pack badly.
 # A CPU's products are at full speed with this many rows, and more would only take memory.
 _ENCODED_ON_A_CPU = 512
@@ -31,18 +30,18 @@ class Shape:
 
     def step(self, job: Job) -> ProgramRequest:
         lengths = (("inputs", self.inputs), ("targets", self.outputs))
-        return ProgramRequest(step_kind(self.beams), job.plan.mesh, self.slots, lengths)
+        return job.request(step_kind(self.beams), self.slots, lengths)
 
-    def encoder(self, job: Job) -> ProgramRequest:
-        """Returns the encoder's request: packed rows that hold inputs for about half the slots."""
+    def encoder(self, job: Job, rows: int | None = None) -> ProgramRequest:
+        """Returns the encoder's request. By default its rows hold about half a batch of inputs."""
         # A language model's input follows a start token.
         length = max(_SHORTEST_ROW, self.inputs + job.model.is_language_model)
         tokens = job.plan.microbatch_size * min(self.inputs, _SHORTEST_ROW) // 2
         if job.target.platform == "cpu":
             tokens = min(tokens, _ENCODED_ON_A_CPU)
-        rows = batching.round_up(max(1, tokens // length), job.plan.mesh.replicas)
+        rows = rows or batching.round_up(max(1, tokens // length), job.plan.mesh.replicas)
         lengths = tuple((name, length) for name in PACKED_INPUTS)
-        return ProgramRequest(ProgramKind("encode", PACKED_INPUTS), job.plan.mesh, rows, lengths)
+        return job.request(ProgramKind("encode", PACKED_INPUTS), rows, lengths)
 
 
 def step_kind(beams: int) -> ProgramKind:
@@ -58,12 +57,9 @@ def most_slots(job: Job, input_room: int) -> int:
     return batching.rows_at(input_room, job.plan.microbatch_size, job.plan.mesh.replicas, 1)
 
 
-def input_room(length: int, limit: int) -> int:
-    power_of_two = 1 << (max(length, SMALLEST_CACHE) - 1).bit_length()
-    return max(length, min(limit, power_of_two))
-
-
-def output_room(limit: int, outgrown: int = 0) -> int:
-    """Returns the output cache's size: for a first try, or after `outgrown` was too small."""
-    room = outgrown * _GROWTH or SMALLEST_CACHE
-    return limit if limit <= 2 * room else room
+def room(length: int, limit: int) -> int:
+    """Returns the size of a cache for `length` positions: one of a few, or the limit."""
+    between = SMALLEST_CACHE * 3 // 2  # Most sentences that outgrow the smallest end here.
+    if SMALLEST_CACHE < length <= between:
+        return min(limit, between)
+    return min(limit, 1 << (max(length, SMALLEST_CACHE) - 1).bit_length())

@@ -10,6 +10,8 @@ import numpy as np
 from jax import lax
 
 from meshrun.inference.decoding import search
+from meshrun.inference.decoding.bans import Bans
+from meshrun.inference.decoding.logits import Logits
 from meshrun.inference.decoding.search import Arrivals, Method, Numbers, Sequences
 from meshrun.job import Program, Search
 from meshrun.runtime.xla.device_mesh import DeviceMesh
@@ -30,6 +32,7 @@ class Report(NamedTuple):
     status: Any
     position: Any
     beams: Any  # The finished ones or, where none has finished, those still going.
+    log_probs: Any  # Of each of their tokens.
     beam_count: Any
 
 
@@ -40,21 +43,35 @@ class Slots(PlacedProgram):
         self, step: Program, mesh: DeviceMesh, method: Method, options: Any = None
     ) -> None:
         super().__init__(step, mesh, options)
-        self._method = method
+        self.method = method
         self.count = step.request.rows
         self._width = step.request.kind.beams  # A search may have fewer beams than the program.
         self.input_length = dict(step.request.lengths)["inputs"]
         self.positions = step.inputs["origins"].shape[-1]
-        self._specs = {name: spec for name, spec in step.inputs.items() if "entries" in spec.names}
+        self.caches = {name: spec for name, spec in step.inputs.items() if "entries" in spec.names}
+        self._weight_names = list(step.held_variables)
         self._by_slot = mesh.sharding(["batch"])
-        self._layout = State(
-            {name: mesh.sharding(spec.names) for name, spec in self._specs.items()},
+        self.layout = State(
+            {name: mesh.sharding(spec.names) for name, spec in self.caches.items()},
             Sequences(*[self._by_slot] * len(Sequences._fields)),  # type: ignore[arg-type]
         )
-        self.empty: Callable[[], State] = jax.jit(self._empty, out_shardings=self._layout)
+        self.empty: Callable[[], State] = jax.jit(self._empty, out_shardings=self.layout)
         self._admit = jax.jit(
-            self._with_arrivals, out_shardings=self._layout, donate_argnums=0, static_argnums=3
+            self._with_arrivals, out_shardings=self.layout, donate_argnums=0, static_argnums=3
         )
+
+    @functools.cached_property
+    def abstract_state(self) -> State:
+        state: State = jax.eval_shape(self._empty)
+        return state
+
+    def put(self, numbers: Numbers) -> Numbers:
+        """Sends the numbers to the devices, so that no visit has to."""
+        whole = self.mesh.sharding()
+        placed: Numbers = jax.tree.map(
+            lambda x: jax.make_array_from_callback(x.shape, whole, lambda _: x), numbers
+        )
+        return placed
 
     def no_arrivals(self) -> Arrivals:
         """Returns empty arrays on the host, for the caller to fill in."""
@@ -66,13 +83,14 @@ class Slots(PlacedProgram):
         key, tokens = zeros(2, dtype="uint32"), zeros(self.positions + 1)
         return Arrivals(**numbers)._replace(is_new=zeros(dtype="bool"), key=key, tokens=tokens)
 
-    def admit(self, state: State, encoded: Tensors, arrivals: Arrivals, is_prefix: bool) -> State:
-        """Starts new inputs. With `is_prefix`, their encoding goes into self-attention's caches."""
-        new: State = self._admit(state, encoded, arrivals, self._width if is_prefix else 1)
+    def admit(self, state: State, encoded: Tensors, arrivals: Arrivals, is_prompt: bool) -> State:
+        """Starts new inputs. With `is_prompt`, their encoding goes into self-attention's caches."""
+        new: State = self._admit(state, encoded, arrivals, self._width if is_prompt else 1)
         return new
 
     def advance(self, weights: Tensors, state: State, numbers: Numbers) -> tuple[State, Report]:
-        state, report = self.compiled(weights, state, numbers)
+        used = {name: weights[name] for name in self._weight_names}
+        state, report = self.compiled(used, state, numbers)
         return state, report
 
     def _lowering(self, step: Callable[..., Tensors]) -> "jax.stages.Lowered":
@@ -87,11 +105,11 @@ class Slots(PlacedProgram):
             }
             found = step(weights, features, jnp.zeros(INFERENCE_COUNTERS.shape, "int32"))
             extend = self._on_each_device(
-                lambda old, logits, numbers: search.extend(old, logits, self._method, numbers),
+                self._extend,
                 (self._by_slot, self._by_slot, self.mesh.sharding()),
                 self._by_slot,
             )
-            sequences = extend(sequences, found.pop("logits")[:, : self._method.beams], numbers)
+            sequences = extend(sequences, found.pop("logits")[:, : self.method.beams], numbers)
             return State(state.caches | found, sequences)
 
         def visit(weights: Tensors, state: State, numbers: Numbers) -> tuple[State, Report]:
@@ -100,37 +118,43 @@ class Slots(PlacedProgram):
             state = lax.fori_loop(0, count, body, state, unroll=count == 1)
             return state, _report(state.sequences)
 
-        whole = self.mesh.sharding()
+        whole, shapes = self.mesh.sharding(), self.method.ban_shapes
+        bans = Bans(*(np.zeros(shape, "int32") for shape in shapes)) if shapes else None
         return jax.jit(
             visit,
-            in_shardings=(None, self._layout, whole),
-            out_shardings=(self._layout, whole),
+            in_shardings=(None, self.layout, whole),
+            out_shardings=(self.layout, whole),
             donate_argnums=1,
         ).lower(
             jax.tree.map(self.mesh.abstract, self.portable.held_variables),
-            jax.eval_shape(self._empty),
-            Numbers.of(Search(1, 0.0, -1, 1), 1),
+            self.abstract_state,
+            Numbers.of(Search(1, 0.0, -1, 1), 1, bans),
         )
+
+    def _extend(self, old: Sequences, scores: jax.Array, numbers: Numbers) -> Sequences:
+        # The controls need them by row in any case.
+        lie_transposed = self.mesh.platform == "cpu" and not self.method.has_controls
+        return search.extend(old, Logits(scores, lie_transposed), self.method, numbers)
 
     def _with_spare_beams(self, values: jax.Array) -> jax.Array:
         """Repeats the last beam up to the program's width. Nothing reads what the copies write."""
-        spare = (0, self._width - self._method.beams)
+        spare = (0, self._width - self.method.beams)
         return jnp.pad(values, [(0, 0), spare, *[(0, 0)] * (values.ndim - 2)], mode="edge")
 
     def _empty(self) -> State:
-        caches = {name: jnp.zeros(spec.shape, spec.dtype) for name, spec in self._specs.items()}
+        caches = {name: jnp.zeros(spec.shape, spec.dtype) for name, spec in self.caches.items()}
         nobody = jax.tree.map(jnp.zeros_like, self.no_arrivals())
-        return State(caches, search.start(nobody, self._method.beams))
+        return State(caches, search.start(nobody, self.method.beams))
 
     def _with_arrivals(self, state: State, encoded: Tensors, new: Arrivals, copies: int) -> State:
-        layout = {name: self._layout.caches[name] for name in encoded}
+        layout = {name: self.layout.caches[name] for name in encoded}
         fill = self._on_each_device(
             functools.partial(_fill, window=self.input_length, copies=copies),
             (layout, self.mesh.sharding(ENCODED), self._by_slot),
             layout,
         )
         filled = fill({name: state.caches[name] for name in encoded}, encoded, new)
-        fresh = search.start(new, self._method.beams)
+        fresh = search.start(new, self.method.beams)
         return State(state.caches | filled, search.by_slot(new.is_new, fresh, state.sequences))
 
     def _on_each_device(self, function: Callable[..., Any], inputs: Any, outputs: Any) -> Any:
@@ -165,6 +189,8 @@ def _fill(
 def _report(sequences: Sequences) -> Report:
     finished = jnp.isfinite(sequences.finished_scores).sum(-1)
     going = jnp.isfinite(sequences.log_probs).sum(-1)
-    beams = jnp.where((finished > 0)[:, None, None], sequences.finished, sequences.tokens)
+    has_finished = (finished > 0)[:, None, None]
+    beams = jnp.where(has_finished, sequences.finished, sequences.tokens)
+    log_probs = jnp.where(has_finished, sequences.finished_log_probs, sequences.token_log_probs)
     count = jnp.where(finished > 0, finished, jnp.maximum(going, 1))
-    return Report(sequences.status, sequences.position, beams, count)
+    return Report(sequences.status, sequences.position, beams, log_probs, count)

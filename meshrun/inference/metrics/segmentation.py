@@ -50,6 +50,12 @@ def sentences(text: str) -> list[str]:
     return [line.strip() for line in lines if line.strip()]
 
 
+@functools.cache
+def continues_a_word(character: str) -> bool:
+    """Returns whether a word goes on through this character. In unspaced scripts, none does."""
+    return bool(_pattern(rf"[[{_LETTER}]--[{_UNSPACED}]]").match(character))
+
+
 def has_unspaced(text: str) -> bool:
     return bool(_pattern(_CHARACTER).search(text))
 

@@ -22,6 +22,10 @@ def total_bytes(root: Path = Path("/")) -> int:
 def release_freed() -> None:
     """Hands back the hundreds of MiB that glibc would keep after tracing and compiling."""
     gc.collect()
+    trim()
+
+
+def trim() -> None:
     with contextlib.suppress(AttributeError, OSError):  # Other C libraries have no such call.
         ctypes.CDLL(None).malloc_trim(0)
 

@@ -61,6 +61,12 @@ def has_bfloat16(device: Any) -> bool:
     return bool(device.platform == "tpu" or (device.platform == "gpu" and is_ampere_or_later))
 
 
+def host_cpu() -> Devices:
+    """Returns one CPU device of a runtime that has started, whatever else it has."""
+    cpu = (jax.local_devices(backend="cpu")[0],)
+    return Devices(cpu, cpu)
+
+
 def name_of(device: Any) -> str:
     return f"{device.platform}:{device.id}"
 

@@ -116,14 +116,14 @@ class InferenceProgram(PlacedProgram):
     counters = INFERENCE_COUNTERS
 
     def __call__(
-        self, weights: Tensors, features: Mapping[str, np.ndarray], number: int, seed: int
+        self, weights: Tensors, features: Mapping[str, np.ndarray], number: int = 0, seed: int = 0
     ) -> Tensors:
         """Runs one batch. `number` counts calls, so that each batch draws other samples."""
         placed = {
             name: self.mesh.put(features[name].reshape(spec.shape), spec)
             for name, spec in self.portable.inputs.items()
         }
-        used = {name: weights[name] for name in self.portable.variables}
+        used = {name: weights[name] for name in self.portable.held_variables}
         counters = self.mesh.put(np.array([number, seed, 0]), self.counters)
         return dict(self.compiled(used, placed, counters))
 

@@ -1,7 +1,6 @@
-"""Checks the fused attention kernels on the real device, and falls back on plain attention."""
+"""Checks the fused attention kernels on the real device, before a program uses them."""
 
 import contextlib
-import dataclasses
 import hashlib
 import os
 from collections.abc import Iterator
@@ -13,12 +12,10 @@ import msgspec
 from meshrun.cluster import hosts
 from meshrun.errors import MeshrunError
 from meshrun.io import cache, console
-from meshrun.job import Job
 from meshrun.libraries import jax_support
 from meshrun.runtime.devices import hardware
-from meshrun.runtime.xla import out_of_memory, programs
-from meshrun.training import kernel_trial, memory
-from meshrun.training.kernel_trial import Outcome, Verdict
+from meshrun.runtime.xla import kernel_trial, out_of_memory, programs
+from meshrun.runtime.xla.kernel_trial import Outcome, Verdict
 
 _VERDICTS = "kernel_checks"  # A folder of the cache.
 
@@ -27,7 +24,7 @@ class KernelError(MeshrunError):
     """The kernels cannot be used. The message is a clause that says why."""
 
 
-def check(step: programs.TrainStep) -> None:
+def check(step: programs.PlacedProgram) -> None:
     """Raises `KernelError` on every host, unless the kernels are right on a device of each."""
     if step.portable.kernel_check is None:
         return
@@ -86,7 +83,7 @@ def _gather(verdict: Verdict) -> list[Verdict]:
 
 
 @contextlib.contextmanager
-def blame_kernels(step: programs.TrainStep) -> Iterator[None]:
+def blame_kernels(step: programs.PlacedProgram) -> Iterator[None]:
     """Raises `KernelError` if the step does not compile. The check tried only small sizes."""
     try:
         yield
@@ -96,11 +93,11 @@ def blame_kernels(step: programs.TrainStep) -> Iterator[None]:
         raise KernelError(kernel_trial.does_not_compile(failure)) from failure
 
 
-def after_failure(job: Job, error: KernelError) -> Job:
-    """Returns the job with plain attention, unless the user insists on the kernels."""
+def announce_failure(error: KernelError, attention: str) -> None:
+    """Says that plain attention takes over, or raises if --attention insists on the kernels."""
     wrong = jax_support.problem()
     cause = f" The likely cause is that {wrong}. Run: {jax_support.install_command()}"
-    if job.settings.launch.attention == "fused":
+    if attention == "fused":
         fix = cause if wrong else " Use --attention=auto or plain."
         raise MeshrunError(f"Fused attention {error}.{fix}") from error
     message = f"Using plain attention, since fused attention {error}."
@@ -108,11 +105,3 @@ def after_failure(job: Job, error: KernelError) -> Job:
         console.warn(message + cause)
     else:
         console.notice(message)
-    return with_plain_attention(job)
-
-
-def with_plain_attention(job: Job) -> Job:
-    """Returns the job planned again for the same batch, since plain attention needs more memory."""
-    request = job.training_spec.plan_request
-    forms = dataclasses.replace(request.forms, fused_attention=False)
-    return memory.replan(job, dataclasses.replace(request, forms=forms, too_large=None))

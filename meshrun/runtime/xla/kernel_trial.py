@@ -28,7 +28,7 @@ from meshrun.runtime.xla import out_of_memory
 TOLERANCE = 0.03
 PATIENCE_SECONDS = 300
 _SECONDS_TO_DIE = 10  # A process that is stuck in the driver outlives even SIGKILL.
-_COMMAND = (sys.executable, "-P", "-m", "meshrun.training.kernel_trial")
+_COMMAND = (sys.executable, "-P", "-m", "meshrun.runtime.xla.kernel_trial")
 _PROGRAM, _VERDICT = "program", "verdict"
 _ILLEGAL_ACCESS = re.compile(r"(ILLEGAL|MISALIGNED)_(ADDRESS|INSTRUCTION)|illegal memory access")
 

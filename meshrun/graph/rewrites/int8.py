@@ -1,0 +1,88 @@
+"""Lowers the products and the lookups of matrices that are held in int8.
+
+Each output of a matrix has a scale. So has each row of activations, which makes a row's result
+independent of the others.
+"""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from meshrun.graph.computation import Tensors, all_operations, set_lowering, transposed
+from meshrun.graph.rewrites import dense_products, lookups
+from meshrun.layout.precision import INT8_LARGEST, Int8Parts, int8_parts, output_axis
+from meshrun.libraries.compat import mtf, tf
+
+
+class _Matrix(NamedTuple):
+    values: Any  # [outputs, inputs]
+    parts: Int8Parts
+    outputs: Any  # Mesh-TF's dimension.
+
+    def rows(self, take: Callable[[Any], Any]) -> Any:
+        """Returns those of its rows that `take` picks, in float32."""
+        scale, input_scale, mean = self.parts
+        floats = tf.cast(take(self.values), tf.float32) * take(scale)[..., None]
+        return floats if mean is None else floats * input_scale + mean
+
+
+def as_floats(variables: Tensors, graph: Any) -> Tensors:
+    """Returns the variables in floats, for ops that `apply` does not cover. XLA drops the rest."""
+    floats = dict(variables)
+    for variable in graph.all_variables:
+        if matrix := _matrix(variable.value, variables):
+            dims = [matrix.outputs, *(variable.shape - matrix.outputs).dims]
+            values = transposed(matrix.rows(tf.identity), dims, variable.shape.dims)
+            floats[variable.name] = tf.cast(values, variable.slice_dtype)
+    return floats
+
+
+def apply(graph: Any, variables: Tensors, for_cpu: bool, gathers: bool) -> None:
+    """Changes how the int8 matrices among `variables` are used. Call it after other rewrites."""
+    for operation in all_operations(graph.operations):
+        if product := dense_products.match(operation):
+            x, weights, summed = product
+            if (matrix := _matrix(weights, variables)) and matrix.outputs != summed:
+                operation.lower = functools.partial(_product, operation, x, summed, matrix, for_cpu)
+        elif gathers and (lookup := lookups.match(operation)):
+            indices, rows, table = lookup
+            if (matrix := _matrix(table, variables)) and matrix.outputs == rows:
+                operation.lower = functools.partial(_lookup, operation, indices, table, matrix)
+
+
+def _matrix(weights: Any, variables: Mapping[str, Any]) -> _Matrix | None:
+    name, dimensions = weights.operation.name, weights.shape.dimension_names
+    if not isinstance(weights.operation, mtf.Variable) or variables[name].dtype != tf.int8:
+        return None
+    axis, parts = output_axis(dimensions), map(variables.get, int8_parts(name, dimensions))
+    values = tf.transpose(variables[name], [axis, 1 - axis])
+    return _Matrix(values, Int8Parts(*parts), weights.shape.dims[axis])
+
+
+def _product(
+    operation: Any, x: Any, summed: Any, matrix: _Matrix, for_cpu: bool, lowering: Any
+) -> None:
+    rows, parts = tf.cast(dense_products.as_rows(x, summed, lowering), tf.float32), matrix.parts
+    offset = None
+    if parts.mean is not None:
+        offset, rows = tf.reduce_sum(rows * parts.mean, -1), rows * parts.input_scale
+    scale = tf.reduce_max(tf.abs(rows), -1) / INT8_LARGEST
+    rows = tf.cast(tf.round(rows / tf.where(scale > 0, scale, 1.0)[:, None]), tf.int8)
+
+    def in_floats(sums: Any, row_axis: int) -> Any:
+        by_row = functools.partial(tf.expand_dims, axis=1 - row_axis)
+        result = tf.cast(sums, tf.float32) * (by_row(scale) * tf.expand_dims(parts.scale, row_axis))
+        result = result if offset is None else result + by_row(offset)
+        return tf.cast(result, operation.outputs[0].dtype)
+
+    result = dense_products.multiply(rows, matrix.values, tf.int32, for_cpu, in_floats)
+    dense_products.set_result(operation, result, x.shape - summed + matrix.outputs, lowering)
+
+
+def _lookup(operation: Any, indices: Any, table: Any, matrix: _Matrix, lowering: Any) -> None:
+    ids, in_range = lookups.ids_in_range(indices, matrix.outputs, lowering)
+    found = matrix.rows(lambda values: tf.gather(values, tf.where(in_range, ids, 0)))
+    output = operation.outputs[0]
+    found = tf.cast(tf.where(in_range[..., None], found, 0.0), output.dtype)
+    dims = indices.shape.dims + (table.shape - matrix.outputs).dims
+    set_lowering(lowering, output, transposed(found, dims, output.shape.dims))

@@ -1,0 +1,97 @@
+"""Picks the step to run: one that fits the work closely, or one that is built already."""
+
+import os
+from typing import NamedTuple
+
+from meshrun.inference.decoding import shapes
+from meshrun.inference.decoding.shapes import Shape
+from meshrun.inference.runner import Runner
+from meshrun.job import ProgramRequest, Search
+from meshrun.layout.batching import USUAL_LENGTH, is_long, round_up
+from meshrun.libraries import versions
+
+# Building a program takes about as long as this many steps lose in one that is too large.
+_STEPS_WORTH_A_PROGRAM = 128
+_USUAL_TOKENS = 16  # Of a prediction, to estimate the steps that are left.
+_SHORT = 128  # Up to here, an output gets the room that a translation would need, beforehand.
+_OUTPUT_PER_INPUT = 4 / 3
+_POSITIONS_A_ROW = 192  # Of a CPU's short caches. That keeps t5-small within 1 GiB.
+_FEW_SLOTS = (1, 8, 32, 128, 512)
+# With fewer, a CPU sums in another order, and it is ten times slower with one.
+_FEWEST_ROWS_IN_INT8 = 8
+
+
+class Demand(NamedTuple):
+    """What the slots must hold now."""
+
+    inputs: int  # The tokens of the longest input.
+    outputs: int  # The positions that the longest output needs.
+    sequences: int
+
+
+class ShapeChooser:
+    def __init__(self, runner: Runner, search: Search, input_limit: int) -> None:
+        self._runner = runner
+        self._search = search
+        self._input_limit = input_limit
+
+    def choose(self, demand: Demand, steps_taken: int = 0) -> Shape:
+        """Returns the step's shape. `steps_taken` counts towards building a better one."""
+        runner, best = self._runner, self._closest(demand)
+        least = Shape(demand.inputs, demand.outputs, best.slots, best.beams)
+        if not versions.can_prepare():
+            return self._narrowest_in_job(least, best)
+        at_hand = [Shape.of(one) for one in runner.at_hand(shapes.step_kind(best.beams))]
+        if best in at_hand:
+            return best
+        runner.steps_without[best] += steps_taken
+        steps = runner.steps_without[best] + _USUAL_TOKENS * demand.sequences // best.slots
+        makes_do = steps < _STEPS_WORTH_A_PROGRAM or bool(runner.job.programs)
+        # Usual inputs never stay in the caches of long ones, which would slow each of their steps.
+        near = (s for s in at_hand if s.inputs == best.inputs or not is_long(s.inputs))
+        return min((s for s in near if makes_do and s.holds(least)), default=best)
+
+    def encoder(self, shape: Shape) -> ProgramRequest:
+        job = self._runner.job
+        is_for_one = shape.slots == job.plan.mesh.replicas and not job.programs
+        return shape.encoder(job, shape.slots if is_for_one else None)
+
+    def slots_for(self, count: int, inputs: int = USUAL_LENGTH, outputs: int = USUAL_LENGTH) -> int:
+        """Returns the slots for `count` inputs, with these caches: a batch, unless they are few."""
+        job, beams = self._runner.job, self._search.beam_size
+        most = shapes.most_slots(job, inputs)
+        if job.target.platform == "cpu" and not job.programs:
+            most = _slots_on_a_cpu(most, inputs, outputs, beams)
+        if job.model.precision.is_int8:
+            count = max(count, -(-_FEWEST_ROWS_IN_INT8 // beams))
+        enough = count if is_long(inputs) else next((n for n in _FEW_SLOTS if n >= count), most)
+        return round_up(min(most, enough), job.plan.mesh.replicas)
+
+    def _closest(self, demand: Demand) -> Shape:
+        """Returns the shape to build. Short inputs and outputs grow together, for fewer shapes."""
+        may_outgrow = min(int(demand.inputs * _OUTPUT_PER_INPUT), shapes.SMALLEST_CACHE + 1)
+        expected = min(max(demand.inputs, may_outgrow), _SHORT)
+        outputs = shapes.room(max(demand.outputs, expected), self._search.max_length)
+        alike = min(outputs, _SHORT, self._input_limit)
+        inputs = max(demand.inputs, shapes.room(max(demand.inputs, alike), self._input_limit))
+        slots = self.slots_for(demand.sequences, inputs, outputs)
+        return Shape(inputs, outputs, slots, self._search.beam_size)
+
+    def _narrowest_in_job(self, least: Shape, best: Shape) -> Shape:
+        """Picks a step where none can be built. It may have spare beams, and any count of slots."""
+        any_slots = Shape(least.inputs, least.outputs, 1, least.beams)
+        fitting = [shape for shape in shapes.in_job(self._runner.job) if shape.holds(any_slots)]
+        return min(fitting, key=lambda shape: (shape.beams, shape), default=best)
+
+
+def _slots_on_a_cpu(batch_size: int, inputs: int, outputs: int, beams: int) -> int:
+    """Returns slots whose beams are about a batch of rows for every two cores.
+
+    Short caches get up to twice that, within one amount of memory, since more rows multiply faster.
+    """
+    rows = batch_size * max(1, (os.cpu_count() or 1) // 2)
+    if max(inputs, outputs) > _SHORT:
+        return max(1, min(batch_size, rows // beams))
+    slots = min(rows * _POSITIONS_A_ROW // (inputs + beams * outputs), 2 * rows // beams)
+    in_whole_vectors = slots - slots % max(1, 8 // beams)
+    return max(1, min(2 * batch_size, in_whole_vectors or slots))
