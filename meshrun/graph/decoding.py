@@ -10,8 +10,9 @@ from typing import Any
 
 from meshrun.graph.computation import Computation, Tensors
 from meshrun.graph.model import Model, decoder_of, feature_specs
+from meshrun.graph.rewrites import dense_products
 from meshrun.graph.rewrites.kernel_call import KernelCall, like
-from meshrun.job.spec import PACKED_INPUTS
+from meshrun.job.spec import HIDDEN, PACKED_INPUTS
 from meshrun.layout import TensorSpec
 from meshrun.libraries import compat
 from meshrun.libraries.compat import mtf, mtf_attention, tf, tf1, transformer, transformer_layers
@@ -124,7 +125,11 @@ def step(
             )
             with compat.attention_layers_replaced(attention), tf1.variable_scope(decoder.name):
                 logits = decoder._call_internal(context, ids)
-        return {"logits": mtf.to_float(logits), **attention.written}
+        outputs = {"logits": mtf.to_float(logits), **attention.written}
+        if output_layer := dense_products.match(logits.operation):
+            hidden, table, _ = output_layer
+            outputs[f"{HIDDEN}{table.operation.name}"] = hidden
+        return outputs
 
     batch, beam = ("batch", slots), ("beam", beams)
     inputs = {

@@ -52,7 +52,9 @@ def of_kind(
         with rewrites.faster_attention(mesh.graph, forms):
             return computation.build(mesh, features)
 
-    return dataclasses.replace(computation, build=build, inference_dtype=precision.name)
+    return dataclasses.replace(
+        computation, build=build, inference_dtype=precision.integers or dtype
+    )
 
 
 def decoding(

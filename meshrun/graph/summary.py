@@ -56,11 +56,12 @@ class GraphSummary:
         return sum(self.flops_by_power.values())
 
     @property
-    def in_int8(self) -> tuple[str, ...]:
-        """The matrices that the graph takes in int8."""
-        if self.computation.inference_dtype != precision.INT8:
-            return ()
-        return tuple(n for n, v in self.variables.items() if precision.is_held_in_int8(n, v.names))
+    def in_int8(self) -> dict[str, str]:
+        """The matrices that the graph takes in int8, with their dtypes."""
+        if (dtype := self.computation.inference_dtype) not in (precision.INT8, precision.UINT8):
+            return {}
+        matrices = self.variables.items()
+        return {name: dtype for name, v in matrices if precision.is_held_in_int8(name, v.names)}
 
     @property
     def arguments(self) -> dict[str, Variable]:

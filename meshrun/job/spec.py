@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, Self
 
 from meshrun.io.observations import Observation
@@ -19,12 +19,13 @@ from meshrun.layout import (
     TensorSpec,
 )
 from meshrun.layout.forms import MESH_TFS_OWN, SHORTEST_FUSED_ROW, Forms
-from meshrun.layout.precision import INT8, int8_parts, output_axis
+from meshrun.layout.precision import int8_parts, output_axis
 from meshrun.settings import Settings
 from meshrun.settings.gin_names import short_name
 
 MICROBATCH_TOKENS = "serialize_num_microbatches.tokens_per_microbatch_per_replica"
 PACKED_INPUTS = ("inputs", "inputs_segmentation", "inputs_position")
+HIDDEN = "input of "  # With the output layer's name, what a decoding step calls that layer's input.
 
 
 class Blob:
@@ -79,11 +80,11 @@ class Variable(TensorSpec):
         return dataclasses.replace(self, dims=self.dims[::-1])
 
 
-def with_int8(variables: Mapping[str, Variable], names: Iterable[str]) -> dict[str, Variable]:
+def with_int8(variables: Mapping[str, Variable], dtypes: Mapping[str, str]) -> dict[str, Variable]:
     """Returns the variables with these matrices in int8, and after them their other parts."""
     changed = dict(variables)
-    for name in names:
-        matrix = changed[name] = dataclasses.replace(variables[name], dtype=INT8)
+    for name, dtype in dtypes.items():
+        matrix = changed[name] = dataclasses.replace(variables[name], dtype=dtype)
         outputs, inputs = matrix.dims[:: -1 if output_axis(matrix.names) else 1]
         for part, dim in zip(
             int8_parts(name, matrix.names), (outputs, inputs, inputs), strict=True
@@ -210,7 +211,9 @@ class Program:
     # Whether a training step takes the rate, the run's length and the weight decay as an input.
     takes_hyperparameters: bool = False
     transposed: tuple[str, ...] = ()  # The matrices that it takes transposed.
-    in_int8: tuple[str, ...] = ()  # Those that it takes in int8, each with its scales.
+    # Those that it takes in int8, each with its other parts: whether as int8 or uint8.
+    in_int8: dict[str, str] = dataclasses.field(default_factory=dict)
+    output_table: str | None = None  # Of a step that also gives that layer's input.
 
     @property
     def held_variables(self) -> dict[str, Variable]:

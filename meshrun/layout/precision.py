@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 DTYPES = ("float32", "bfloat16", "float16")
 INT8, INT8_LARGEST = "int8", 127
+UINT8, UINT8_ZERO = "uint8", 128  # The same values, moved up. With VNNI, they multiply faster.
 # Not the feed-forward layers' last matrix, whose inputs in T5 have a few huge values.
 _HELD_IN_INT8 = re.compile(
     r"Attention/(q|k|v|kv|o)$|DenseReluDense/wi(_\d+)?/kernel$|logits/kernel$|/embedding$"
@@ -18,7 +19,11 @@ class Precision:
     activations: str = "float32"
     weights: str = "float32"  # In device memory.
     stored: str = "float32"  # In checkpoints.
-    is_int8: bool = False  # Whether most matrices are held and multiplied in int8, for inference.
+    integers: str | None = None  # With --precision=int8, most matrices' dtype: int8 or uint8.
+
+    @property
+    def is_int8(self) -> bool:
+        return self.integers is not None
 
     @property
     def name(self) -> str:

@@ -101,6 +101,7 @@ class Target:
     per_host: int
     topology: str | None = None  # For the TPU compiler, such as "v4:2x2x1".
     card_memory: int | None = None  # All of a GPU that was named, of which `memory` is a share.
+    has_vnni: bool = False  # Whether it is a CPU that multiplies unsigned by signed bytes quickly.
 
     def __str__(self) -> str:
         return f"{self.count} x {self.kind}"

@@ -6,7 +6,15 @@ from collections.abc import Iterable, Mapping
 
 Dims = tuple[tuple[str, int], ...]
 
-_ITEM_BYTES = {"bool": 1, "int8": 1, "bfloat16": 2, "float16": 2, "int64": 8, "float64": 8}
+_ITEM_BYTES = {
+    "bool": 1,
+    "int8": 1,
+    "uint8": 1,
+    "bfloat16": 2,
+    "float16": 2,
+    "int64": 8,
+    "float64": 8,
+}
 
 
 @dataclasses.dataclass(frozen=True)

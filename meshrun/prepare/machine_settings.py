@@ -12,7 +12,7 @@ from meshrun.layout import Dims, PlanRequest, Target
 from meshrun.layout.forms import MESH_TFS_OWN, Forms, choose_forms
 from meshrun.layout.memory import HEADROOM
 from meshrun.layout.mesh import MeshLayout, divisors, parse_rules, parse_shape
-from meshrun.layout.precision import DTYPES, INT8, Precision, choose_dtype
+from meshrun.layout.precision import DTYPES, INT8, UINT8, Precision, choose_dtype
 from meshrun.libraries.compat import mtf
 from meshrun.prepare.configure import Config
 from meshrun.prepare.situation import Look, Situation
@@ -168,7 +168,8 @@ class MachineSettings:
         asked, origin = self._dtype("activation", INT8)
         if asked == INT8:
             floats = choose_dtype(None, False, target.has_bfloat16)
-            return Precision(floats, floats, self._dtype("master")[0] or "float32", is_int8=True)
+            integers = UINT8 if target.has_vnni else INT8
+            return Precision(floats, floats, self._dtype("master")[0] or "float32", integers)
         in_memory, memory_origin = self._dtype("slice")
         activations = choose_dtype(asked, origin.source == Source.COMMAND, target.has_bfloat16)
         # Small updates vanish in bfloat16 weights, so a file cannot ask that of training.

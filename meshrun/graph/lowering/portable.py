@@ -12,7 +12,7 @@ from meshrun.graph.lowering import module, stablehlo
 from meshrun.graph.summary import summarize_graph
 from meshrun.graph.training.graphs import TrainingGraphs
 from meshrun.graph.training.train_step import StepFunction
-from meshrun.job.spec import Blob, Program, ProgramRequest
+from meshrun.job.spec import HIDDEN, Blob, Program, ProgramRequest
 from meshrun.layout.forms import AttentionShape
 from meshrun.layout.plan import mesh_error_message
 from meshrun.layout.precision import output_axis
@@ -91,6 +91,7 @@ def inference_program(computation: Computation, request: ProgramRequest, platfor
         *(request, Blob(b""), summary.variables, inputs, summary.flops, None, check),
         transposed=transposed,
         in_int8=summary.in_int8,
+        output_table=next((n.removeprefix(HIDDEN) for n in layouts if n.startswith(HIDDEN)), None),
     )
     specs = program.held_variables, inputs, INFERENCE_COUNTERS
     content, count = _export(jax.jit(infer, out_shardings=layouts), options, mesh, *specs)

@@ -1,7 +1,6 @@
 """How inference multiplies activations by a weight matrix: on a CPU, and in float16."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 from tensorflow.compiler.tf2xla.python import xla
@@ -53,7 +52,11 @@ def _lower(
     matrix = transposed(matrix, weights.shape.dims, (kept + summed).dims)
     if is_narrow:
         rows, matrix = tf.cast(rows, tf.float16), tf.cast(matrix, tf.float16)
-    result = multiply(rows, matrix, operation.outputs[0].dtype, for_cpu)
+    dtype = operation.outputs[0].dtype
+    if takes_weights_first(rows, for_cpu):
+        result = tf.transpose(cpu_forms.pin_operands(rows_by_rows(matrix, rows, dtype)))
+    else:
+        result = rows_by_rows(rows, matrix, dtype)
     set_result(operation, result, x.shape - summed + kept, lowering)
 
 
@@ -64,26 +67,14 @@ def as_rows(x: Any, summed: Any, lowering: Any) -> Any:
     return tf.reshape(rows, [-1, summed.size])
 
 
-def multiply(
-    rows: Any,
-    matrix: Any,
-    dtype: Any,
-    for_cpu: bool,
-    finish: Callable[[Any, int], Any] = lambda sums, _: sums,
-) -> Any:
-    """Returns [rows, outputs], for a matrix that is [outputs, inputs].
+def takes_weights_first(rows: Any, for_cpu: bool) -> bool:
+    """Whether the weights go on the left. A CPU repacks the right operand at every call."""
+    return for_cpu and rows.shape[0] <= cpu_forms.FEW_ROWS
 
-    `finish` takes the sums as they lie, and the axis of their rows. Any transposing comes last,
-    so that the result's reader can undo it for free.
-    """
 
-    def product(left: Any, right: Any) -> Any:
-        result = xla.dot_general(left, right, _ROWS_BY_ROWS, preferred_element_type=dtype)
-        return tf.ensure_shape(result, [left.shape[0], right.shape[0]])
-
-    if for_cpu and rows.shape[0] <= cpu_forms.FEW_ROWS:
-        return tf.transpose(finish(cpu_forms.pin_operands(product(matrix, rows)), 1))
-    return finish(product(rows, matrix), 0)
+def rows_by_rows(left: Any, right: Any, dtype: Any) -> Any:
+    result = xla.dot_general(left, right, _ROWS_BY_ROWS, preferred_element_type=dtype)
+    return tf.ensure_shape(result, [left.shape[0], right.shape[0]])
 
 
 def set_result(operation: Any, result: Any, shape: Any, lowering: Any) -> None:

@@ -11,15 +11,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-_CHUNK = 128
-
 
 class Logits:
-    def __init__(self, scores: jax.Array, lie_transposed: bool = False) -> None:
+    def __init__(self, scores: jax.Array, lie_transposed: bool = False, chunk: int = 128) -> None:
         """`scores` is [slots, beams, vocabulary], and each result starts with [slots, beams]."""
         self.scores = scores
         *self._rows, size = scores.shape
-        self._width = math.gcd(size, _CHUNK)
+        self._width = math.gcd(size, chunk)
         self._lie_transposed = lie_transposed
         flat = scores.reshape(-1, size)
         # XLA cancels this transpose against the step's own.
@@ -58,7 +56,8 @@ class Logits:
         _, best = lax.top_k(self._chunk_maxima, count)
         rows = jnp.arange(len(best))[:, None]
         found = self._at(rows[..., None], best[..., None], jnp.arange(width))
-        values, picks = lax.top_k(found.reshape(len(best), -1), count)
+        # Were a slice of the result merged into it, a CPU would sort them all.
+        values, picks = lax.optimization_barrier(lax.top_k(found.reshape(len(best), -1), count))
         ids = best[rows, picks // width] * width + picks % width
         return values.reshape(*self._rows, count), ids.reshape(*self._rows, count)
 

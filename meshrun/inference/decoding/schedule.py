@@ -83,6 +83,8 @@ class Schedule:
         runner.announce_compiling()
         weights = runner.weights_for(encoder, slots)
         numbers = slots.put(self._numbers)
+        if slots.screened_table:
+            numbers = numbers._replace(screen=runner.weights.screen_of(slots.screened_table))
         return _Stretch(shape, encoder, slots, weights, numbers, _most_batches(slots, encoder))
 
     def _regroup(self, stretch: _Stretch, count: int) -> None:

@@ -1,7 +1,7 @@
 """Chooses each slot's next token: greedily, by sampling, or by beam search. Slots never mix."""
 
 import enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -53,6 +53,7 @@ class Numbers(NamedTuple):
     cut_beams_compete: jax.Array  # Whether those at the limit are ranked with the finished ones.
     stops_when_full: jax.Array  # Transformers' early_stopping=True.
     looks_to_the_limit: jax.Array  # Its early_stopping="never".
+    screen: Any = None  # For a step that screens its output layer.
 
     @classmethod
     def of(cls, search: Search, best: int, bans: Bans | None = None) -> "Numbers":
@@ -143,8 +144,8 @@ def last_tokens(sequences: Sequences) -> jax.Array:
     return jnp.take_along_axis(sequences.tokens, sequences.position[:, None, None], -1)[..., 0]
 
 
-def extend(old: Sequences, logits: Logits, method: Method, numbers: Numbers) -> Sequences:
-    """Adds a token in each running slot."""
+def extend(old: Sequences, logits: Any, method: Method, numbers: Numbers) -> Sequences:
+    """Adds a token in each running slot. `logits` are `Logits`, or a screen's `Likeliest`."""
     # Either is finite only if the logits are.
     log_sums = logits.log_sums() if method.keeps_log_probs else logits.sums()
     grow = _grow_one if method.beams == 1 else _grow_beams

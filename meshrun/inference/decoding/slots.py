@@ -9,16 +9,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from meshrun.inference.decoding import search
+from meshrun.inference.decoding import screening, search
 from meshrun.inference.decoding.bans import Bans
 from meshrun.inference.decoding.logits import Logits
-from meshrun.inference.decoding.search import Arrivals, Method, Numbers, Sequences
-from meshrun.job import Program, Search
+from meshrun.inference.decoding.search import Arrivals, Method, Numbers, Sequences, Status
+from meshrun.job import Search
+from meshrun.job.spec import HIDDEN, Program
+from meshrun.libraries import versions
+from meshrun.runtime.devices import hardware
 from meshrun.runtime.xla.device_mesh import DeviceMesh
 from meshrun.runtime.xla.programs import ENCODED, INFERENCE_COUNTERS, PlacedProgram, Tensors
 
 # An accelerator would idle while the host looks at each token. On a CPU, a look is all but free.
 TOKENS_PER_VISIT = {"cpu": 1, "gpu": 8, "tpu": 8}
+# A screen that fails costs time. Each failure spends an eighth of this, and each other step earns
+# one, so a model whose best tokens lie too close is screened only now and then.
+_SCREEN_CREDIT = 32
 
 
 class State(NamedTuple):
@@ -34,6 +40,7 @@ class Report(NamedTuple):
     beams: Any  # The finished ones or, where none has finished, those still going.
     log_probs: Any  # Of each of their tokens.
     beam_count: Any
+    screen_failed: Any
 
 
 class Slots(PlacedProgram):
@@ -50,6 +57,8 @@ class Slots(PlacedProgram):
         self.positions = step.inputs["origins"].shape[-1]
         self.caches = {name: spec for name, spec in step.inputs.items() if "entries" in spec.names}
         self._weight_names = list(step.held_variables)
+        self.screened_table = _table_to_screen(step, mesh, method)
+        self._screen_credit = _SCREEN_CREDIT
         self._by_slot = mesh.sharding(["batch"])
         self.layout = State(
             {name: mesh.sharding(spec.names) for name, spec in self.caches.items()},
@@ -90,46 +99,64 @@ class Slots(PlacedProgram):
 
     def advance(self, weights: Tensors, state: State, numbers: Numbers) -> tuple[State, Report]:
         used = {name: weights[name] for name in self._weight_names}
-        state, report = self.compiled(used, state, numbers)
+        tries_screen = np.bool_(self._screen_credit > 0)
+        state, report = self.compiled(used, state, numbers, tries_screen)
+        if self.screened_table:
+            change = -_SCREEN_CREDIT // 8 if tries_screen and report.screen_failed else 1
+            self._screen_credit = min(_SCREEN_CREDIT, self._screen_credit + change)
         return state, report
 
     def _lowering(self, step: Callable[..., Tensors]) -> "jax.stages.Lowered":
-        def one_token(weights: Tensors, numbers: Numbers, _: jax.Array, state: State) -> State:
-            sequences = state.sequences
+        def one_token(
+            weights: Tensors, numbers: Numbers, tries_screen: jax.Array, state: State
+        ) -> tuple[State, Any]:
+            old = state.sequences
             features = state.caches | {
-                "ids": self._with_spare_beams(search.last_tokens(sequences)),
+                "ids": self._with_spare_beams(search.last_tokens(old)),
                 # A slot that has stopped goes on writing, and must stay in its own part.
-                "position": jnp.minimum(sequences.position, self.positions - 1),
-                "input_length": sequences.input_length,
-                "origins": self._with_spare_beams(sequences.origins),
+                "position": jnp.minimum(old.position, self.positions - 1),
+                "input_length": old.input_length,
+                "origins": self._with_spare_beams(old.origins),
             }
             found = step(weights, features, jnp.zeros(INFERENCE_COUNTERS.shape, "int32"))
-            extend = self._on_each_device(
-                self._extend,
-                (self._by_slot, self._by_slot, self.mesh.sharding()),
-                self._by_slot,
-            )
-            sequences = extend(sequences, found.pop("logits")[:, : self.method.beams], numbers)
-            return State(state.caches | found, sequences)
+            caches = {name: found.get(name, cache) for name, cache in state.caches.items()}
+            if table := self.screened_table:  # XLA drops the step's own logits.
+                matters = (old.status == Status.RUNNING.value) & (old.position >= old.first)
+                hidden = found[f"{HIDDEN}{table}"][:, 0]
+                best, is_enough = screening.likeliest(
+                    hidden, weights[table], numbers.screen, matters, tries_screen
+                )
+                return State(caches, search.extend(old, best, self.method, numbers)), ~is_enough
+            layouts = self._by_slot, self._by_slot, self.mesh.sharding()
+            extend = self._on_each_device(self._extend, layouts, self._by_slot)
+            new = extend(old, found["logits"][:, : self.method.beams], numbers)
+            return State(caches, new), False
 
-        def visit(weights: Tensors, state: State, numbers: Numbers) -> tuple[State, Report]:
-            body = functools.partial(one_token, weights, numbers)
+        def visit(
+            weights: Tensors, state: State, numbers: Numbers, tries_screen: jax.Array
+        ) -> tuple[State, Report]:
             count = TOKENS_PER_VISIT[self.mesh.platform]
-            state = lax.fori_loop(0, count, body, state, unroll=count == 1)
-            return state, _report(state.sequences)
+            state, screen_failed = lax.fori_loop(
+                0,
+                count,
+                lambda _, carried: one_token(weights, numbers, tries_screen, carried[0]),
+                (state, jnp.bool_(False)),
+                unroll=count == 1,
+            )
+            return state, _report(state.sequences, screen_failed)
 
         whole, shapes = self.mesh.sharding(), self.method.ban_shapes
+        weights = jax.tree.map(self.mesh.abstract, self.portable.held_variables)
         bans = Bans(*(np.zeros(shape, "int32") for shape in shapes)) if shapes else None
+        numbers = Numbers.of(Search(1, 0.0, -1, 1), 1, bans)
+        if table := self.screened_table:
+            numbers = numbers._replace(screen=jax.eval_shape(screening.of_table, weights[table]))
         return jax.jit(
             visit,
-            in_shardings=(None, self.layout, whole),
+            in_shardings=(None, self.layout, whole, whole),
             out_shardings=(self.layout, whole),
             donate_argnums=1,
-        ).lower(
-            jax.tree.map(self.mesh.abstract, self.portable.held_variables),
-            self.abstract_state,
-            Numbers.of(Search(1, 0.0, -1, 1), 1, bans),
-        )
+        ).lower(weights, self.abstract_state, numbers, np.True_)
 
     def _extend(self, old: Sequences, scores: jax.Array, numbers: Numbers) -> Sequences:
         # The controls need them by row in any case.
@@ -165,6 +192,20 @@ class Slots(PlacedProgram):
         )
 
 
+def _table_to_screen(step: Program, mesh: DeviceMesh, method: Method) -> str | None:
+    """Returns the output layer, if only its best token is needed and int8 finds that sooner."""
+    if method.keeps_log_probs or not step.output_table or step.request.kind.beams > 1:
+        return None
+    table = step.held_variables[step.output_table]
+    is_one_cpu = mesh.platform == "cpu" and mesh.layout.size == 1
+    # The product is built with parts of jax that only the version for preparing is known to have.
+    has_product = is_one_cpu and hardware.has_vnni() and versions.can_prepare()
+    is_large = table.shape[0] >= screening.SMALLEST_VOCABULARY and table.names[0] == "vocab"
+    dtypes = {spec.dtype for spec in step.inputs.values() if "entries" in spec.names}
+    is_exact = dtypes | {table.dtype} == {"float32"}
+    return step.output_table if has_product and is_large and is_exact else None
+
+
 def _fill(
     caches: Tensors, encoded: Tensors, arrivals: Arrivals, window: int, copies: int
 ) -> Tensors:
@@ -186,11 +227,11 @@ def _fill(
     return dict(lax.fori_loop(0, arrivals.is_new.sum(), with_one, caches))
 
 
-def _report(sequences: Sequences) -> Report:
+def _report(sequences: Sequences, screen_failed: jax.Array) -> Report:
     finished = jnp.isfinite(sequences.finished_scores).sum(-1)
     going = jnp.isfinite(sequences.log_probs).sum(-1)
     has_finished = (finished > 0)[:, None, None]
     beams = jnp.where(has_finished, sequences.finished, sequences.tokens)
     log_probs = jnp.where(has_finished, sequences.finished_log_probs, sequences.token_log_probs)
     count = jnp.where(finished > 0, finished, jnp.maximum(going, 1))
-    return Report(sequences.status, sequences.position, beams, log_probs, count)
+    return Report(sequences.status, sequences.position, beams, log_probs, count, screen_failed)

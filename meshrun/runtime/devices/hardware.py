@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import re
 from collections.abc import Mapping
@@ -118,6 +119,12 @@ def _tpu_holders(root: Path) -> tuple[int, ...]:
             if re.fullmatch(r"/dev/(accel|vfio/)\d+", os.readlink(descriptor)):
                 holders.add(int(descriptor.parts[-3]))
     return tuple(sorted(holders - {os.getpid()}))
+
+
+@functools.cache
+def has_vnni() -> bool:
+    """Whether the CPU has AVX-512 VNNI, for which XLA has a product of unsigned by signed bytes."""
+    return " avx512_vnni" in read_or_empty(Path("/proc/cpuinfo"))
 
 
 def read_or_empty(path: Path) -> str:

@@ -48,12 +48,12 @@ class Devices:
             limits = [(device.memory_stats() or {}).get("bytes_limit") for device in local]
             memory = min(filter(None, limits), default=None)
         # Every host must come to the same plan.
-        memories, fast, counts = zip(
-            *hosts.gather((memory, all(map(has_bfloat16, local)), len(local))), strict=True
-        )
+        has_vnni = self.platform == "cpu" and hardware.has_vnni()
+        own = memory, all(map(has_bfloat16, local)), len(local), has_vnni
+        memories, fast, counts, vnni = zip(*hosts.gather(own), strict=True)
         memory = min(filter(None, memories), default=None)
-        kind = self.usable[0].device_kind
-        return Target(self.platform, kind, len(self.usable), memory, all(fast), math.gcd(*counts))
+        kind, count, per_host = self.usable[0].device_kind, len(self.usable), math.gcd(*counts)
+        return Target(self.platform, kind, count, memory, all(fast), per_host, has_vnni=all(vnni))
 
 
 def has_bfloat16(device: Any) -> bool:
