@@ -238,10 +238,24 @@ def searching(model, seed=0, **settings):
     return model.searching(dataclasses.replace(model.search, **settings), seed)
 
 
+def beams_of(model, inputs, **wanted):
+    """The ids of each input's beams, or of each sample's."""
+    from meshrun.inference.results import Wanted
+
+    return [[beam.ids for beam in beams] for beams in model.decode(inputs, Wanted(**wanted))]
+
+
 def decoded(model, texts, **settings):
     """The best beam's ids for each text."""
-    found = searching(model, **settings).decode_ids(model.encode("inputs", texts))
+    found = beams_of(searching(model, **settings), model.encode("inputs", texts))
     return [beams[0] for beams in found]
+
+
+def change_weights(model, change):
+    """Before their first use."""
+    source = model.runner.weights.source
+    read = source.read
+    source.read = lambda name: change(name, read(name).astype("float32"))
 
 
 def first_tokens_allowed(model, texts, **settings):

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import itertools
 import json
 import random
 
@@ -12,11 +13,37 @@ import pytest
 import support
 from plans import needs_compiler, needs_libtpu, with_compiler
 from scipy import stats
-from support import REFERENCE, ROOT, TOY, bind, decoded, lines, refuse, searching, succeed
+from support import (
+    REFERENCE,
+    ROOT,
+    TOY,
+    beams_of,
+    bind,
+    change_weights,
+    decoded,
+    lines,
+    refuse,
+    searching,
+    succeed,
+)
 
 from meshrun.errors import MeshrunError, UsageError
-from meshrun.inference.decoding import batch, controls, decoder, search, search_rules, shapes, slots
+from meshrun.inference import choices as choosing
+from meshrun.inference.decoding import (
+    batch,
+    controls,
+    moves,
+    queue,
+    samples,
+    schedule,
+    search_rules,
+    shape_choice,
+    shapes,
+    slots,
+)
+from meshrun.inference.decoding.logits import Logits
 from meshrun.io import console
+from meshrun.launch.builder import ReopeningBuilder
 
 T5 = [*TOY, f"--pretrained={REFERENCE / 't5_1_0'}", "--input_sequence_length=32"]
 HARD = lines(REFERENCE / "hard_inputs.txt")
@@ -25,7 +52,9 @@ SEARCHES = [
     {},
     {"beam_size": 4},
     {"temperature": 2.0, "top_p": 0.95, "repetition_penalty": 1.2, "no_repeat_ngram_size": 2},
+    {"beam_size": 4, "forced_prefix": "two", "banned_words": ("three", "four five")},
 ]
+ON_A_MESH = ["--cpu_devices=4", *support.mesh("batch:2,model:2", 4)]
 
 
 @contextlib.contextmanager
@@ -40,19 +69,19 @@ def model():
     with opened(*T5) as loaded:
         for settings in SEARCHES:
             decoded(loaded, TEXTS, **settings)
+        loaded.runner.placed = dataclasses.replace(loaded.runner.placed, builder=ReopeningBuilder())
     return loaded
+
+
+@pytest.fixture(scope="module")
+def expected(model):
+    return [decoded(model, TEXTS, **settings) for settings in SEARCHES]
 
 
 def with_mesh_tfs_loop(model):
     other = copy.copy(model)
     other._spec = dataclasses.replace(model._spec, unsupported_reason="this test")
     return other
-
-
-def change_weights(model, change):
-    source = model.runner._source
-    read = source.read
-    source.read = lambda name: change(name, read(name).astype("float32"))
 
 
 def recorded(case):
@@ -65,57 +94,113 @@ def test_shuffling_the_inputs_changes_no_output(model, settings):
     for _ in range(8):
         picks = rng.sample(range(len(TEXTS)), rng.randint(1, len(TEXTS)))
         assert decoded(model, [TEXTS[i] for i in picks], **settings) == [expected[i] for i in picks]
-    assert len(set(map(tuple, expected))) > 30
+    assert len(set(map(tuple, expected))) > (10 if "forced_prefix" in settings else 30)
 
 
 def test_samples_keyed_by_their_place_would_be_found_out(model, monkeypatch):
     places = iter(range(10**6))
-    monkeypatch.setattr(decoder, "_key", lambda *_: (0, next(places)))
+    monkeypatch.setattr(samples, "key", lambda *_: (0, next(places)))
     assert decoded(model, TEXTS[::-1], **SEARCHES[2])[::-1] != decoded(model, TEXTS, **SEARCHES[2])
 
 
 @pytest.mark.parametrize(
     "flags",
     [
-        ["--batch_size=6", "--cpu_devices=4", *support.mesh("batch:2,model:2", 4)],
+        ["--batch_size=6", *ON_A_MESH],
         support.thorough(["--batch_size=1"]),
         support.thorough(["--batch_size=8", "--cpu_devices=4", "--shard_state=yes"]),
     ],
 )
-def test_the_batch_size_the_mesh_and_the_visits_change_no_output(model, flags, monkeypatch):
+def test_the_batch_size_the_mesh_and_the_visits_change_no_output(expected, flags, monkeypatch):
     monkeypatch.setitem(slots.TOKENS_PER_VISIT, "cpu", 3)  # As on an accelerator.
     with opened(*T5, *flags) as other:
         assert other.runner.job.plan.microbatch_size < 32
-        for settings in SEARCHES:
-            assert decoded(other, TEXTS, **settings) == decoded(model, TEXTS, **settings)
+        assert [decoded(other, TEXTS, **settings) for settings in SEARCHES] == expected
 
 
 def test_two_batches_at_once_change_no_output(model, monkeypatch):
     results = []
     for count in (1, 2):
-        monkeypatch.setattr(decoder, "_batches_at_once", lambda *_, count=count: count)
-        results.append(decoded(model, TEXTS * 2))
+        monkeypatch.setattr(schedule, "_most_batches", lambda *_, count=count: count)
+        results.append(decoded(model, TEXTS * 3))
     assert results[0] == results[1]
 
 
-def test_outputs_that_outgrow_their_caches_are_the_same(model, monkeypatch):
+@pytest.fixture
+def visits(monkeypatch):
+    """For each visit: its slots, their room for outputs, and how many are in use."""
+    seen, advance = [], batch.ContinuousBatch.advance
+
+    def noted(self, *arguments):
+        seen.append((self.slots.count, self.slots.positions, len(self.running)))
+        return advance(self, *arguments)
+
+    monkeypatch.setattr(batch.ContinuousBatch, "advance", noted)
+    return seen
+
+
+@pytest.fixture
+def small_caches(monkeypatch):
+    """Caches start at 4 positions, and an output that fills one soon gets a larger."""
     monkeypatch.setattr(shapes, "SMALLEST_CACHE", 4)
+    monkeypatch.setattr(shape_choice, "_SHORT", 0)
+    monkeypatch.setattr(
+        shapes, "room", lambda length, limit: 4 if length <= 4 < limit < 33 else limit
+    )
+
+
+@pytest.mark.usefixtures("small_caches")
+@pytest.mark.parametrize(
+    ("flags", "searches"),
+    [([], SEARCHES), (["--batch_size=6", *ON_A_MESH], SEARCHES[1:2])],
+)
+def test_outputs_that_outgrow_their_caches_go_on_and_are_the_same(
+    expected, flags, searches, visits, monkeypatch
+):
+    monkeypatch.setitem(slots.TOKENS_PER_VISIT, "cpu", 3 if flags else 1)
+    with opened(*T5, *flags) as other:
+        for settings in searches:
+            visits.clear()
+            found = decoded(other, TEXTS, **settings)
+            assert found == expected[SEARCHES.index(settings)]
+            assert {room for _, room, _ in visits} == {4, 32}
+            if not (settings or flags):  # No token was decoded twice.
+                assert sum(used for *_, used in visits) == sum(map(len, found))
+
+
+@pytest.mark.usefixtures("small_caches")
+def test_a_cache_that_is_lost_in_a_move_would_be_found_out(expected, monkeypatch):
+    copy_out = moves.copy_out
+
+    def forgetful(*arguments):
+        state = copy_out(*arguments)
+        return state._replace(caches=jax.tree.map(lambda x: 0 * x, state.caches))
+
+    monkeypatch.setattr(moves, "copy_out", forgetful)
     with opened(*T5) as other:
-        assert decoded(other, TEXTS) == decoded(model, TEXTS)
-        steps = other.runner.at_hand(shapes.step_kind(1))
-    assert [shapes.Shape.of(step).outputs for step in steps] == [4, 32]
+        assert decoded(other, TEXTS) != expected[0]
 
 
-def test_a_finished_rows_place_goes_to_the_next_input(model, monkeypatch):
-    monkeypatch.setattr(decoder, "_batches_at_once", lambda *_: 1)
-    visits, visit = [], batch.ContinuousBatch.advance
-    monkeypatch.setattr(batch.ContinuousBatch, "advance", lambda b: visits.append(0) or visit(b))
-    results = model.decode_ids(model.encode("inputs", TEXTS * 8))
-    first = next(results)
-    assert len(visits) <= len(first[0]) + 1  # It is handed on as soon as it ends.
-    lengths = [len(beams[0]) for beams in [first, *results]]
-    padded = sum(max(lengths[start : start + 32]) for start in range(0, len(lengths), 32))
-    assert len(visits) <= sum(lengths) / 32 + max(lengths) < padded
+def test_slots_stay_full_and_the_tail_moves_to_fewer(model, visits, monkeypatch):
+    monkeypatch.setattr(schedule, "_most_batches", lambda *_: 1)
+    decoded(model, TEXTS[:2])  # A step with few slots is at hand.
+    visits.clear()
+    lengths = list(map(len, decoded(model, TEXTS * 8)))
+    assert sum(used for *_, used in visits) == sum(lengths)
+    assert sum(count for count, *_ in visits) < 1.25 * sum(lengths)
+    assert visits[0][0] > 8 >= visits[-1][0]
+
+
+def test_the_encoders_rows_are_full_and_the_longest_inputs_come_first():
+    lengths = np.random.default_rng(0).gamma(5, 7, 500).clip(3, 100).astype(int)
+    inputs = [queue.Input(n, [5] * size, False, (), 9, 9, (0, 0)) for n, size in enumerate(lengths)]
+    waiting, calls = queue.InputQueue(inputs), []
+    while waiting:
+        longest, rows = waiting.longest, waiting._pack(4, 128)
+        calls.append((rows["inputs"] > 0).mean())
+        assert rows["inputs_position"].max() + 1 == longest
+        waiting._staged.clear()
+    assert min(calls[:-1]) > 0.9 and np.mean(calls[:-1]) > 0.97
 
 
 def test_beams_are_those_of_mesh_tf_on_a_batch_of_one(model):
@@ -176,14 +261,15 @@ def test_other_model_types_decode_as_in_mesh_tf(case):
 def test_a_language_models_beams_are_ranked_by_their_true_scores():
     with opened(*recorded("lm"), "--max_decode_length=4", "--beam_size=3") as own:
         prefixes = own.encode("inputs", HARD[:8])
-        found = list(searching(own, length_penalty=0.0).decode_ids(prefixes, best=3))
+        found = beams_of(searching(own, length_penalty=0.0), prefixes, n_best=3)
         for prefix, beams in zip(prefixes, found, strict=True):
             scores = own.score([{"targets": [*(-i for i in prefix), *ids]} for ids in beams])
             assert len(set(map(tuple, beams))) == 3 and scores == sorted(scores, reverse=True)
 
 
 def test_asking_for_more_beams_keeps_the_best_one(model):
-    best = [beams[0] for beams in searching(model, beam_size=4).predict(HARD, best=4)]
+    found = beams_of(searching(model, beam_size=4), model.encode("inputs", HARD), n_best=4)
+    best = [model.vocabularies.targets.decode(beams[0]) for beams in found]
     assert best == lines(REFERENCE / "t5_1_0" / "hard_beam.txt")
 
 
@@ -194,9 +280,9 @@ def test_samples_follow_the_model_at_every_position(monkeypatch):
         start = [*TOY, f"--pretrained={REFERENCE / 't5_1_0' / 'model.ckpt-0'}", "--batch_size=500"]
         with opened(*start, "--temperature=1", "--max_decode_length=6") as own:
             (ids,) = own.encode("inputs", ["spell"])
-            samples = [beams[0] for beams in own.decode_ids([ids], samples=1500)]
+            drawn = [beams[0] for beams in beams_of(own, [ids], num_samples=1500)]
             # Scoring would take a sampled 0 for padding.
-            tokens = np.array([one for one in samples if len(one) == 6 and all(one)])
+            tokens = np.array([one for one in drawn if len(one) == 6 and all(one)])
             logits = support.logits(own, [ids] * len(tokens), tokens).astype(np.float64)
         probabilities = np.exp(logits - logits.max(-1, keepdims=True))
         probabilities[..., 0] = probabilities[:, :-1, 1] = 0
@@ -224,9 +310,10 @@ def test_the_originals_repeats_are_different_samples(tmp_path):
 def test_the_chunked_top_k_is_the_plain_one():
     scores = np.random.default_rng(0).normal(size=(3, 2, 1280)).astype("float32")
     scores[0, 0, 5:9] += 9  # All in one chunk.
-    for count in (1, 8, 20):
-        ours = jax.jit(search._top, static_argnums=1)(scores, count)
-        np.testing.assert_array_equal(ours, jax.lax.top_k(scores, count))
+    for count, lie_transposed in itertools.product((1, 8, 20), (False, True)):
+        logits = Logits(jax.numpy.asarray(scores), lie_transposed)
+        np.testing.assert_array_equal(logits.top(count), jax.lax.top_k(scores, count))
+        np.testing.assert_allclose(logits.log_sums(), jax.nn.logsumexp(scores, -1), rtol=1e-6)
 
 
 def test_no_ngram_repeats_by_its_definition():
@@ -244,13 +331,26 @@ def test_no_ngram_repeats_by_its_definition():
 def test_choices_share_one_encoding_and_equal_their_scores():
     texts, choices = ["spell: 1", "spell: 2 3", ""], ["one", "two three", "red", "one one one"]
     with opened(*T5) as own:
-        probabilities = own.choice_probabilities(texts, choices)
+        found = choosing.probabilities(own, texts, choices)
+        probabilities = np.array([list(row.values()) for row in found])
         assert [(r.kind.name, r.rows) for r in own.runner._programs] == [("choices", 8)]
         scores = own.score(own.scored_examples([(t, c) for t in texts for c in choices]))
         assert dict(list(own.runner._programs)[-1].lengths) == {"inputs": 32, "targets": 8}
     expected = jax.nn.log_softmax(np.reshape(scores, (3, 4)))
     np.testing.assert_allclose(np.log(probabilities), expected, atol=1e-4)
     assert probabilities.argmax(1)[:2].tolist() == [0, 1]
+
+
+def test_ten_times_the_choices_run_in_no_larger_a_program():
+    words = ["one", "two", "three", "red", "blue", "four"]
+    many = [" ".join(five) for five in itertools.product(words, repeat=5)][:1000]
+    with opened(*T5) as own:
+        (hundred,) = choosing.probabilities(own, ["spell: 1 1 2"], many[:100])
+        (thousand,) = choosing.probabilities(own, ["spell: 1 1 2"], many)
+        sizes = {r.rows * dict(r.lengths)["targets"] for r in own.runner._programs}
+    assert len(sizes) == 1 and sum(thousand.values()) == pytest.approx(1)
+    share = sum(thousand[choice] for choice in hundred)
+    assert [thousand[c] / share for c in hundred] == pytest.approx(list(hundred.values()), rel=1e-3)
 
 
 def test_what_was_cut_off_or_unknown_is_reported(model):
@@ -320,7 +420,7 @@ def test_a_cache_that_is_not_given_up_is_seen_to_be_copied(model, monkeypatch):
     jit = jax.jit
     monkeypatch.setattr(jax, "jit", lambda f, donate_argnums=(), **named: jit(f, **named))
     sound = next(iter(model.runner._slots.values()))
-    facts = tool.facts(slots.Slots(sound.portable, sound.mesh, sound._method))
+    facts = tool.facts(slots.Slots(sound.portable, sound.mesh, sound.method))
     assert facts["writes"]["copy"] and not tool.facts(sound)["writes"]["copy"]
 
 
@@ -353,7 +453,7 @@ def test_float16_gives_the_text_of_float32():
     inputs = [support.to_eos(ids) for ids in reference["inputs"]]
     flags = ["--pretrained=google/flan-t5-small", "--max_decode_length=64", "--precision=float16"]
     with opened(*flags) as flan:
-        ours = [beams[0] for beams in flan.decode_ids(inputs)]
+        ours = [beams[0] for beams in beams_of(flan, inputs)]
         assert "f16" in next(iter(flan.runner._slots.values())).lowered.as_text()
     # One of the eight has two tokens all but tied, and float16 rounds it the other way.
     assert sum(a == support.to_eos(b) for a, b in zip(ours, reference["ids"], strict=True)) >= 7

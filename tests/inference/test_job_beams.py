@@ -106,11 +106,10 @@ def test_a_language_model_leaves_spare_beams_idle(jax_alone):
     with support.text_model(*TOY, *flags, "--max_decode_length=6") as model:
         runner, prefixes = model.runner, model.encode("inputs", lines(INPUTS)[:8])
         # This model is untrained, and writes one token for ever. Louder layers vary more.
-        read = runner._source.read
-        runner._source.read = lambda name: read(name) * (1 if "embedding" in name else 4)
+        support.change_weights(model, lambda name, x: x * (1 if "embedding" in name else 4))
 
         def beams(count):
-            return list(searching(model, beam_size=count).decode_ids(prefixes, best=count))
+            return support.beams_of(searching(model, beam_size=count), prefixes, n_best=count)
 
         expected = beams(2)
         runner._programs.clear()

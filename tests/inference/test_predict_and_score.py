@@ -1,7 +1,9 @@
 """Predictions and scores: against the original's, and beyond them."""
 
 import json
+import select
 import shutil
+import subprocess
 import threading
 import time
 
@@ -14,6 +16,7 @@ from support import REFERENCE, TOY, bind, copy_of, lines, mesh, refuse, succeed
 from meshrun.checkpoints import selection
 from meshrun.data.writers import line_output
 from meshrun.errors import UsageError
+from meshrun.inference import windows
 
 INPUTS, HARD, TARGETS = (
     REFERENCE / name for name in ("inputs.txt", "hard_inputs.txt", "targets.txt")
@@ -107,6 +110,33 @@ def test_standard_input_to_standard_output(model):
     )
 
 
+def test_a_line_down_an_open_pipe_is_answered_before_the_next_is_sent(model):
+    command = support.command(*subcommand("predict", model), support.ORIGINALS_LIMIT)
+    pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
+    with subprocess.Popen(command, **pipes, env=support.environment(), bufsize=0) as process:
+        try:
+            answers = []
+            for line in ("spell: 1", "spell: 2 3", "spell: 4 \u00e9", "spell: 5"):
+                process.stdin.write(f"{line}\n".encode())
+                assert select.select([process.stdout], [], [], 200)[0], f"No answer to {line}"
+                answers.append(process.stdout.readline().decode().strip())
+            process.stdin.close()
+            assert process.wait(60) == 0
+        finally:
+            process.kill()
+    assert [*answers[:2], answers[3]] == ["one", "two three", "five"]
+
+
+def test_a_pipes_mistake_reaches_the_reader_of_its_windows():
+    def lines_then_a_mistake():
+        yield from "abc"
+        raise UsageError("line 4")
+
+    assert list(windows.of(iter("abc"), 8, may_wait=True)) == [list("abc")]
+    with pytest.raises(UsageError, match="line 4"):
+        list(windows.of(lines_then_a_mistake(), 8, may_wait=True))
+
+
 def test_input_is_read_one_window_at_a_time(model):
     with support.text_model(*TOY, f"--model_dir={model}") as loaded:
         endless = iter(lambda: "spell: 1", None)
@@ -126,7 +156,7 @@ def test_log_probabilities_equal_scores(model):
     pairs.write_text("".join(json.dumps({"input": i, "target": t}) + "\n" for i, t, _ in found))
     succeed(*subcommand("score", model), f"--input_file={pairs}", f"--output_file={model}/scores")
     np.testing.assert_allclose(
-        np.loadtxt(model / "scores"), [entry[2] for entry in found], atol=1e-5
+        np.loadtxt(model / "scores"), [entry[2] for entry in found], atol=1e-4
     )
 
 

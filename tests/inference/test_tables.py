@@ -17,8 +17,7 @@ from meshrun.data.readers.read_options import ReadOptions
 from meshrun.data.writers import line_output
 from meshrun.data.writers.record_output import Format, RecordWriter, record_writer
 from meshrun.errors import UsageError
-from meshrun.inference import choices
-from meshrun.inference.text_model import TextModel
+from meshrun.inference import choices, generation
 from meshrun.io import console
 
 INPUTS, TARGETS = lines(REFERENCE / "inputs.txt"), lines(REFERENCE / "targets.txt")
@@ -216,15 +215,15 @@ def gold(tmp_path):
 
 
 def test_predict_never_feeds_the_gold_label(model, gold, tmp_path, monkeypatch):
-    fed, written, stream = [], [], TextModel.stream
+    fed, written, candidates = [], [], generation.candidates
 
-    def watched(self, texts, *more):
+    def watched(opened, texts, *more):
         fed.extend(texts)
-        for found in stream(self, texts, *more):
+        for found in candidates(opened, texts, *more):
             yield found
             written.extend(len(lines(partial)) for partial in tmp_path.glob(".partial-*"))
 
-    monkeypatch.setattr(TextModel, "stream", watched)
+    monkeypatch.setattr(generation, "candidates", watched)
     succeed("predict", *model, *gold, f"--output_file={tmp_path}/out.csv")
     assert fed == INPUTS
     assert written == list(range(2, len(INPUTS) + 2))  # Each row is out before the next is made.

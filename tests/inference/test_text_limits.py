@@ -13,6 +13,7 @@ import meshrun
 from meshrun.data.writers import line_output
 from meshrun.errors import MeshrunError, UsageError
 from meshrun.inference import text_model
+from meshrun.inference.decoding.batch import Beam
 from meshrun.job import job_files
 from meshrun.libraries import versions
 
@@ -143,11 +144,11 @@ def test_the_end_of_a_long_input_is_read(loaded):
     assert rows == {32: 8, 2048: 2}  # The short input is not padded to the long ones.
 
 
-def test_long_inputs_are_decoded_apart_from_short_ones(tmp_path):
+def test_short_inputs_leave_the_caches_of_long_ones(tmp_path):
     with support.text_model(*REFERENCE_MODEL, "--max_decode_length=4") as model:
-        assert model.predict(["red " * 600, "spell: 1"])[1] == ["one"]
+        assert model.predict(["red " * 600, *["spell: 1"] * 40])[1:] == ["one"] * 40
         steps = [request for request in model.runner._programs if request.kind.name == "step"]
-    assert {dict(step.lengths)["inputs"]: step.rows for step in steps} == {64: 8, 1024: 1}
+    assert {dict(step.lengths)["inputs"]: step.rows for step in steps} == {64: 48, 1024: 16}
 
 
 def test_a_text_past_the_limit_stops_the_run(loaded, tmp_path):
@@ -163,7 +164,7 @@ def test_a_text_past_the_limit_stops_the_run(loaded, tmp_path):
 
 def test_a_prediction_that_the_default_limit_would_cut_stops_the_run(loaded, monkeypatch):
     def ending_in(ids):
-        monkeypatch.setattr(text_model.TextModel, "decode_ids", lambda *_: iter([[ids]]))
+        monkeypatch.setattr(text_model.TextModel, "decode", lambda *_: iter([[Beam(ids)]]))
         return loaded.predict(["spell"])
 
     varied = [token for a in range(3, 19) for b in range(19, 35) for token in (a, b)]
@@ -176,7 +177,7 @@ def test_a_prediction_that_the_default_limit_would_cut_stops_the_run(loaded, mon
 def test_a_line_break_is_escaped_and_read_back(tmp_path, monkeypatch):
     texts = ["first\nsecond", "C:\\new\\\r\n\\d\u2028end"]
     decoded = iter(texts)
-    monkeypatch.setattr(text_model.TextModel, "_texts", lambda *_: [next(decoded)])
+    monkeypatch.setattr(text_model.TextModel, "texts", lambda *_: [next(decoded)])
     found, _ = predicted(tmp_path, REFERENCE_MODEL, ["spell: 1", "spell: 2"])
     assert found == [r"first\nsecond", r"C:\\new\\\r\n\d\u2028end"]
     gold = tmp_path / "gold.jsonl"
@@ -193,7 +194,7 @@ def test_escaping_loses_nothing(text):
 
 
 def test_the_nth_copy_of_an_input_gets_its_nth_sample(tmp_path, monkeypatch):
-    monkeypatch.setattr("meshrun.inference.runner._WINDOW_BATCHES", 1)
+    monkeypatch.setattr("meshrun.inference.windows._BATCHES", 1)
     texts = ["spell: 1", "spell: 1", *["spell: 2"] * 32, "spell: 1"]  # The last in a later window.
     flags = ["--temperature=5", "--max_decode_length=32"]
     found, _ = predicted(tmp_path, REFERENCE_MODEL, texts, *flags)
@@ -236,10 +237,10 @@ def test_mistakes_in_num_samples_are_refused_before_any_model_is_built(tiny_run,
 
 
 def test_many_samples_are_decoded_for_few_inputs_at_a_time(tmp_path, monkeypatch):
-    def refusing(_model, texts, _best, samples):
-        raise UsageError(f"{len(texts) * samples} at once")
+    def refusing(_model, texts, wanted, *_):
+        raise UsageError(f"{len(texts) * wanted.num_samples} at once")
 
-    monkeypatch.setattr(text_model.TextModel, "stream", refusing)
+    monkeypatch.setattr(text_model.TextModel, "decode", refusing)
     (tmp_path / "in").write_text("spell: 1\n" * 5000)
     flags = [f"--input_file={tmp_path}/in", "--num_samples=1024", "--temperature=1"]
     flags += [f"--output_file={tmp_path}/out"]

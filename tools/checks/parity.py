@@ -108,7 +108,7 @@ def transformers(folder: Path) -> bool:
             f"--pretrained={name}", f"--max_decode_length={MAX_TOKENS}"
         ) as model:
             logits = support.logits(model, theirs["inputs"][:8], theirs["ids"][:8])
-            decoded = [beams[0] for beams in model.decode_ids(model.encode("inputs", texts))]
+            decoded = [beams[0].ids for beams in model.decode(model.encode("inputs", texts))]
         difference = np.abs(logits - theirs["logits"])[theirs["ids"][:8] != 0].max()
         equal = sum(
             support.to_eos(a) == support.to_eos(b)
@@ -162,7 +162,7 @@ def export(folder: Path) -> bool:
     ]
     limit = f"--max_decode_length={MAX_TOKENS}"
     with support.text_model(model, limit) as trained:
-        ours = [found[0] for found in trained.predict(texts)]
+        ours = trained.predict(texts)
     support.succeed("export", model, limit, f"--export_dir={folder}/tf")
     support.succeed("export", model, f"--export_dir={folder}/hf", "--format=huggingface")
     others = {

@@ -76,8 +76,9 @@ def compare_ctranslate2(export: Export, source: Source) -> str:
 
 
 def _token_names(job: Job) -> list[str]:
-    assert job.vocabularies is not None
-    return huggingface_tokenizer.token_names(job.vocabularies[1], job.model.output_vocab_size)
+    config, words = _as_transformers_has_it(job)
+    assert words.spec is not None
+    return huggingface_tokenizer.token_names(words.spec, config["vocab_size"])
 
 
 def _as_transformers_has_it(job: Job) -> tuple[dict[str, Any], Vocabulary]:

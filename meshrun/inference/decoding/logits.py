@@ -56,8 +56,7 @@ class Logits:
         _, best = lax.top_k(self._chunk_maxima, count)
         rows = jnp.arange(len(best))[:, None]
         found = self._at(rows[..., None], best[..., None], jnp.arange(width))
-        # Were a slice of the result merged into it, a CPU would sort them all.
-        values, picks = lax.optimization_barrier(lax.top_k(found.reshape(len(best), -1), count))
+        values, picks = lax.top_k(found.reshape(len(best), -1), count)
         ids = best[rows, picks // width] * width + picks % width
         return values.reshape(*self._rows, count), ids.reshape(*self._rows, count)
 

@@ -94,7 +94,9 @@ def _screened(
     )
     bounds = sums * jnp.outer(screen.parts.scale, scale)
     bounds += jnp.outer(screen.error_norms, norm) + jnp.outer(screen.norms, error_norm)
-    highest, ids = (x[:, 0] for x in Logits(bounds.T[:, None], True, _CHUNK).top(CANDIDATES))
+    top = Logits(bounds.T[:, None], True, _CHUNK).top(CANDIDATES)
+    # Were the slice below merged into the search for these, XLA would sort all that it searches.
+    highest, ids = (x[:, 0] for x in lax.optimization_barrier(top))
     ids = jnp.sort(ids)  # So that of equals the first wins, as among all.
     exact = jnp.einsum("rcd,rd->rc", table[ids], hidden)
     best, others = exact.max(-1), highest[:, -1] + hidden @ screen.parts.mean

@@ -16,6 +16,7 @@ _USUAL_TOKENS = 16  # Of a prediction, to estimate the steps that are left.
 _SHORT = 128  # Up to here, an output gets the room that a translation would need, beforehand.
 _OUTPUT_PER_INPUT = 4 / 3
 _POSITIONS_A_ROW = 192  # Of a CPU's short caches. That keeps t5-small within 1 GiB.
+_POSITIONS_FOR_PRODUCTS = 512  # Reading so many takes about as long as a row's products.
 _FEW_SLOTS = (1, 8, 32, 128, 512)
 # With fewer, a CPU sums in another order, and it is ten times slower with one.
 _FEWEST_ROWS_IN_INT8 = 8
@@ -49,7 +50,7 @@ class ShapeChooser:
         makes_do = steps < _STEPS_WORTH_A_PROGRAM or bool(runner.job.programs)
         # Usual inputs never stay in the caches of long ones, which would slow each of their steps.
         near = (s for s in at_hand if s.inputs == best.inputs or not is_long(s.inputs))
-        return min((s for s in near if makes_do and s.holds(least)), default=best)
+        return min((s for s in near if makes_do and s.holds(least)), key=_cost, default=best)
 
     def encoder(self, shape: Shape) -> ProgramRequest:
         job = self._runner.job
@@ -82,6 +83,11 @@ class ShapeChooser:
         any_slots = Shape(least.inputs, least.outputs, 1, least.beams)
         fitting = [shape for shape in shapes.in_job(self._runner.job) if shape.holds(any_slots)]
         return min(fitting, key=lambda shape: (shape.beams, shape), default=best)
+
+
+def _cost(shape: Shape) -> int:
+    """Returns a step's cost, roughly, in positions of cache that it could read in the time."""
+    return shape.slots * (shape.inputs + shape.beams * (shape.outputs + _POSITIONS_FOR_PRODUCTS))
 
 
 def _slots_on_a_cpu(batch_size: int, inputs: int, outputs: int, beams: int) -> int:
