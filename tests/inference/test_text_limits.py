@@ -148,7 +148,7 @@ def test_short_inputs_leave_the_caches_of_long_ones(tmp_path):
     with support.text_model(*REFERENCE_MODEL, "--max_decode_length=4") as model:
         assert model.predict(["red " * 600, *["spell: 1"] * 40])[1:] == ["one"] * 40
         steps = [request for request in model.runner._programs if request.kind.name == "step"]
-    assert {dict(step.lengths)["inputs"]: step.rows for step in steps} == {64: 48, 1024: 16}
+    assert {dict(step.lengths)["inputs"]: step.rows for step in steps} == {48: 64, 1024: 16}
 
 
 def test_a_text_past_the_limit_stops_the_run(loaded, tmp_path):

@@ -51,14 +51,14 @@ class Schedule:
 
     def run(self) -> Iterator[Finished]:
         """Yields each input with its beams, best first, in the order in which they end."""
-        shape = None
+        shape: Shape | None = None
         # The builder ends when the weights are loaded, and most inputs may want another step.
         for inputs in (self._queue.longest, self._queue.median):
             likely = self._chooser.choose(Demand(inputs, self._queue.least_room, len(self._queue)))
             self._runner.program_for(likely.step(self._runner.job))
             self._runner.program_for(self._chooser.encoder(likely))
         while (demand := self._demand(shape)).sequences:
-            shape = self._chooser.choose(demand)
+            shape = self._chooser.choose(demand, shape)
             stretch = self._load(shape)
             self._regroup(stretch, stretch.batches_for(demand))
             yield from self._side_by_side(stretch)
@@ -112,6 +112,7 @@ class Schedule:
             return first.advance(*arguments)
 
         report = self._runner.with_proof(visit, stretch.encoder, stretch.slots)
+        host_memory.trim()  # Loading and tracing programs leaves much behind.
         finished, idle, suits = self._collect(first, report, stretch), list(self._batches), True
         under_way: dict[futures.Future[Report], ContinuousBatch] = {}
         with futures.ThreadPoolExecutor(len(self._batches)) as pool:
@@ -132,7 +133,7 @@ class Schedule:
         tokens = TOKENS_PER_VISIT[stretch.slots.mesh.platform]
         return (
             demand.sequences > 0
-            and self._chooser.choose(demand, tokens) == stretch.shape
+            and self._chooser.choose(demand, stretch.shape, tokens) == stretch.shape
             and stretch.batches_for(demand) <= len(self._batches)
         )
 

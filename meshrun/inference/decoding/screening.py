@@ -9,10 +9,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Primitive
-from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import stablehlo
-from jax.interpreters import mlir
 
 from meshrun.inference import quantization
 from meshrun.inference.decoding.logits import Logits
@@ -84,9 +80,11 @@ def _screened(
     hidden: jax.Array, table: jax.Array, screen: Screen
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Returns each row's best logit and token among the candidates, and whether none is better."""
+    from meshrun.kernels.mixed_product import unsigned_by_signed  # Not every jax can import it.
+
     balanced = hidden * screen.parts.input_scale
     integers, scale = quantization.rounded_by_row(balanced)
-    sums = _unsigned_by_signed.bind(screen.values, integers.astype("int8"))
+    sums = unsigned_by_signed(screen.values, integers.astype("int8"))
     sums -= UINT8_ZERO * integers.sum(-1).astype("int32")
     norm, error_norm = (
         jnp.linalg.norm(x, axis=-1) * (1 + _SLACK)
@@ -102,21 +100,3 @@ def _screened(
     best, others = exact.max(-1), highest[:, -1] + hidden @ screen.parts.mean
     chosen = jnp.take_along_axis(ids, exact.argmax(-1)[:, None], -1)[:, 0]
     return best, chosen, others < best - _SLACK * (1 + jnp.abs(best))
-
-
-def _lower_product(_context: Any, left: Any, right: Any) -> list[Any]:
-    shape = [ir.RankedTensorType(operand.type).shape[0] for operand in (left, right)]
-    result = ir.RankedTensorType.get(shape, ir.IntegerType.get_signless(32))
-    return [
-        stablehlo.dot_general(
-            result, left, right, stablehlo.DotDimensionNumbers.get([], [], [1], [1])
-        )
-    ]
-
-
-# jax's own product would first convert operands of two types to int32.
-_unsigned_by_signed = Primitive("unsigned_by_signed")
-_unsigned_by_signed.def_abstract_eval(
-    lambda left, right: jax.core.ShapedArray((left.shape[0], right.shape[0]), jnp.int32)
-)
-mlir.register_lowering(_unsigned_by_signed, _lower_product)

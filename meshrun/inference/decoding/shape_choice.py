@@ -14,7 +14,7 @@ from meshrun.libraries import versions
 _STEPS_WORTH_A_PROGRAM = 128
 _USUAL_TOKENS = 16  # Of a prediction, to estimate the steps that are left.
 _SHORT = 128  # Up to here, an output gets the room that a translation would need, beforehand.
-_OUTPUT_PER_INPUT = 4 / 3
+_SHORTEST_INPUTS = 48  # Up to here, a translation fits the smallest cache.
 _POSITIONS_A_ROW = 192  # Of a CPU's short caches. That keeps t5-small within 1 GiB.
 _POSITIONS_FOR_PRODUCTS = 512  # Reading so many takes about as long as a row's products.
 _FEW_SLOTS = (1, 8, 32, 128, 512)
@@ -36,8 +36,16 @@ class ShapeChooser:
         self._search = search
         self._input_limit = input_limit
 
-    def choose(self, demand: Demand, steps_taken: int = 0) -> Shape:
+    def choose(self, demand: Demand, current: Shape | None = None, steps_taken: int = 0) -> Shape:
         """Returns the step's shape. `steps_taken` counts towards building a better one."""
+        chosen = self._cheapest(demand, steps_taken)
+        rest = Shape(demand.inputs, demand.outputs, demand.sequences, chosen.beams)
+        # The last few steps would not repay a move, unless it halves their cost.
+        if current and current.holds(rest) and 2 * _cost(chosen) > _cost(current):
+            return current
+        return chosen
+
+    def _cheapest(self, demand: Demand, steps_taken: int) -> Shape:
         runner, best = self._runner, self._closest(demand)
         least = Shape(demand.inputs, demand.outputs, best.slots, best.beams)
         if not versions.can_prepare():
@@ -61,7 +69,7 @@ class ShapeChooser:
         """Returns the slots for `count` inputs, with these caches: a batch, unless they are few."""
         job, beams = self._runner.job, self._search.beam_size
         most = shapes.most_slots(job, inputs)
-        if job.target.platform == "cpu" and not job.programs:
+        if job.target.platform == "cpu" and job.plan.mesh.size == 1 and not job.programs:
             most = _slots_on_a_cpu(most, inputs, outputs, beams)
         if job.model.precision.is_int8:
             count = max(count, -(-_FEWEST_ROWS_IN_INT8 // beams))
@@ -70,11 +78,13 @@ class ShapeChooser:
 
     def _closest(self, demand: Demand) -> Shape:
         """Returns the shape to build. Short inputs and outputs grow together, for fewer shapes."""
-        may_outgrow = min(int(demand.inputs * _OUTPUT_PER_INPUT), shapes.SMALLEST_CACHE + 1)
-        expected = min(max(demand.inputs, may_outgrow), _SHORT)
+        is_shortest = demand.inputs <= _SHORTEST_INPUTS
+        expected = 1 if is_shortest else min(max(demand.inputs, shapes.SMALLEST_CACHE + 1), _SHORT)
         outputs = shapes.room(max(demand.outputs, expected), self._search.max_length)
-        alike = min(outputs, _SHORT, self._input_limit)
-        inputs = max(demand.inputs, shapes.room(max(demand.inputs, alike), self._input_limit))
+        inputs = shapes.room(max(demand.inputs, min(outputs, _SHORT)), self._input_limit)
+        if is_shortest and outputs <= shapes.SMALLEST_CACHE:
+            inputs = min(inputs, _SHORTEST_INPUTS)
+        inputs = max(inputs, demand.inputs)
         slots = self.slots_for(demand.sequences, inputs, outputs)
         return Shape(inputs, outputs, slots, self._search.beam_size)
 
