@@ -58,7 +58,7 @@ class Decoder:
     def _as_they_end(self, inputs: list[Input]) -> Iterator[Finished]:
         """Decodes the inputs. If memory runs out, the unfinished start again in fewer slots."""
         runner, waiting = self.runner, {one.number: one for one in inputs}
-        chooser = ShapeChooser(runner, self.search, self.input_limit)
+        chooser = ShapeChooser(runner, self.search, self.input_limit, len(inputs))
         method = Method.of(self.search, self.wanted.log_probs, self.bans)
         numbers = Numbers.of(self.search, self.wanted.n_best, self.bans)
         while waiting:

@@ -31,10 +31,14 @@ class Demand(NamedTuple):
 
 
 class ShapeChooser:
-    def __init__(self, runner: Runner, search: Search, input_limit: int) -> None:
+    def __init__(self, runner: Runner, search: Search, input_limit: int, inputs: int) -> None:
         self._runner = runner
         self._search = search
         self._input_limit = input_limit
+        # A single slot is for a single input. As the last of many, it would be one more program.
+        self._fewest = min(inputs, 2)
+        if runner.job.model.precision.is_int8:
+            self._fewest = max(self._fewest, -(-_FEWEST_ROWS_IN_INT8 // search.beam_size))
 
     def choose(self, demand: Demand, current: Shape | None = None, steps_taken: int = 0) -> Shape:
         """Returns the step's shape. `steps_taken` counts towards building a better one."""
@@ -71,8 +75,7 @@ class ShapeChooser:
         most = shapes.most_slots(job, inputs)
         if job.target.platform == "cpu" and job.plan.mesh.size == 1 and not job.programs:
             most = _slots_on_a_cpu(most, inputs, outputs, beams)
-        if job.model.precision.is_int8:
-            count = max(count, -(-_FEWEST_ROWS_IN_INT8 // beams))
+        count = max(count, self._fewest)
         enough = count if is_long(inputs) else next((n for n in _FEW_SLOTS if n >= count), most)
         return round_up(min(most, enough), job.plan.mesh.replicas)
 
