@@ -23,7 +23,7 @@ def run(flags: requests.Flags) -> None:
     with route.trained_model(request) as trained:
         inputs, targets = zip(*demo.held_out_pairs()[:8], strict=True)
         for _ in trained.each_checkpoint():
-            predictions = [texts[0] for texts in trained.model.predict(inputs)]
+            predictions = trained.model.predict(inputs)
             console.say("")
             console.table(
                 zip(inputs, predictions, targets, strict=True), ["input", "prediction", "answer"]

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 import jax
 
 from meshrun.checkpoints import Weights, restore
-from meshrun.errors import blame_input
 from meshrun.inference import quantization
 from meshrun.inference.decoding import screening
 from meshrun.job import Program, Variable
@@ -53,17 +52,15 @@ class HeldWeights:
         assert self.source is not None
         sources = restore.for_inference(self.source, absent, self._may_drop_layers)
         in_int8 = [name for name in absent if wanted[name].dtype in (INT8, UINT8)]
-        unread = f"Cannot read the weights of {self.source.name}"
-        with blame_input(unread, "They must stay in place until they are first used."):
-            for name in in_int8:  # One at a time, so that the floats are never all held.
-                floats = {name: dataclasses.replace(wanted[name], dtype=absent[name].dtype)}
-                matrix = sources.placed(mesh, {name: absent[name]}, held_as=floats)[name]
-                parts = int8_parts(name, absent[name].names)
-                found = quantization.quantize(matrix, bool(parts.mean), wanted[name].dtype)
-                values, others = jax.block_until_ready(found)
-                for part, array in zip((name, *parts), (values, *others), strict=True):
-                    if part:
-                        self.arrays[part] = jax.device_put(array, mesh.sharding(wanted[part].names))
-            rest = {name: variable for name, variable in absent.items() if name not in in_int8}
-            self.arrays |= sources.placed(mesh, rest, held_as=wanted)
+        for name in in_int8:  # One at a time, so that the floats are never all held.
+            floats = {name: dataclasses.replace(wanted[name], dtype=absent[name].dtype)}
+            matrix = sources.placed(mesh, {name: absent[name]}, held_as=floats)[name]
+            parts = int8_parts(name, absent[name].names)
+            found = quantization.quantize(matrix, bool(parts.mean), wanted[name].dtype)
+            values, others = jax.block_until_ready(found)
+            for part, array in zip((name, *parts), (values, *others), strict=True):
+                if part:
+                    self.arrays[part] = jax.device_put(array, mesh.sharding(wanted[part].names))
+        rest = {name: variable for name, variable in absent.items() if name not in in_int8}
+        self.arrays |= sources.placed(mesh, rest, held_as=wanted)
         self._held_as |= {name: wanted[name] for name in absent}

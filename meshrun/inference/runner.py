@@ -13,7 +13,7 @@ import numpy as np
 
 from meshrun.checkpoints import Weights
 from meshrun.cluster import hosts
-from meshrun.errors import MeshrunError, UsageError, not_finite, summarize
+from meshrun.errors import MeshrunError, UsageError, blame_input, not_finite, summarize
 from meshrun.inference import windows
 from meshrun.inference.decoding.search import Method
 from meshrun.inference.decoding.shapes import Shape
@@ -54,6 +54,10 @@ class Runner:
         self.int8_state: Literal["unchecked", "checking", "trusted"] = "trusted"
         self._calls = 0
         self.seed = self.job.settings.run.seed  # For Mesh-TF's loop.
+
+    @property
+    def has_run_out_of_memory(self) -> bool:
+        return self.job.plan != self.placed.job.plan
 
     def use(self, weights: Weights | Tensors) -> None:
         """Sets the weights: stored ones, or arrays that are on the mesh already."""
@@ -225,7 +229,7 @@ class Runner:
         """Returns the programs of this kind that are built already."""
         requests = [*self._programs, *(program.request for program in self.job.programs)]
         plan = self.job.plan
-        if plan != self.placed.job.plan:  # Memory has run out.
+        if self.has_run_out_of_memory:
             requests = [r for r in requests if r.rows <= plan.microbatch_size]
         return [r for r in requests if (r.kind, r.mesh) == (kind, plan.mesh)]
 
@@ -238,10 +242,16 @@ class Runner:
 
     def weights_for(self, *programs: PlacedProgram) -> Tensors:
         portables = [program.portable for program in programs]
-        is_loading = self.weights.lacks_any(portables) and self.int8_state != "checking"
-        if is_loading and self.job.mode == "predict":  # It seldom needs another program.
-            self.placed.builder.release()
-        with self._explain_memory("while loading the weights"):
+        with contextlib.ExitStack() as scope:
+            if self.weights.lacks_any(portables):
+                assert self.weights.source is not None
+                # Predicting seldom needs another program, except for int8's check.
+                if self.job.mode == "predict" and self.int8_state != "checking":
+                    self.placed.builder.release()
+                unread = f"Cannot read the weights of {self.weights.source.name}"
+                fix = "They must stay in place until they are first used."
+                scope.enter_context(blame_input(unread, fix))
+                scope.enter_context(self._explain_memory("while loading the weights"))
             return self.weights.for_programs(portables, programs[0].mesh)
 
     def _rows(self, kind: ProgramKind, count: int, most: int | None) -> int:

@@ -29,8 +29,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*reached the limit")
 
 
 @pytest.fixture(scope="module")
-def model():
-    return meshrun.load(FOLDER, module_import="toy_task", cpu_devices=1, **LIMITS)
+def model(tmp_path_factory):
+    folder = support.copy_of("t5_1_0", tmp_path_factory.mktemp("generate"))
+    return meshrun.load(folder, module_import="toy_task", cpu_devices=1, **LIMITS)
 
 
 def from_command(folder, *flags):

@@ -154,7 +154,7 @@ def test_a_byte_vocabulary_trains_predicts_and_exports(tmp_path):
         *bind("dropout_rate = 0.0"),
     )
     with support.text_model(f"--model_dir={tmp_path}/m") as loaded:
-        assert loaded.predict(["añ"]) == [["ü"]]
+        assert loaded.predict(["añ"]) == ["ü"]
     succeed("export", f"--model_dir={tmp_path}/m", f"--export_dir={tmp_path}/x")
     exported = tf.saved_model.load(str(tmp_path / "x"))
     assert exported.signatures["serving_default"](tf.constant(["añ"]))["outputs"].numpy() == [

@@ -10,8 +10,9 @@ import support
 from support import PAIRS, REFERENCE, TOY, decoded, lines, refuse, run, succeed
 
 from meshrun.errors import MeshrunError
-from meshrun.inference import int8_check, quantization
+from meshrun.inference import generation, int8_check, quantization
 from meshrun.inference.decoding import screening
+from meshrun.inference.results import Wanted
 from meshrun.runtime.devices import hardware
 
 LIMITS = ["--input_sequence_length=32", "--max_decode_length=32"]
@@ -86,6 +87,22 @@ def test_a_model_that_int8_ruins_is_refused(monkeypatch):
         for use in (model.predict, lambda x: model.score(model.scored_examples([(x[0], "one")]))):
             with pytest.raises(MeshrunError, match=r"does not keep its results in int8.*Leave out"):
                 use(INPUTS)
+
+
+@pytest.mark.parametrize("case", ["lm", *map(support.thorough, ("delimited_lm", "experts"))])
+def test_other_kinds_of_model_pass_their_check(case):
+    recorded = [f"--pretrained={support.DATA}/recorded/{case}", f"--gin_file={case}.gin"]
+    with support.text_model(*TOY, *recorded, "--max_decode_length=4", INT8) as model:
+        with support.overheard() as said:
+            groups = list(
+                generation.candidates(model, INPUTS[:2], Wanted(log_probs=True), lambda: None)
+            )
+        results = list(generation.in_full(model, INPUTS[:2], groups))
+        scores = model.score(
+            model.scored_examples([(x, r.text) for x, r in zip(INPUTS, results, strict=False)])
+        )
+    assert any("int8 passes its check" in message for message in said)
+    assert [result.log_prob for result in results] == pytest.approx(scores, abs=1e-3)
 
 
 def test_where_int8_cannot_work(tmp_path):

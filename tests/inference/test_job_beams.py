@@ -82,6 +82,10 @@ def test_more_beams_are_refused_with_the_limit_and_the_command(job, tmp_path, ja
     assert message.endswith("--beam_size=9") and "--beam_size=3" not in message
 
 
+def test_a_job_has_no_int8(job, tmp_path):
+    assert "no programs in int8" in refuse(*predict(tmp_path, f"--job={job}", "--precision=int8"))
+
+
 def test_a_job_without_the_wide_step_keeps_its_own_beams(job, tmp_path, jax_alone):
     whole = job_files.load(str(job))
     programs = tuple(one for one in whole.programs if one.request.kind.beams <= 3)

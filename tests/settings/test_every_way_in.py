@@ -46,6 +46,9 @@ TEXTS = {
     "train_file": [(HELD_OUT,)],
     "eval_file": [(str(PAIRS),)],
     "num_samples": [1],
+    "mbr": [False],
+    "precision": ["float32", "bfloat16", "float16"],
+    "banned_words": [("it's",), ("%d", '@x "é" \\n')],
     "epochs": [1, 2, 1000],
     "keep_top_k": [1, 5],
 }

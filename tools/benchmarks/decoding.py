@@ -8,6 +8,7 @@ a process of its own. They take turns, a pass each, while the others are stopped
 """
 
 import argparse
+import itertools
 import json
 import os
 import sys
@@ -38,6 +39,14 @@ CTRANSLATE2 = {
     "CTranslate2 in int8, batches of 64": ["--precision=int8", "--batch=64"],
 }
 USUAL = [*OURS, "CTranslate2", "CTranslate2 in int8"]
+FIRST_CALLS = """
+import sys, meshrun
+model, texts = meshrun.load(sys.argv[1], device="cpu"), open(sys.argv[2]).read().splitlines()
+print("After loading")
+for search in ({}, {}, {"temperature": 1}, {"beam_size": 4}, {"beam_size": 4, "length_penalty": 1}):
+    model.predict(texts, progress=False, **search)
+    print("After", search)
+"""
 
 
 class Bench:
@@ -83,6 +92,15 @@ class Bench:
                 row(
                     f"{work}, {launch} launch", {"meshrun": (1, f"{seconds:.1f} s, {peak(run)[1]}")}
                 )
+
+    def first_calls(self) -> None:
+        """In Python, with an empty cache: loading, and then eight sentences by each search."""
+        environment = self.environment | {"MESHRUN_CACHE_DIR": str(self.folder / "empty")}
+        texts = self._texts("eight", self.newstest[:48:6])
+        run = measure([sys.executable, "-c", FIRST_CALLS, MODEL, texts], environment)
+        ends = [(end, line) for end, line in run.lines if line.startswith("After ")]
+        for (start, _), (end, line) in itertools.pairwise([(0, ""), *ends]):
+            row(line.strip().removeprefix("After "), {"meshrun": (1, f"{end - start:.1f} s")})
 
     def quality(self) -> None:
         """BLEU on all of newstest2014, greedily, with the T5 paper's tokenizer."""
@@ -176,7 +194,10 @@ class Bench:
         return {n: sum(map(str.__eq__, found["meshrun"], one)) for n, one in texts.items()}
 
 
-PARTS = ("greedy", "beams", "long", "latency", "launches", "quality", "choices", "transformers")
+PARTS = [
+    *("greedy", "beams", "long", "latency", "transformers"),
+    *("launches", "first_calls", "quality", "choices"),
+]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -45,6 +45,8 @@ def run(export: Export, form: ExportFormat) -> None:
     try:
         if absent := [name for name in form.runtime if not importlib.util.find_spec(name)]:
             raise NotComparedError(f"that needs {' and '.join(absent)} to be installed")
+        if not export.site.request.command:
+            raise NotComparedError("that would settle which devices this Python process can use")
         if not storage.is_local(export.folder):
             raise NotComparedError("it is in a bucket")
         if export.job.is_from_folder and export.job.plan.mesh.size > 1:
@@ -70,8 +72,7 @@ class Source:
     @functools.cached_property
     def model(self) -> TextModel:
         job, site = self._export.job, self._export.site
-        # jax starts once, and a caller from Python may want its accelerators afterwards.
-        runtime.select("cpu" if site.request.command else "auto", None, None, strict=False)
+        runtime.select("cpu", None, None, strict=False)
         placed = PlacedJob(job.with_unfused_inference(), runtime.host_cpu(), site.builder, None)
         runner = Runner(placed, is_proved=True)
         runner.use(self._export.checkpoint.weights)

@@ -74,7 +74,8 @@ class ShapeChooser:
         job, beams = self._runner.job, self._search.beam_size
         most = shapes.most_slots(job, inputs)
         if job.target.platform == "cpu" and job.plan.mesh.size == 1 and not job.programs:
-            most = _slots_on_a_cpu(most, inputs, outputs, beams)
+            slots = _slots_on_a_cpu(most, inputs, outputs, beams)
+            most = min(most, slots) if self._runner.has_run_out_of_memory else slots
         count = max(count, self._fewest)
         enough = count if is_long(inputs) else next((n for n in _FEW_SLOTS if n >= count), most)
         return round_up(min(most, enough), job.plan.mesh.replicas)
