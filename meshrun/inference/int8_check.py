@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 Item = TypeVar("Item")
 INPUTS, TOKENS = 8, 32  # To compare, and of each one's target.
-# Of the mean error in a token's log-probability. docs/benchmarks.md has what sound models show.
+# Of the mean error in a token's log-probability. t5-small has under 0.04.
 TOLERANCE = 0.1
 _PASSES = "int8_checks"  # A folder of the cache.
 Scored = tuple[Sequence[Example], Sequence[Sequence[float]]]  # With int8's score of each token.
