@@ -2,6 +2,6 @@
 
 from meshrun.api.model import Model, load
 from meshrun.api.training import TrainResult, train
-from meshrun.inference.results import Candidate, Generation
+from meshrun.inference.results import Candidate, Generation, Ranked
 
-__all__ = ["Candidate", "Generation", "Model", "TrainResult", "load", "train"]
+__all__ = ["Candidate", "Generation", "Model", "Ranked", "TrainResult", "load", "train"]

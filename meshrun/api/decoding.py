@@ -2,24 +2,22 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Set, Sized
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Set, Sized
+from typing import TYPE_CHECKING, Any
 
 from meshrun.api import arguments
 from meshrun.cli.parser import unknown_keyword
 from meshrun.errors import UsageError
 from meshrun.inference.decoding import search_rules
 from meshrun.inference.progress import Progress
-from meshrun.inference.results import Generation, Wanted
+from meshrun.inference.results import Wanted
 from meshrun.settings import Section
 from meshrun.settings.sections import FIELDS, names_in
 
-if TYPE_CHECKING:  # These import jax, which must not load before its logs are silenced.
-    from meshrun.inference.generation import Found
+if TYPE_CHECKING:  # It imports jax, which must not load before its logs are silenced.
     from meshrun.inference.text_model import TextModel
 
 Setting = float | str | Iterable[str] | None
-Result = TypeVar("Result")
 _OF_CANDIDATES = ("n_best", "num_samples", "mbr")
 
 
@@ -84,20 +82,11 @@ class Call:
             raise _unequal_lengths()
         self._pairs = _with_prefixes(texts, prefixes, search.forced_prefix)
 
-    def texts(self, is_streamed: bool) -> Generator[str, None, None]:
-        return self._results(lambda _, groups: (found[0].text for found in groups), is_streamed)
+    def results(self, is_streamed: bool) -> Generator[Any, None, None]:
+        """Yields each input's text or, if log-probabilities are wanted, its `Generation`.
 
-    def generations(self, is_streamed: bool) -> Generator[Generation, None, None]:
-        from meshrun.inference.generation import in_full
-
-        return self._results(lambda texts, groups: in_full(self._model, texts, groups), is_streamed)
-
-    def _results(
-        self,
-        finish: Callable[[list[str], list[list["Found"]]], Iterable[Result]],
-        is_streamed: bool,
-    ) -> Generator[Result, None, None]:
-        """Yields only between windows, when the devices are free for the caller's other calls."""
+        It yields only between windows, when the devices are free for the caller's other calls.
+        """
         from meshrun.inference import generation
 
         model, wanted = self._model, self._asked.wanted
@@ -105,8 +94,11 @@ class Call:
         with Progress("prediction", total, self._asked.shows_progress) as progress:
             for window in model.runner.windows(self._pairs, wanted.count, grow=is_streamed):
                 texts, prefixes = map(list, zip(*window, strict=True))
-                groups = generation.candidates(model, texts, wanted, progress.add, prefixes)
-                yield from finish(texts, list(groups))
+                groups = list(generation.candidates(model, texts, wanted, progress.add, prefixes))
+                if wanted.log_probs:
+                    yield from generation.in_full(model, texts, groups)
+                else:
+                    yield from (found[0].text for found in groups)
         model.report_counts()
 
 

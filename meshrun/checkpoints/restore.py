@@ -23,6 +23,7 @@ _RENAMED_NORMS = (
     (r"(^|/)(encoder|decoder|transformer)/rms_norm/", r"\1\2/final_layer_norm/"),
     (r"(final_)?layer_norm/", "rms_norm/"),
 )
+_PARTS = ("shared", "encoder", "decoder")
 
 
 class Stored(NamedTuple):
@@ -197,7 +198,9 @@ def for_inference(
     """
     sources, fix = from_one(weights, variables), "Give the config that it was trained with."
     sources.check(variables, variables, fix)
-    unused = [name for name in sources.unused(weights) if not name.startswith("teacher/")]
+    # A program may have only the encoder, and a later one then adds the rest.
+    others = {"teacher", *_PARTS} - set(map(_part_of, variables))
+    unused = [name for name in sources.unused(weights) if _part_of(name) not in others]
     if not may_drop_layers and (dropped := sorted(_layers_of(unused) - _layers_of(variables))):
         raise UsageError(
             f"{weights.name} has layers that the model lacks: {console.listed(dropped, 3)}. {fix}"
@@ -208,6 +211,10 @@ def for_inference(
             f"The model does not use {len(unused)} stored weights: {console.listed(unused, 3)}."
         )
     return sources
+
+
+def _part_of(variable: str) -> str:
+    return variable.removeprefix("student/").partition("/")[0]
 
 
 def _layers_of(variables: Iterable[str]) -> set[str]:

@@ -59,6 +59,19 @@ COMMANDS = {
         "score --model_dir out --input_file pairs.csv --output_file scores.csv",
         "model_dir pretrained input_file output_file",
     ),
+    "embed": Command(
+        "turn texts into vectors, with the encoder of any T5", "embed",
+        [flags.add_embed, flags.add_checkpoint, flags.add_common],
+        "embed --pretrained sentence-transformers/sentence-t5-base --input_file in.txt "
+        "--output_file out.npy",
+        "model_dir pretrained input_file output_file pooling normalize",
+    ),
+    "rank": Command(
+        "rank each query's passages, as monoT5 does", "rank",
+        [flags.add_rank, flags.add_job, flags.add_checkpoint, flags.add_common],
+        "rank --model_dir out --input_file candidates.csv --output_file ranked.csv",
+        "model_dir pretrained input_file output_file answers",
+    ),
     "eval": Command(
         "measure a model on a file or a task, or a file of predictions", "evaluate",
         [flags.add_eval, *USING_A_MODEL], "eval --model_dir out --eval_file valid.csv",

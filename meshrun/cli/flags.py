@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 from meshrun.cli.parser import SWITCH, Parser
+from meshrun.inference import pooling, rank_prompt
 from meshrun.models.export_formats import EXPORT_FORMATS, QUANTIZATIONS
 from meshrun.settings.sections import MOST_STEPS
 from meshrun.tpu import flags as tpu_flags
@@ -68,7 +69,7 @@ def add_pretrained(parser: Parser) -> None:
 def add_training(parser: Parser) -> None:
     add_pretrained(parser)
     parser.add_settings("training", "optimizer", "adapters", "objective", "validation")
-    parser.add_settings("profiling", "files", "mixing")
+    parser.add_settings("profiling", "files", "mixing", "trimming")
 
 
 def add_search(parser: Parser) -> None:
@@ -82,9 +83,13 @@ def add_checkpoint(parser: Parser) -> None:
     )
 
 
-def add_predict(parser: Parser) -> None:
+def _add_input(parser: Parser) -> None:
     text = "a table, or one input a line; may be repeated (default: standard input)"
     parser.add_argument("--input_file", action="append", help=text)
+
+
+def add_predict(parser: Parser) -> None:
+    _add_input(parser)
     _add_output(parser)
     parser.add_argument(
         "--choices",
@@ -105,6 +110,27 @@ def add_score(parser: Parser) -> None:
     parser.add_argument("--input_file", action="append", required=True, help=text)
     parser.add_argument("--target_file", action="append", help="one target a line; may be repeated")
     _add_output(parser)
+    parser.add_settings("files")
+
+
+def add_embed(parser: Parser) -> None:
+    _add_input(parser)
+    add = parser.add_argument
+    add("--output_file", default="-", help=".npy, .parquet or .jsonl (default: standard output)")
+    text = "of the states; 'none' keeps each token's (default: the model's own, or mean)"
+    add("--pooling", choices=pooling.CHOICES, help=text)
+    add("--normalize", **SWITCH, help="scale each vector to length 1 (default: as the model does)")
+    add("--prompt", metavar="TEXT", help="put before each text (default: the model's own, if any)")
+    parser.add_settings("files")
+
+
+def add_rank(parser: Parser) -> None:
+    add = parser.add_argument
+    text = "a table with a query and a passage in each row; may be repeated"
+    add("--input_file", action="append", required=True, help=text)
+    add("--output_file", default="-", help=".csv, or else JSON Lines (default: standard output)")
+    text = "the model's words for relevant and for not (default: true,false)"
+    add("--answers", type=_csv_row, default=list(rank_prompt.ANSWERS), metavar="A,B", help=text)
     parser.add_settings("files")
 
 
@@ -130,6 +156,7 @@ def add_export(parser: Parser) -> None:
     parser.add_argument("--format", choices=names, default=names[0], help=text)
     text = "of a CTranslate2 model's weights (default: float32)"
     parser.add_argument("--quantization", choices=QUANTIZATIONS, help=text)
+    parser.add_settings("trimming", "files")
 
 
 def add_model_api(parser: Parser) -> None:

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from meshrun.cli import transformers_names
 from meshrun.data.objectives import objectives
 from meshrun.errors import UsageError
-from meshrun.settings import FIELDS
+from meshrun.settings import FIELDS, fields
 from meshrun.settings.fields import Field
 from meshrun.tpu import flags as tpu_flags
 
@@ -37,6 +37,8 @@ class Parser(argparse.ArgumentParser):
                     "metavar": f"{{{','.join(choices)}}}" if choices else placeholder
                 }
                 options |= {bool: SWITCH, tuple: {"action": "append"}}.get(field.type, {})
+                if field.form is fields.FILES_OR_NONE:
+                    options |= {"nargs": "?", "const": fields.OWN_FILES, "metavar": "FILE"}
                 add(f"--{name}", help=help_of(field), **options)
 
     def open_help_with(self, example: str, usual_flags: Sequence[str]) -> None:

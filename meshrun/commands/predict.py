@@ -1,11 +1,7 @@
 """`meshrun predict`."""
 
-import sys
-
 from meshrun.commands import requests
-from meshrun.commands.with_model import trained_model
-from meshrun.data.readers.text_lines import STANDARD_INPUT
-from meshrun.errors import UsageError
+from meshrun.commands.with_model import input_files, trained_model
 from meshrun.inference import choices
 from meshrun.settings import Section
 from meshrun.settings.sections import names_in
@@ -14,9 +10,7 @@ _DECODING_FLAGS = (*names_in(Section.DECODING), "n_best", "num_samples", "mbr")
 
 
 def run(flags: requests.Flags) -> None:
-    files = flags.input_file or [STANDARD_INPUT]
-    if STANDARD_INPUT in files and sys.stdin.isatty():
-        raise UsageError("There is nothing to predict from. Give --input_file, or pipe lines in.")
+    files = input_files(flags, "predict from")
     if flags.choices is not None:
         decoding = [name for name in requests.given(flags) if name in _DECODING_FLAGS]
         flags.choices = choices.validate(flags.choices, decoding)

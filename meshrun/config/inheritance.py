@@ -22,7 +22,7 @@ from meshrun.config import gin_files, stored
 from meshrun.data.readers import SAVED_WITH_MODEL, text_lines
 from meshrun.errors import UsageError, blame_input
 from meshrun.io import storage
-from meshrun.models import huggingface, locate, peft, usage
+from meshrun.models import huggingface, locate, peft, sentence_modules, usage
 from meshrun.settings import CHOSEN, FIELDS, PREFIX, TRAIN_FILE, Origin, Request, Section, Source
 from meshrun.settings.gin_names import (
     OPTIMIZER,
@@ -177,6 +177,10 @@ def open_pretrained(request: Request, lora_base: Any) -> Weights | None:
     base = lora_base and str(lora_base)
     # First without weights, so that an unsupported model is refused before they are fetched.
     described = locate.open_weights(name, with_weights=False, base=base)
+    if request.mode == "embed":
+        sentence_modules.check(described.folder, name)
+    elif locate.is_encoder_alone(described):
+        raise huggingface.no_decoder(name)
     return locate.open_weights(name, base=base) if request.needs_weights else described
 
 
@@ -233,15 +237,16 @@ def _of_pretrained(
 ) -> Statements:
     if isinstance(weights, Adapted) and isinstance(weights.adapters, peft.PeftAdapters):
         origin = Origin(Source.SAVED, f"{weights.name}'s {peft.CONFIG}")
-        own = usage.in_folder(weights.adapters.folder, request.trains)
+        base = weights.open_base(request.needs_weights)
+        own = usage.in_folder(weights.adapters.folder, base, request.trains)
         lora = (weights.adapters.settings | own).items()
-        of_base = _of_pretrained(request, files, weights.open_base(request.needs_weights))
+        of_base = _of_pretrained(request, files, base)
         return [*of_base, *(Assignment(PREFIX + n, value, origin) for n, value in lora)]
     if isinstance(weights, huggingface.HuggingFaceModel):
         origin = Origin(Source.SAVED, f"{weights.name}'s {huggingface.CONFIG}")
         with blame_input(f"{weights.name} lacks a setting in its {huggingface.CONFIG}"):
             bindings = weights.bindings(Macro)
-        own = usage.in_folder(weights.folder, request.trains)
+        own = usage.in_folder(weights.folder, weights, request.trains)
         bindings |= {PREFIX + name: value for name, value in own.items()}
         return [Assignment(name, value, origin) for name, value in bindings.items()]
     folder = weights.folder if weights else str(request.pretrained)

@@ -70,12 +70,7 @@ def encoder(model: Model, rows: int, length: int, cache_dtype: str) -> Computati
         ids, segments, position = (features[name] for name in PACKED_INPUTS)
         with _network(model, mesh) as (network, decoder, shared):
             if model.has_encoder:
-                encoded, _ = network.encoder.call_simple(
-                    *(ids, None, False, "infer", model.variable_dtype),
-                    sequence_id=segments,
-                    position=position,
-                    shared_params=shared,
-                )
+                encoded = _encode(model, network, features, shared)
                 # The decoder runs on a dummy token, for the keys and values that it records.
                 start = mtf.zeros(mesh, [ids.shape.dims[0], mtf.Dimension("length", 1)], tf.int32)
                 as_memory = mtf.layers.rename_length_to_memory_length
@@ -100,6 +95,28 @@ def encoder(model: Model, rows: int, length: int, cache_dtype: str) -> Computati
 
     inputs = feature_specs(PACKED_INPUTS, (("batch", rows),), {"inputs": length})
     return Computation("encode", inputs, build)
+
+
+def states(model: Model, rows: int, length: int) -> Computation:
+    """Builds the graph from packed rows to the encoder's last states, without any decoder."""
+
+    def build(mesh: Any, features: Tensors) -> Tensors:
+        with _network(model, mesh) as (network, _, shared):
+            return {"states": mtf.to_float(_encode(model, network, features, shared))}
+
+    inputs = feature_specs(PACKED_INPUTS, (("batch", rows),), {"inputs": length})
+    return Computation("states", inputs, build)
+
+
+def _encode(model: Model, network: Any, features: Tensors, shared: Tensors) -> Any:
+    ids, segments, position = (features[name] for name in PACKED_INPUTS)
+    encoded, _ = network.encoder.call_simple(
+        *(ids, None, False, "infer", model.variable_dtype),
+        sequence_id=segments,
+        position=position,
+        shared_params=shared,
+    )
+    return encoded
 
 
 def step(

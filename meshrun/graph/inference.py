@@ -35,6 +35,8 @@ def of_kind(
     match kind.name:
         case "encode":
             computation = own_loop.encoder(model, rows, lengths["inputs"], dtype)
+        case "states":
+            computation = own_loop.states(model, rows, lengths["inputs"])
         case "step":
             computation = own_loop.step(model, rows, kind.beams, lengths, dtype)
         case "decode":

@@ -10,6 +10,7 @@ import numpy as np
 from meshrun.errors import UsageError
 from meshrun.inference import program_kinds
 from meshrun.io import console
+from meshrun.job.special_ids import EOS
 from meshrun.layout.batching import round_up
 from meshrun.libraries import versions
 
@@ -56,13 +57,31 @@ def probabilities(
     model: "TextModel", texts: Sequence[str], choices: Sequence[str]
 ) -> list[Probabilities]:
     """Returns each text's probability of each choice. They sum to 1."""
-    if model.model.has_encoder and model.has_own_loop and versions.can_prepare():
-        scores = _scores_in_packed_rows(model, texts, choices)
+    if _can_pack(model):
+        targets = model.encode("targets", choices)
+        scores = _scores_in_packed_rows(model, model.encode("inputs", texts), targets)
     else:
         scores = model.score(model.scored_examples([(t, c) for t in texts for c in choices]))
     table = np.array(scores, np.float64).reshape(len(texts), len(choices))
     table = np.exp(table - np.logaddexp.reduce(table, axis=1, keepdims=True))
     return [dict(zip(choices, row, strict=True)) for row in table.tolist()]
+
+
+def scores_of_starts(
+    model: "TextModel", texts: Sequence[str], starts: list[list[int]]
+) -> np.ndarray:
+    """Returns [texts, starts]: the log-probability that a text's target begins with those ids."""
+    inputs = model.encode("inputs", texts)
+    if _can_pack(model):
+        targets = [[*ids, EOS] for ids in starts]
+        scores = _scores_in_packed_rows(model, inputs, targets, scores_eos=False)
+    else:
+        scores = model.score([model.example(one, ids) for one in inputs for ids in starts])
+    return np.array(scores, np.float64).reshape(len(texts), len(starts))
+
+
+def _can_pack(model: "TextModel") -> bool:
+    return model.model.has_encoder and model.has_own_loop and versions.can_prepare()
 
 
 def weight_in_a_window(choices: Sequence[str]) -> int:
@@ -71,10 +90,9 @@ def weight_in_a_window(choices: Sequence[str]) -> int:
 
 
 def _scores_in_packed_rows(
-    model: "TextModel", texts: Sequence[str], choices: Sequence[str]
+    model: "TextModel", inputs: list[list[int]], targets: list[list[int]], scores_eos: bool = True
 ) -> list[float]:
     """Scores many choices in each row, for which the input is encoded once."""
-    inputs, targets = model.encode("inputs", texts), model.encode("targets", choices)
     model.check_int8_on(
         [{"inputs": one, "targets": ids} for one, ids in zip(inputs, itertools.cycle(targets))]
     )
@@ -93,6 +111,12 @@ def _scores_in_packed_rows(
     examples = [{"inputs": ids, **row} for ids in inputs for row in packed]
     found = model.runner.map(program_kinds.CHOICES, limits, examples, "scores", rows)
     starts = [np.cumsum([0, *map(len, group[:-1])]) for group in groups]
+    if not scores_eos:
+        pairs_of_rows = zip(found, examples, strict=True)
+        found = [
+            row[: len(one["targets"])] * np.not_equal(one["targets"], EOS)
+            for row, one in pairs_of_rows
+        ]
     pairs = zip(found, itertools.cycle(starts))
     return [score for row, own in pairs for score in np.add.reduceat(row, own).tolist()]
 

@@ -3,7 +3,8 @@
 import dataclasses
 from collections.abc import Iterable
 
-from meshrun.job.spec import InferenceSpec, ModelSpec, ProgramKind, Search
+from meshrun.errors import UsageError
+from meshrun.job.spec import PACKED_INPUTS, InferenceSpec, ModelSpec, ProgramKind, Search
 
 # Each decoded token costs in proportion to the limit, and most outputs are short.
 _FIRST_TRY_TOKENS = 64
@@ -35,6 +36,17 @@ def scoring(model: ModelSpec, uses_predict_fn: bool = False) -> ProgramKind:
     features = ("targets",) if model.model_type == "lm" else ("inputs", "targets")
     is_plain = model.model_type != "aligned" and not uses_predict_fn
     return ProgramKind("score", features, is_plain, uses_predict_fn)
+
+
+def states(takes_packed_rows: bool) -> ProgramKind:
+    return ProgramKind("states", PACKED_INPUTS, takes_packed_rows)
+
+
+def check_states(model: ModelSpec) -> None:
+    if not model.has_encoder:
+        raise UsageError(f"A model of type '{model.model_type}' has no encoder to embed with.")
+    if model.precision.is_int8:
+        raise UsageError("Embeddings are not computed in int8. Leave that precision out.")
 
 
 def perplexity(features: Iterable[str]) -> ProgramKind:

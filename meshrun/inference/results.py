@@ -28,6 +28,15 @@ class Candidate:
 
 
 @dataclasses.dataclass(frozen=True)
+class Ranked:
+    """A passage, and how relevant the model finds it."""
+
+    index: int  # Its place among the passages as they were given.
+    score: float  # The natural log of the probability that it is relevant.
+    passage: str
+
+
+@dataclasses.dataclass(frozen=True)
 class Generation(Candidate):
     """The prediction for one input. It is also the first of its `candidates`."""
 

@@ -289,7 +289,7 @@ def _output(outputs: Mapping[str, np.ndarray], name: str) -> np.ndarray:
 
 def _buckets(kind: ProgramKind, limits: Mapping[str, int], examples: Sequence[Example]) -> Lengths:
     def bucket(name: str) -> int:
-        shortest = _SHORTEST_INPUTS if name == "inputs" else _SHORTEST_TARGETS
+        shortest = _SHORTEST_INPUTS if name.startswith("inputs") else _SHORTEST_TARGETS
         longest = max(shortest, *(len(example[name]) for example in examples))
         return min(limits[name], 2 ** math.ceil(math.log2(longest)))
 

@@ -52,13 +52,18 @@ class TextModel:
 
         With a `seed`, samples begin at its first. Without one, they go on from this model's.
         """
-        other = copy.copy(self)
-        other.counts = collections.Counter()
+        other = self.counting_afresh()
         other._spec = dataclasses.replace(self._spec, search=search)
         if seed is not None:
             other.seed = seed
             other.restart_samples()
         search_rules.check(other._spec, self.model)
+        return other
+
+    def counting_afresh(self) -> "TextModel":
+        """Returns the same model, with counts of its own."""
+        other = copy.copy(self)
+        other.counts = collections.Counter()
         return other
 
     def on(self, runner: Runner) -> "TextModel":
@@ -117,12 +122,12 @@ class TextModel:
         yield from decoder.decode(prompts, on_end)
 
     def _forced_ids(self, prefixes: Sequence[str]) -> list[list[int]]:
-        vocabulary, texts = self.vocabularies.targets, list(dict.fromkeys(prefixes))
+        vocabulary, texts = self.vocabularies.targets, [*filter(str.strip, dict.fromkeys(prefixes))]
         encoded = dict(zip(texts, vocabulary.encode([text.strip() for text in texts]), strict=True))
         for text, ids in encoded.items():
             if ids:
                 search_rules.check_prefix(text, ids, vocabulary.unk_id, self._spec)
-        return [encoded[text] for text in prefixes]
+        return [encoded.get(text, []) for text in prefixes]
 
     def _decoded_for_check(self, prompts: Sequence[Prompt]) -> int8_check.Scored:
         """Returns the start of a few predictions as examples, with each token's score."""

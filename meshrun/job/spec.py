@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from meshrun.io.observations import Observation
+from meshrun.job.special_ids import T5_IDS, SpecialIds
 from meshrun.layout import (
     Dims,
     Footprint,
@@ -59,6 +60,7 @@ class VocabularySpec:
     extra_ids: int
     tokenizer: Blob | None = None
     added: tuple[AddedToken, ...] = ()  # Only of bytes, since a tokenizer.json holds its own.
+    special_ids: SpecialIds = T5_IDS  # As the tokenizer numbers them.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,6 +103,8 @@ class ModelSpec:
     precision: Precision
     # In training: tokens that the stored tables have not learnt. LoRA trains their rows too.
     new_token_ids: tuple[int, ...] = ()
+    # With --trim_vocabulary: the row of the stored tables that each token takes.
+    kept_token_ids: tuple[int, ...] = ()
 
     @property
     def is_language_model(self) -> bool:
@@ -171,8 +175,8 @@ class Search:
 class ProgramKind:
     """What a program computes, whatever its shapes."""
 
-    # "train", "score", "choices", "perplexity" or "logits"; "encode" and "step" for meshrun's
-    # decoding loop; "decode" for Mesh-TF's.
+    # "train", "score", "choices", "perplexity", "logits" or "states"; "encode" and "step" for
+    # meshrun's decoding loop; "decode" for Mesh-TF's.
     name: str
     features: tuple[str, ...]
     # Whether a row's result is the same with any padding and among any other rows.
@@ -358,7 +362,7 @@ class TrainingSpec:
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    mode: str  # "train", "predict", "score", "eval" or "export"
+    mode: str  # "train", "predict", "score", "eval", "embed" or "export"
     settings: Settings
     mesh_devices: tuple[str, ...] | None
     target: Target
@@ -434,7 +438,7 @@ class Job:
     def request(self, kind: ProgramKind, rows: int, lengths: Dims) -> ProgramRequest:
         """Returns the request for a program that uses the trained model."""
         forms = self.inference_forms
-        if kind.name not in ("encode", "score", "choices") or kind.uses_predict_fn:
+        if kind.name not in ("encode", "states", "score", "choices") or kind.uses_predict_fn:
             forms = MESH_TFS_OWN
         elif max(length for _, length in lengths) < SHORTEST_FUSED_ROW:
             forms = forms.unfused

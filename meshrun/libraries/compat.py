@@ -137,6 +137,30 @@ def counted_while_loops(iterations: list[Any]) -> Patch:
 learning_rate_schedules.float = lambda value: value if tf.is_tensor(value) else float(value)
 
 
+# Mesh-TF never passes this function's `max_distance`, so gin can.
+transformer_layers._relative_position_bucket = gin.external_configurable(
+    transformer_layers._relative_position_bucket,
+    "relative_position_bucket",
+    module="meshrun",
+    allowlist=["max_distance"],
+)
+_ids_to_embedding = transformer.VocabEmbedding.ids_to_embedding
+
+
+@gin.configurable("decoder_start", module="meshrun", allowlist=["token_id"])
+def _embed_with_start(table: Any, ids: Any, context: Any, token_id: int = 0) -> Any:
+    """Looks `token_id` up in place of id 0, with which Mesh-TF begins every target.
+
+    Elsewhere, id 0 is padding, which nothing reads.
+    """
+    if token_id:
+        ids += token_id * mtf.to_int32(mtf.equal(ids, 0))
+    return _ids_to_embedding(table, ids, context)
+
+
+transformer.VocabEmbedding.ids_to_embedding = _embed_with_start
+
+
 def shared_constants() -> Patch:
     """Makes each small constant once in a graph. They would be a third of its ops."""
     create, made = ops._create_graph_constant, {}

@@ -35,6 +35,7 @@ def write(
     config: Mapping[str, Any],
     tensors: Mapping[str, np.ndarray],
     tokens: Sequence[str],
+    unknown: str,
     quantization: str,
 ) -> None:
     """Writes the model into a local folder. `config` and `tensors` are as Transformers has them."""
@@ -58,9 +59,11 @@ def write(
         table = stack.embeddings[0] if name == "encoder" else stack.embeddings
         table.weight, stack.scale_embeddings = weight("shared"), False
         stack.layer_norm.gamma = weight(f"{name}.final_layer_norm")
-        bias = weight(f"{name}.block.0.layer.0.SelfAttention.relative_attention_bias")
         for number, layer in enumerate(stack.layer):
             _fill_layer(layer, f"{name}.block.{number}.layer", weight)
+            key = f"{name}.block.{number}.layer.0.SelfAttention.relative_attention_bias"
+            if f"{key}.weight" in tensors:  # T5's later layers share the first one's.
+                bias = weight(key)
             layer.self_attention.relative_attention_bias = bias
             farthest = np.int32(config["relative_attention_max_distance"])
             layer.self_attention.relative_attention_max_distance = farthest
@@ -70,8 +73,9 @@ def write(
     if config["tie_word_embeddings"]:
         model.decoder.scale_outputs = config["d_model"] ** -0.5
     model.config.layer_norm_epsilon = config["layer_norm_epsilon"]
-    model.config.decoder_start_token = model.config.bos_token = tokens[0]
-    model.config.eos_token, model.config.unk_token = tokens[1:3]
+    start = tokens[config["decoder_start_token_id"]]
+    model.config.decoder_start_token = model.config.bos_token = start
+    model.config.eos_token, model.config.unk_token = tokens[config["eos_token_id"]], unknown
     model.register_source_vocabulary(list(tokens))
     model.register_target_vocabulary(list(tokens))
     model.validate()

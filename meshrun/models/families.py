@@ -12,28 +12,35 @@ def _is_mt5_tied(config: Config) -> bool:
     return is_from_4 and bool(config.get("tie_word_embeddings"))
 
 
-T5 = Family("t5")
+T5 = Family("t5")  # With Flan, ByT5, MADLAD-400, CodeT5, ProtT5, Sentence-T5 and GTR.
 MT5 = Family(
     "mt5", {"feed_forward_proj": "gated-gelu"}, is_tied=_is_mt5_tied, scales_own_head=False
+)
+UMT5 = Family(  # With Pile-T5.
+    "umt5",
+    {"feed_forward_proj": "gated-gelu"},
+    bindings={"SelfAttention.relative_attention_type": "bias"},  # Each layer has its own.
 )
 FAMILIES = [
     T5,
     MT5,
+    UMT5,
 ]
 
 # What meshrun cannot run, by `model_type`. A row in FAMILIES overrides these.
 REFUSED = {
     "longt5": "LongT5, whose encoder has local attention",
-    "umt5": "UMT5, which has a relative bias in every layer",
     "switch_transformers": "a Switch Transformer, whose experts are not Mesh-TF's",
+    "t5gemma": "T5Gemma, whose layers are Gemma's",
+    "t5gemma2": "T5Gemma 2, whose layers are Gemma's",
+    "codet5p": "a large CodeT5+, whose layers are CodeGen's",
 }
 _REFUSED_HEADS = {  # By what follows "T5" in the name of the model's class.
-    "EncoderModel": "an encoder alone",
     "ForSequenceClassification": "a classifier",
     "ForTokenClassification": "a token classifier",
     "ForQuestionAnswering": "a model that marks spans",
 }
-_FIX = "Choose a T5 1.0 or 1.1, Flan-T5, mT5 or ByT5 that writes text."
+_FIX = "Choose one of the models in docs/models.md, such as T5, Flan-T5, mT5 or UMT5."
 
 
 def family_of(config: Config, name: str = "The model") -> Family:
@@ -50,6 +57,10 @@ def family_of(config: Config, name: str = "The model") -> Family:
     if family is None:
         raise unsupported_value(name, "model_type", model_type, list(rows))
     return family
+
+
+def is_encoder_alone(config: Config) -> bool:
+    return any(str(name).endswith("EncoderModel") for name in config.get("architectures") or ())
 
 
 def unsupported_value(name: str, key: str, value: object, supported: list[Any]) -> UsageError:

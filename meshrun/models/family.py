@@ -6,11 +6,12 @@ from typing import Any
 
 Config = Mapping[str, Any]
 
-T5_SPECIAL_IDS = {"pad_token_id": 0, "eos_token_id": 1, "decoder_start_token_id": 0}
+MESH_TFS_MAX_DISTANCE = 128  # Relative positions beyond it share one bias.
 _T5_DEFAULTS = {
     "feed_forward_proj": "relu",
     "dropout_rate": 0.1,
     "relative_attention_num_buckets": 32,
+    "relative_attention_max_distance": MESH_TFS_MAX_DISTANCE,
     "layer_norm_epsilon": 1e-6,
 }
 _T5_ALIASES = {  # Transformers accepts these names in any T5's config.
@@ -41,8 +42,6 @@ class Family:
     is_tied: Callable[[Config], bool] = _is_t5_tied
     # Whether Transformers scales the inputs of a "tied" head that has weights of its own.
     scales_own_head: bool = True
-    # A config with other ids is refused. The tokenizers and decoding know only T5's so far.
-    special_ids: Mapping[str, int] = dataclasses.field(default_factory=T5_SPECIAL_IDS.copy)
     # Gin bindings that replace T5's, such as for a relative bias in every layer.
     bindings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 

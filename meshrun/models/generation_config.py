@@ -16,7 +16,7 @@ from meshrun.io import console, storage
 from meshrun.job import Search
 from meshrun.layout.batching import DEFAULT_OUTPUT_LIMIT
 from meshrun.models import huggingface
-from meshrun.models.family import T5_SPECIAL_IDS
+from meshrun.models.token_config import TokenIds
 from meshrun.settings import sections
 
 FILE = "generation_config.json"
@@ -44,6 +44,7 @@ class _Supported(msgspec.Struct):
 
 
 _LENGTHS = ("max_length", "min_length", "max_new_tokens", "min_new_tokens")
+_IDS = ("eos_token_id", "decoder_start_token_id")
 # The keys that meshrun cannot follow, each with the value at which it does nothing.
 _UNSUPPORTED: dict[str, Any] = {
     **dict.fromkeys(("bad_words_ids", "force_words_ids", "constraints", "sequence_bias")),
@@ -53,7 +54,7 @@ _UNSUPPORTED: dict[str, Any] = {
     **dict.fromkeys(("encoder_no_repeat_ngram_size", "penalty_alpha"), 0),
     **dict.fromkeys(("encoder_repetition_penalty", "guidance_scale", "num_beam_groups"), 1),
     **dict.fromkeys(("renormalize_logits", "token_healing"), False),
-    **{key: T5_SPECIAL_IDS[key] for key in ("eos_token_id", "decoder_start_token_id")},
+    **{key: TokenIds().as_config[key] for key in _IDS},
 }
 _UNSUPPORTED_IN_SAMPLING = {
     **dict.fromkeys(("min_p", "epsilon_cutoff", "eta_cutoff"), 0),
@@ -63,13 +64,20 @@ _UNSUPPORTED_IN_SAMPLING = {
 _DEFAULTS = msgspec.structs.asdict(_Supported()) | _UNSUPPORTED | _UNSUPPORTED_IN_SAMPLING
 
 
-def read(folder: str, for_training: bool) -> str | None:
+def read(folder: str, ids: TokenIds, for_training: bool) -> str | None:
     """Returns a folder's settings as text. Like Transformers, it falls back on config.json.
 
     A model that is trained further will write other texts, so it takes no limits on their length.
     """
     paths = (os.path.join(folder, name) for name in (FILE, huggingface.CONFIG))
-    keys = _without_defaults(storage.read_json(next(filter(storage.is_file, paths))))
+    stored, own = storage.read_json(next(filter(storage.is_file, paths))), ids.as_config
+    stored = {k: v for k, v in stored.items() if k not in _IDS or v not in (None, own[k], [own[k]])}
+    keys = _without_defaults(stored)
+    for key in stored.keys() & _IDS - keys.keys():  # T5's id, which the model does not have.
+        raise UsageError(
+            f"{folder} has {key} {stored[key]} in {FILE}, and {own[key]} in its model's config. "
+            "Correct the wrong one."
+        )
     kept = {key: value for key, value in keys.items() if not (for_training and key in _LENGTHS)}
     return json.dumps(kept, separators=(",", ":"), sort_keys=True) if kept else None
 
@@ -154,7 +162,7 @@ def check_expressible(search: Search) -> None:
         raise UsageError(f"An export cannot hold --{flag}. Leave it out.")
 
 
-def write(folder: str, search: Search) -> None:
+def write(folder: str, search: Search, ids: TokenIds) -> None:
     """Writes the file from which Transformers decodes as `search` does."""
     keys: dict[str, Any] = {
         "num_beams": search.beam_size,
@@ -170,4 +178,4 @@ def write(folder: str, search: Search) -> None:
     # A max_length of 20 would be taken for Transformers' default.
     limit = {"max_length": search.max_length + 1}
     limit = _without_defaults(limit) or {"max_new_tokens": search.max_length}
-    storage.write_json(os.path.join(folder, FILE), T5_SPECIAL_IDS | _without_defaults(keys) | limit)
+    storage.write_json(os.path.join(folder, FILE), ids.as_config | _without_defaults(keys) | limit)

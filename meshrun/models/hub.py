@@ -6,7 +6,12 @@ from collections.abc import Iterable, Iterator
 
 from meshrun.errors import MeshrunError, UsageError, summarize
 from meshrun.io.observations import observed
-from meshrun.models import huggingface_tokenizer, huggingface_weights
+from meshrun.models import (
+    byte_level_bpe,
+    huggingface_tokenizer,
+    huggingface_weights,
+    sentence_modules,
+)
 from meshrun.models.huggingface import CONFIG
 from meshrun.models.huggingface_weights import INDEX, PICKLE, SAFETENSORS
 
@@ -28,7 +33,7 @@ def split_revision(name: str) -> tuple[str, str | None]:
 def asking_once() -> Iterator[None]:
     """Asks the hub once for each name in this block, which so sees one version of each model."""
     global _folders
-    before, _folders = _folders, {}
+    before, _folders = _folders, {} if _folders is None else _folders
     try:
         yield
     finally:
@@ -70,8 +75,13 @@ def _fetch_description(repository: str, revision: str | None) -> str:
     if first is None:
         raise FileNotFoundError(f"it has no {CONFIG}, or is not in the cache")
     folder = os.path.dirname(first)
-    for name in (*small, *_USAGE_FILES):
-        _fetch(repository, os.path.basename(folder), name)
+    commit = os.path.basename(folder)
+    for name in (*small, *_USAGE_FILES, sentence_modules.MODULES):
+        _fetch(repository, commit, name)
+    for name in () if huggingface_tokenizer.is_in(folder) else byte_level_bpe.FILES:
+        _fetch(repository, commit, name)
+    for name in sentence_modules.descriptions(folder):
+        _fetch(repository, commit, name)
     return folder
 
 
@@ -84,6 +94,8 @@ def _fetch_model(repository: str, revision: str | None, with_weights: bool) -> s
     elif with_weights and _fetch_first(repository, commit, _WEIGHTS):
         for name in huggingface_weights.file_names(folder):
             _fetch(repository, commit, name)
+        for names in sentence_modules.weight_files(folder):
+            _fetch_first(repository, commit, names)
     return folder
 
 

@@ -12,7 +12,8 @@ import numpy as np
 from meshrun.checkpoints import digests
 from meshrun.errors import UsageError, blame_input
 from meshrun.io import console, storage
-from meshrun.models import families, huggingface_weights
+from meshrun.models import families, huggingface_weights, token_config
+from meshrun.models.family import MESH_TFS_MAX_DISTANCE
 
 CONFIG = "config.json"
 EMBEDDING = "shared/embedding"
@@ -26,7 +27,8 @@ ACTIVATIONS: dict[str, Any] = {
     "gelu_new": "gelu",
     "silu": "swish",
 }
-MAX_DISTANCE = 128  # The largest relative position, which is fixed in Mesh-TF.
+# These two are meshrun's additions to Mesh-TF, and are bound only where they differ from T5's.
+MAX_DISTANCE, START_ID = "relative_position_bucket.max_distance", "decoder_start.token_id"
 OUTSIDE_LAYERS = {
     "shared.weight": EMBEDDING,
     "lm_head.weight": LOGITS,
@@ -56,6 +58,11 @@ def bindings_for(config: Mapping[str, Any], macro: Callable[[str], Any]) -> dict
     sizes = {name: config[name] for name in ("d_model", "d_ff", "d_kv", "num_heads")}
     layers, vocab_size = config["num_layers"], config["vocab_size"]
     decoder_layers = config.get("num_decoder_layers") or layers
+    ids, distance = (
+        token_config.read(config, "The model"),
+        config["relative_attention_max_distance"],
+    )
+    (start,) = ids.special.to_mesh_tf([ids.start])
     return sizes | {
         "num_layers": layers,
         "decoder/make_layer_stack.num_layers": (
@@ -70,8 +77,17 @@ def bindings_for(config: Mapping[str, Any], macro: Callable[[str], Any]) -> dict
         _TIED: family.is_tied(config),
         # Rounding up to the table's own size also fits a table that was resized or padded.
         "Unitransformer.vocab_divisor": 128 if vocab_size in _PUBLISHED_TABLES else vocab_size,
+        **({MAX_DISTANCE: distance} if distance != MESH_TFS_MAX_DISTANCE else {}),
+        **({START_ID: start} if start else {}),
         **family.bindings,
     }
+
+
+def no_decoder(name: str) -> UsageError:
+    return UsageError(
+        f"{name} is an encoder alone, which does not write, score, train or export. Get its "
+        "vectors with `meshrun embed` or `model.embed`."
+    )
 
 
 def _activation(config: Mapping[str, Any]) -> str:
@@ -79,6 +95,7 @@ def _activation(config: Mapping[str, Any]) -> str:
     # Where these two are written, Transformers follows them, as for Flan-UL2.
     gate = "gated-" if config.get("is_gated_act", named.startswith("gated-")) else ""
     function = config.get("dense_act_fn", named.removeprefix("gated-"))
+    function = "gelu_new" if function == "gelu_pytorch_tanh" else function
     return f"{gate}{function}".replace("gated-gelu_new", "gated-gelu").replace("swish", "silu")
 
 
@@ -94,6 +111,8 @@ class HuggingFaceModel:
         self.family = families.family_of(stored, name)
         self.config = self.family.t5_config(stored)
         self._is_tied = self.family.is_tied(self.config)
+        self.is_encoder_alone = families.is_encoder_alone(self.config)
+        self.token_ids = token_config.read(self.config, name)
         self._check_config()
 
     def bindings(self, macro: Callable[[str], Any]) -> dict[str, Any]:
@@ -141,6 +160,8 @@ class HuggingFaceModel:
         value = self._entries[variable].read()
         if variable == LOGITS and self.rescales_head:
             value = np.asarray(value, np.float32) * np.float32(self.config["d_model"] ** -0.5)
+        if variable in (EMBEDDING, LOGITS):
+            value = self.token_ids.special.rows_to_mesh_tf(value)
         return value if variable == EMBEDDING else value.T
 
     def _check_config(self) -> None:
@@ -148,14 +169,19 @@ class HuggingFaceModel:
             found = self.config | {"feed_forward_proj": _activation(self.config)}
         supported: dict[str, list[Any]] = {
             "feed_forward_proj": list(ACTIVATIONS),
-            "relative_attention_max_distance": [MAX_DISTANCE],
-            **{key: [number] for key, number in self.family.special_ids.items()},
-            "is_encoder_decoder": [True],
+            "is_encoder_decoder": [True, False] if self.is_encoder_alone else [True],
         }
-        supported["eos_token_id"].append([self.family.special_ids["eos_token_id"]])
         for key, values in supported.items():
             if found.get(key) not in (None, *values):
                 raise families.unsupported_value(self.name, key, found[key], values)
+        buckets, distance = (
+            found[f"relative_attention_{n}"] for n in ("num_buckets", "max_distance")
+        )
+        if not (type(buckets) is type(distance) is int and distance > buckets // 2):
+            raise UsageError(
+                f"{self.name} has relative_attention_max_distance {distance!r}, which must be a "
+                f"whole number above half of its {buckets!r} buckets. Correct its {CONFIG}."
+            )
 
     def _tensors(self) -> dict[str, huggingface_weights.Tensor]:
         names = huggingface_weights.file_names(self.folder)
@@ -191,7 +217,8 @@ class HuggingFaceModel:
             if table is not head and not np.array_equal(table.read(), head.read()):
                 entries[LOGITS] = head  # Transformers 5 then leaves the two apart.
         shares_unscaled = self.config.get("tie_word_embeddings") and not self._is_tied
-        if shares_unscaled and EMBEDDING in entries and LOGITS not in entries:
+        lacks_head = EMBEDDING in entries and LOGITS not in entries and not self.is_encoder_alone
+        if shares_unscaled and lacks_head:
             # Transformers 5 ties a T5 1.1 that it makes from a config. Mesh-TF has no such form.
             console.say(
                 f"{self.name} has one table for its embedding and its lm_head. "

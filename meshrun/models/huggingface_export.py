@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from meshrun.data.tokenizers import Vocabulary
-from meshrun.errors import UsageError
 from meshrun.io import storage
+from meshrun.job.spec import VocabularySpec
+from meshrun.job.special_ids import SpecialIds
 from meshrun.layout import TensorSpec
 from meshrun.models import families, huggingface, huggingface_tokenizer, huggingface_weights
 from meshrun.models.huggingface import EMBEDDING, LOGITS
 
 NOT_A_T5 = (
-    "Transformers has only T5 1.0 and 1.1 with one vocabulary, and this model is neither. "
+    "Transformers has only T5 1.0, T5 1.1 and UMT5 with one vocabulary, and this is none of them. "
     "Export it with --format=saved_model."
 )
 _IN_LAYER = re.compile(r"(encoder|decoder)/block_(\d+)/layer_(\d+)/(.+?)(/kernel)?")
@@ -32,9 +32,9 @@ def key_of(variable: str) -> str | None:
 
 
 def configs_for(
-    variables: Mapping[str, TensorSpec], dropout_rate: float, epsilon: float
+    variables: Mapping[str, TensorSpec], stated: Mapping[str, Any]
 ) -> list[dict[str, Any]]:
-    """Returns the T5Configs that have these variables. At most one is the same model."""
+    """Returns the configs with these variables and `stated` keys. At most one is the same model."""
     bias = variables.get("encoder/block_000/layer_000/SelfAttention/relative_attention_bias")
     query = variables.get("encoder/block_000/layer_000/SelfAttention/q")
     output = variables.get("encoder/block_000/layer_001/DenseReluDense/wo/kernel")
@@ -46,9 +46,11 @@ def configs_for(
     def layers(stack: str) -> int:
         return len({name.split("/")[1] for name in variables if name.startswith(f"{stack}/block_")})
 
+    biases = sum(name.endswith("/relative_attention_bias") for name in variables)
+    family = families.UMT5 if biases > 2 else families.T5  # T5 has one for each stack.
     config = {
-        "architectures": ["T5ForConditionalGeneration"],
-        "model_type": families.T5.model_type,
+        "architectures": [f"{family.model_type.upper()}ForConditionalGeneration"],
+        "model_type": family.model_type,
         "is_encoder_decoder": True,
         "vocab_size": variables[EMBEDDING].shape[0],
         "d_model": variables[EMBEDDING].shape[1],
@@ -58,27 +60,26 @@ def configs_for(
         "num_layers": layers("encoder"),
         "num_decoder_layers": layers("decoder"),
         "relative_attention_num_buckets": buckets,
-        "relative_attention_max_distance": huggingface.MAX_DISTANCE,
         "tie_word_embeddings": LOGITS not in variables,
-        "dropout_rate": dropout_rate,
-        "layer_norm_epsilon": epsilon,
-        **families.T5.special_ids,
+        **stated,
     }
     kinds = (kind for kind in huggingface.ACTIVATIONS if kind.startswith("gated-") == is_gated)
     return [config | {"feed_forward_proj": kind} for kind in kinds]
 
 
-def as_tensors(weights: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Returns the variables under Hugging Face's names, and in its layout."""
-    return {str(key_of(n)): value if n == EMBEDDING else value.T for n, value in weights.items()}
+def as_tensors(weights: Mapping[str, np.ndarray], ids: SpecialIds) -> dict[str, np.ndarray]:
+    """Returns the variables under Hugging Face's names, in its layout and with their own ids."""
+    tensors = {name: value if name == EMBEDDING else value.T for name, value in weights.items()}
+    tensors |= {
+        name: ids.rows_to_own(tensors[name]) for name in tensors.keys() & {EMBEDDING, LOGITS}
+    }
+    return {str(key_of(name)): value for name, value in tensors.items()}
 
 
 def write(
-    folder: str, config: Mapping[str, Any], weights: Mapping[str, np.ndarray], words: Vocabulary
+    folder: str, config: Mapping[str, Any], weights: Mapping[str, np.ndarray], words: VocabularySpec
 ) -> None:
-    if words.spec is None:
-        raise UsageError(NOT_A_T5)
-    huggingface_tokenizer.write(folder, words.spec, config["vocab_size"])
+    huggingface_tokenizer.write(folder, words, config["vocab_size"])
     path = os.path.join(folder, huggingface_weights.SAFETENSORS)
-    huggingface_weights.write(path, as_tensors(weights))
+    huggingface_weights.write(path, as_tensors(weights, words.special_ids))
     storage.write_json(os.path.join(folder, huggingface.CONFIG), config)

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from meshrun.data.tokenizers import tokenizer_json
@@ -18,19 +18,22 @@ from meshrun.data.tokenizers.vocabulary import (
     Bytes,
     SentencePieces,
     Vocabulary,
-    check_special_ids,
     from_spec,
 )
 from meshrun.errors import blame_input
 from meshrun.io import storage
 from meshrun.job.spec import AddedToken, Blob, VocabularySpec
+from meshrun.job.special_ids import EOS, PAD, T5_IDS, SpecialIds
+from meshrun.models import byte_level_bpe, token_config
 
 SENTENCEPIECE, TOKENIZER = "spiece.model", "tokenizer.json"
 _CONFIG, _ADDED, _SPECIAL = "tokenizer_config.json", "added_tokens.json", "special_tokens_map.json"
 FILES = (SENTENCEPIECE, TOKENIZER, _CONFIG, _ADDED, _SPECIAL)
+_MODEL_CONFIG = "config.json"
 _ROLES = dict(zip(("pad_token", "eos_token", "unk_token"), SPECIAL_TOKENS, strict=True))
 _BYT5 = "ByT5Tokenizer"
 _BYT5_EXTRA_IDS = 125
+_FIX = "Save it again with Transformers, or name another with --vocabulary."
 # With these values, Transformers splits text otherwise than the tokenizer's own file says.
 _UNSUPPORTED = {"split_special_tokens": True, "add_prefix_space": False}
 _NO_FLAGS = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
@@ -39,30 +42,54 @@ _NO_FLAGS = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "spe
 def is_in(folder: str) -> bool:
     """Whether the folder has a tokenizer."""
     has_file = any(storage.is_file(os.path.join(folder, n)) for n in (SENTENCEPIECE, TOKENIZER))
-    return has_file or _json(folder, _CONFIG).get("tokenizer_class") == _BYT5
+    is_byt5 = _json(folder, _CONFIG).get("tokenizer_class") == _BYT5
+    return has_file or is_byt5 or byte_level_bpe.is_in(folder)
+
+
+def special_ids(folder: str) -> SpecialIds:
+    """Returns the ids of the folder's model or, where it has none, of its tokenizer."""
+    if config := _json(folder, _MODEL_CONFIG):
+        return token_config.read(config, folder).special
+    with blame_input(f"Cannot read the tokenizer of {folder}", _FIX):
+        described = _json(folder, TOKENIZER)
+        names = tokenizer_json.names_by_id(described) if described else []
+        roles = _ROLES | _json(folder, _SPECIAL) | _json(folder, _CONFIG)
+        ids = {
+            f"{role}_id": names.index(_content(roles[role]))
+            for role in ("pad_token", "eos_token")
+            if _content(roles[role]) in names
+        }
+    return token_config.read(ids, folder).special
 
 
 def read(folder: str, pieces: Vocabulary | None) -> Vocabulary | None:
     """Returns the folder's vocabulary: `pieces`, from its spiece.model, if no file adds to it."""
     config = _json(folder, _SPECIAL) | _json(folder, _CONFIG)
-    fix = "Save it again with Transformers, or name another with --vocabulary."
-    with blame_input(f"Cannot read the tokenizer of {folder}", fix):
+    ids = special_ids(folder)
+    with blame_input(f"Cannot read the tokenizer of {folder}", _FIX):
         added = _added_tokens(folder, config)
-        if _BYT5 in [one.get("tokenizer_class") for one in (config, _json(folder, "config.json"))]:
+        if _BYT5 in [one.get("tokenizer_class") for one in (config, _json(folder, _MODEL_CONFIG))]:
+            if ids != T5_IDS:
+                raise ValueError("it is ByT5's, and the model has other ids for padding and EOS")
             return _byt5(config, added)
-        if described := _json(folder, TOKENIZER):
+        described = _json(folder, TOKENIZER)
+        if not (described or pieces) and byte_level_bpe.is_in(folder):
+            config = {"tokenizer_class": "RobertaTokenizer"} | config
+            described = byte_level_bpe.describe(folder, config, added)
+        if described:
             _check_settings(config, described)
             names = tokenizer_json.names_by_id(described)
         elif isinstance(pieces, SentencePieces):
             _check_settings(config, {})
-            names = [*pieces.pieces, *map(sentinel, reversed(range(pieces.extra_ids)))]
+            assert pieces.spec is not None
+            names = token_names(pieces.spec, pieces.size)
         else:
             return None
         further = _further_tokens(names, added, config)
         if not described:
             assert isinstance(pieces, SentencePieces)
             if not further:
-                _check_roles(config, pieces)
+                _check_roles(config, pieces, ())
                 return pieces
             described = tokenizer_json.from_sentencepiece(pieces.model_file, pieces.extra_ids)
             # The slow tokenizer finds them in the text as it is. Normalized, a line break would
@@ -70,8 +97,8 @@ def read(folder: str, pieces: Vocabulary | None) -> Vocabulary | None:
             further = [token | {"normalized": False} for token in added + further]
         if further:
             described = tokenizer_json.with_entries(described, further)
-        vocabulary = _from_description(described, pieces)
-        _check_roles(config, vocabulary)
+        vocabulary = _from_description(described, pieces, ids)
+        _check_roles(config, vocabulary, [one["content"] for one in described["added_tokens"]])
         return vocabulary
 
 
@@ -86,10 +113,12 @@ def write(folder: str, spec: VocabularySpec, rows: int) -> None:
         # Transformers 5's T5Tokenizer would put its own steps in the place of the file's.
         config["tokenizer_class"] = "PreTrainedTokenizerFast"
         config["model_input_names"] = ["input_ids", "attention_mask"]
-        config |= tokenizer_json.special_names(json.loads(spec.tokenizer.content))
+        config |= tokenizer_json.special_names(json.loads(spec.tokenizer.content), spec.special_ids)
         storage.write(os.path.join(folder, TOKENIZER), spec.tokenizer.content)
     elif spec.sentencepiece:
         config |= {"tokenizer_class": "T5Tokenizer", "extra_ids": spec.extra_ids}
+        if spec.special_ids.moves:
+            config |= dict(zip(("pad_token", "eos_token"), from_spec(spec).pieces, strict=False))
         model_file = spec.sentencepiece.content
         storage.write(os.path.join(folder, SENTENCEPIECE), model_file)
         if tokenizer_json.can_describe(model_file):
@@ -110,7 +139,8 @@ def token_names(spec: VocabularySpec, rows: int) -> list[str]:
         names = dict(enumerate(tokenizer_json.names_by_id(json.loads(spec.tokenizer.content))))
     elif spec.sentencepiece:
         last = [sentinel(number) for number in reversed(range(spec.extra_ids))]
-        names = dict(enumerate([*words.pieces, *last]))
+        own_ids = spec.special_ids.to_own(range(words.size))
+        names = dict(zip(own_ids, [*words.pieces, *last], strict=True))
     else:
         names = dict(enumerate([*SPECIAL_TOKENS, *map(chr, range(256))]))
         sentinels = words.sentinels if spec.added else range(BYTE_IDS, rows)
@@ -132,12 +162,19 @@ def _check_settings(config: Mapping[str, Any], described: Mapping[str, Any]) -> 
             raise ValueError(f"its {_CONFIG} sets {name} to {value}, which meshrun cannot follow")
 
 
-def _check_roles(config: Mapping[str, Any], vocabulary: Vocabulary) -> None:
-    """Checks that pad and EOS are ids 0 and 1. A SentencePiece model may name them otherwise."""
+def _check_roles(config: Mapping[str, Any], vocabulary: Vocabulary, added: Collection[str]) -> None:
+    """Checks that the tokenizer's EOS is the model's, and that its padding is no word."""
     names = (_content(config.get(role) or _ROLES[role]) for role in ("pad_token", "eos_token"))
-    ids = list(map(vocabulary.id_of, names))
-    if not (None in ids and isinstance(vocabulary, SentencePieces)):
-        check_special_ids(*ids)
+    pad, eos = map(vocabulary.id_of, names)
+    if None in (pad, eos) and isinstance(vocabulary, SentencePieces):
+        return  # It names them otherwise, and has checked them itself.
+    assert vocabulary.spec is not None
+    own = vocabulary.spec.special_ids
+    if eos != EOS:
+        stated = own.to_own([eos])[0] if eos is not None else None
+        raise ValueError(f"it has EOS id {stated}, and the model's is {own.eos}")
+    if pad != PAD and (name := vocabulary.pieces[PAD]) not in added:
+        raise ValueError(f"the model's pad id, {own.pad}, is its ordinary token {name!r}")
 
 
 def _further_tokens(
@@ -154,11 +191,13 @@ def _further_tokens(
     return further + [{"id": n, "content": t, **flags} for n, t in enumerate(unnumbered, first)]
 
 
-def _from_description(described: dict[str, Any], pieces: Vocabulary | None) -> Vocabulary:
+def _from_description(
+    described: dict[str, Any], pieces: Vocabulary | None, ids: SpecialIds
+) -> Vocabulary:
     """Returns a tokenizer.json's vocabulary, if possible as SentencePiece, which tasks can use."""
     sentinels = tokenizer_json.sentinels_if_usual(described)
-    if sentinels is None:
-        return from_spec(VocabularySpec(None, 0, Blob(tokenizer_json.as_file(described))))
+    if sentinels is None or ids != T5_IDS:
+        return from_spec(VocabularySpec(None, 0, Blob(tokenizer_json.as_file(described)), (), ids))
     names = tokenizer_json.names_by_id(described)
     names = names[: len(names) - sentinels]
     if isinstance(pieces, SentencePieces) and pieces.pieces == names:

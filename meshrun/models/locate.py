@@ -41,6 +41,8 @@ def with_base(stored: Weights, moved_to: str | None = None) -> Weights:
             ) from error
         if _adapter_record(base):
             raise UsageError(f"{name} holds adapters too. Give a whole model as --lora_base.")
+        if isinstance(base, HuggingFaceModel) and isinstance(stored, peft.PeftAdapters):
+            peft.check_numbering(base.token_ids.special, stored.shapes, record.token_ids)
         if with_weights and isinstance(stored, peft.PeftAdapters):
             peft.check_head(base, stored.shapes)
         return base
@@ -53,6 +55,12 @@ def owner_of_config(weights: Weights | None) -> Weights | None:
     if isinstance(weights, adapters.Adapted) and isinstance(weights.adapters, peft.PeftAdapters):
         return weights if huggingface_tokenizer.is_in(weights.folder) else weights.open_base(False)
     return weights
+
+
+def is_encoder_alone(weights: Weights) -> bool:
+    if isinstance(weights, adapters.Adapted) and isinstance(weights.adapters, peft.PeftAdapters):
+        weights = weights.open_base(False)
+    return isinstance(weights, HuggingFaceModel) and weights.is_encoder_alone
 
 
 def _adapter_record(stored: Weights) -> adapters.AdapterRecord | None:

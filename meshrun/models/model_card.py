@@ -1,16 +1,15 @@
 """The README.md of an exported model: the hub's header, and code that predicts as meshrun does."""
 
-import math
 import os
 import textwrap
 
 from meshrun import __version__
 from meshrun.checkpoints import ModelDirectory
-from meshrun.checkpoints.weights import Weights, is_slot
+from meshrun.checkpoints.weights import Weights
 from meshrun.data.readers.columns.templates import Template, parse_labels
 from meshrun.io import storage
 from meshrun.job import Search
-from meshrun.models import hub, huggingface_tokenizer, locate, peft, usage
+from meshrun.models import hub, huggingface_tokenizer, locate, peft
 from meshrun.models.huggingface import HuggingFaceModel
 from meshrun.settings import Settings
 
@@ -51,16 +50,14 @@ _GENERATE = """\
 """
 
 
-def write_with_usage(folder: str, checkpoint: Weights, used: Settings, search: Search) -> None:
-    """Writes an exported model's settings for decoding, and its card."""
-    usage.write(folder, used, search)
+def write(folder: str, checkpoint: Weights, size: int, used: Settings, search: Search) -> None:
+    """Writes the card of a model with `size` parameters, which was exported from `checkpoint`."""
     is_adapter = storage.is_file(os.path.join(folder, peft.CONFIG))
     base = _base_model(checkpoint)
     lines = ["---", f"library_name: {'peft' if is_adapter else 'transformers'}"]
     lines += ["tags:", "- t5", "- text2text-generation"]
     lines += [f"base_model: {base}"] if base else []
     lines += ["---", "", f"# {os.path.basename(storage.absolute(folder).rstrip('/'))}", ""]
-    size = sum(math.prod(s) for name, s in checkpoint.shapes.items() if s and not is_slot(name))
     lines.append(
         f"{'LoRA adapters for a' if is_adapter else 'A'} T5 with {size:,} parameters"
         f"{f', from `{base}`' if base else ''}, exported by meshrun {__version__} at step "

@@ -12,9 +12,10 @@ import safetensors
 
 from meshrun.checkpoints import Weights, adapters, digests
 from meshrun.checkpoints.adapters import DOWN, ROW_GAIN, ROWS, UP, Adapted, AdapterRecord
-from meshrun.data.tokenizers.token_ids import PAD, check_id
+from meshrun.data.tokenizers.token_ids import check_id
 from meshrun.errors import UsageError, blame_input
 from meshrun.io import console, storage
+from meshrun.job.special_ids import SpecialIds
 from meshrun.models import hub, huggingface, huggingface_weights
 from meshrun.models.huggingface import EMBEDDING, LOGITS
 from meshrun.models.huggingface_export import NOT_A_T5, key_of
@@ -145,15 +146,24 @@ def _take_rows(
     return ids, found
 
 
-def _token_indices(model: Adapted) -> dict[str, list[int]]:
+def _token_indices(model: Adapted, special: SpecialIds) -> dict[str, list[int]]:
     """Returns the ids that each module has trained rows for. PEFT ties the rest to `shared`."""
     ids = sorted(model.record.token_ids)
     if not (ids and LOGITS in model.shapes):
         return {"shared": ids} if ids else {}
     # Transformers 5 calls every T5 tied, and PEFT then keeps the output layer apart only if its
-    # list differs. So that one is reversed, and a lone token is joined by the pad's own row.
-    ids = ids if len(ids) > 1 else [PAD, *ids]
+    # list differs. So that one is reversed, and a lone token is joined by an untrained row.
+    ids = ids if len(ids) > 1 else [min(set(range(ids[0])) - special.moves.keys()), *ids]
     return dict.fromkeys(_TABLES, ids) | {"lm_head": ids[::-1]}
+
+
+def check_numbering(ids: SpecialIds, variables: Iterable[str], token_ids: Iterable[int]) -> None:
+    """Refuses adapters that have rows for the special tokens which meshrun numbers otherwise."""
+    if ids.moves and (f"{LOGITS}/{UP}" in variables or ids.moves.keys() & token_ids):
+        raise UsageError(
+            "With this model's special ids, adapters of lm_head or of those tokens cannot pass "
+            "between PEFT and meshrun. Merge them, and use the whole model."
+        )
 
 
 def check_head(base: Weights, variables: Iterable[str]) -> None:
@@ -174,7 +184,7 @@ def _as_array(tensor: Mapping[str, Any]) -> np.ndarray:
     return values.astype(np.float32).reshape(tensor["shape"])
 
 
-def write(folder: str, model: Adapted) -> None:
+def write(folder: str, model: Adapted, special: SpecialIds) -> None:
     """Writes the model's adapters as a folder that PEFT loads."""
     modules = {}
     for matrix in adapters.adapted_matrices(model.adapters.shapes):
@@ -192,7 +202,8 @@ def write(folder: str, model: Adapted) -> None:
         for letter, half in (("A", DOWN), ("B", UP))
     }
     check_head(model.base, model.adapters.shapes)
-    indices = _token_indices(model)
+    check_numbering(special, model.adapters.shapes, model.record.token_ids)
+    indices = _token_indices(model, special)
     for module, ids in indices.items():
         table = model.read(_TABLES[module])
         rows = (table if _TABLES[module] == EMBEDDING else table.T)[ids]

@@ -1,5 +1,6 @@
 """Vocabularies on disk: a model directory's copy, a Hugging Face folder's, or a plain file."""
 
+import contextlib
 import os
 from typing import Any
 
@@ -10,6 +11,7 @@ from meshrun.data.tokenizers import Bytes, Vocabularies, Vocabulary, from_spec
 from meshrun.errors import UsageError, VocabularyError, blame_input
 from meshrun.io import console, storage
 from meshrun.job.spec import AddedToken, Blob, VocabularySpec
+from meshrun.job.special_ids import T5_IDS, SpecialIds
 from meshrun.models import huggingface_tokenizer, locate
 from meshrun.models.huggingface import HuggingFaceModel
 
@@ -41,7 +43,12 @@ def in_folder(folder: str, extra_ids: int | None, weights: Weights | None) -> Vo
     path, pieces = os.path.join(folder, SENTENCEPIECE), None
     if storage.is_file(path) and not storage.is_blank(path):
         extra_ids = huggingface_tokenizer.extra_ids(folder, extra_ids)
-        pieces = _from_file(path, extra_ids, weights).targets
+        with contextlib.ExitStack() as scope:
+            if storage.is_file(os.path.join(folder, TOKENIZER)):  # That one is what counts.
+                scope.enter_context(contextlib.suppress(UsageError))
+                scope.enter_context(console.muted())
+            ids = huggingface_tokenizer.special_ids(folder)
+            pieces = _from_file(path, extra_ids, weights, ids).targets
     found = huggingface_tokenizer.read(folder, pieces)
     return Vocabularies.shared(found) if found else None
 
@@ -57,12 +64,13 @@ def load(folder: str) -> Vocabularies | None:
         if entry["file"] is None:
             return Bytes(entry["extra_ids"])
         file = os.path.join(folder, entry["file"])
+        ids = msgspec.convert(entry.get("special_ids", {}), SpecialIds)
         if file.endswith(TOKENIZER):
-            return from_spec(VocabularySpec(None, 0, Blob(storage.read_bytes(file))))
+            return from_spec(VocabularySpec(None, 0, Blob(storage.read_bytes(file)), (), ids))
         if file.endswith(_BYTE_TOKENS):
             added = msgspec.json.decode(storage.read_bytes(file), type=tuple[AddedToken, ...])
             return Bytes(entry["extra_ids"], added)
-        return sentencepiece(file, entry["extra_ids"])
+        return sentencepiece(file, entry["extra_ids"], ids)
 
     with blame_input(f"{path} is damaged", "Name the vocabulary with --vocabulary."):
         if outside := [e["file"] for e in record.values() if "/" in (e["file"] or "")]:
@@ -86,7 +94,8 @@ def save(specs: tuple[VocabularySpec, VocabularySpec], folder: str) -> None:
         if name:
             name = name if specs[0] == specs[1] else f"{feature}.{name}"
             storage.write(os.path.join(folder, name), content)
-        record[feature] = {"file": name, "extra_ids": spec.extra_ids}
+        unusual = {"special_ids": vars(spec.special_ids)} if spec.special_ids.moves else {}
+        record[feature] = {"file": name, "extra_ids": spec.extra_ids, **unusual}
     storage.write_json(os.path.join(folder, RECORD), record)
 
 
@@ -99,21 +108,23 @@ def _name_and_content(spec: VocabularySpec) -> tuple[str | None, bytes]:
     return _BYTE_TOKENS if spec.added else None, msgspec.json.encode(spec.added)
 
 
-def sentencepiece(path: str, extra_ids: int) -> Vocabulary:
+def sentencepiece(path: str, extra_ids: int, ids: SpecialIds = T5_IDS) -> Vocabulary:
     if not storage.is_file(path):
         raise UsageError(f"The vocabulary {path} does not exist. Check the path.")
     with blame_input(f"{path} is not a SentencePiece model", "Name a .model file."):
-        return from_spec(VocabularySpec(Blob(storage.read_bytes(path)), extra_ids))
+        return from_spec(VocabularySpec(Blob(storage.read_bytes(path)), extra_ids, special_ids=ids))
 
 
-def _from_file(path: str, extra_ids: int | None, weights: Weights | None) -> Vocabularies:
+def _from_file(
+    path: str, extra_ids: int | None, weights: Weights | None, ids: SpecialIds = T5_IDS
+) -> Vocabularies:
     if extra_ids is None:
         extra_ids = _T5_EXTRA_IDS
-        pieces, rows = sentencepiece(path, 0).size, _table_rows(weights)
+        pieces, rows = sentencepiece(path, 0, ids).size, _table_rows(weights)
         if rows and 0 <= rows - pieces < _T5_EXTRA_IDS:
             console.notice(f"Adding no extra ids to {path}: the checkpoint has no room for them.")
             extra_ids = 0
-    return Vocabularies.shared(sentencepiece(path, extra_ids))
+    return Vocabularies.shared(sentencepiece(path, extra_ids, ids))
 
 
 def _table_rows(weights: Weights | None) -> int | None:

@@ -32,7 +32,12 @@ from meshrun.prepare import huggingface_config, text_limits, training_data
 from meshrun.prepare.configure import Config
 from meshrun.prepare.machine_settings import Machine, forms_for, plan_request, settle_machine
 from meshrun.prepare.situation import Look
-from meshrun.prepare.vocabulary_choice import choose_vocabularies, model_spec, table_bindings
+from meshrun.prepare.vocabulary_choice import (
+    choose_vocabularies,
+    kept_token_ids,
+    model_spec,
+    table_bindings,
+)
 from meshrun.settings.sections import DECODER, FIELDS, SAMPLER, Settings
 
 _DEFAULT_BATCH = ("sequences_per_replica", 32)
@@ -80,6 +85,11 @@ class Draft:
     def for_scoring(self) -> Job:
         spec = self.spec(decodes=False)
         return self._job(spec, program_kinds.scoring(self.model, spec.has_predict_fn))
+
+    def for_embedding(self) -> Job:
+        program_kinds.check_states(self.model)
+        spec = self.spec(decodes=False)
+        return self._job(spec, program_kinds.states(spec.own_loop))
 
     def for_export(self) -> Job:
         config = self.config
@@ -142,23 +152,30 @@ def draft(config: Config, look: Look, task: Any = None) -> Draft:
         raise UsageError("There is no model to use. Give --model_dir or --pretrained.")
     machine = settle_machine(config, look)
     choice = _checkpoint_choice(config)
-    vocabularies = choose_vocabularies(config, task, _weights(config, choice))
-    model = model_spec(config, vocabularies, machine.precision)
+    weights = _weights(config, choice)
+    vocabularies = choose_vocabularies(config, task, weights)
+    model = dataclasses.replace(
+        model_spec(config, vocabularies, machine.precision),
+        kept_token_ids=kept_token_ids(config, vocabularies, weights),
+    )
     longest = None if config.request.has_originals_limits else _longest_readable(config, model)
     limits = text_limits.for_use(config, model, longest)
     return Draft(config, machine, choice, vocabularies, model, limits, longest is not None)
 
 
 def prepare_for_files(drafted: Draft) -> Job:
-    """Returns the job of `meshrun predict`, `score`, `eval --eval_file` or `export`."""
+    """Returns the job of `meshrun predict`, `score`, `embed`, `eval --eval_file` or `export`."""
     config = drafted.config
     mode, settings = config.request.mode, config.settings
     if mode == "export":
+        config.values.use_settings("files", "trimming")
         return drafted.for_export()
     config.values.use_settings("files", *(["predictions"] if mode == "predict" else []))
     config.bindings.mark_read("meshrun/eval_file")
     if mode == "score":
         return drafted.for_scoring()
+    if mode == "embed":
+        return drafted.for_embedding()
     if mode == "eval":
         config.values.use_settings("objective")
     objective = objectives.chosen(settings)

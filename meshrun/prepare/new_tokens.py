@@ -40,15 +40,22 @@ def for_files(
 
 
 def ids(
-    config: Config, vocabularies: Vocabularies, initial: Weights | None, resumed: ResumePoint | None
+    config: Config,
+    vocabularies: Vocabularies,
+    initial: Weights | None,
+    resumed: ResumePoint | None,
+    kept: int,
 ) -> tuple[int, ...]:
-    """Returns `ModelSpec.new_token_ids`. `initial` is what a new run starts from."""
+    """Returns `ModelSpec.new_token_ids`. `initial` is what a new run starts from.
+
+    `kept` is how many of its tokens are left, if it is trimmed.
+    """
     if resumed:
         return tuple(resumed.record.get(adapters.RECORD_KEY, {}).get("token_ids", ()))
     if not (initial and vocabularies.is_shared and vocabularies.specs):
         return ()
     before = vocabulary_choice.before_adding(config, initial)
-    added = range(before.targets.size, vocabularies.targets.size) if before else ()
+    added = range(kept or before.targets.size, vocabularies.targets.size) if before else ()
     has_added = added_tokens.has_added_tokens(vocabularies.targets)
     goes_on = isinstance(initial, adapters.Adapted) and config.settings.run.lora_rank
     trained = initial.record.token_ids if isinstance(initial, adapters.Adapted) and goes_on else ()

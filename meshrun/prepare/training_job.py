@@ -36,7 +36,12 @@ from meshrun.prepare.configure import Config
 from meshrun.prepare.machine_settings import forms_for, plan_request, settle_machine
 from meshrun.prepare.situation import Look
 from meshrun.prepare.training_data import Data
-from meshrun.prepare.vocabulary_choice import choose_vocabularies, model_spec, table_bindings
+from meshrun.prepare.vocabulary_choice import (
+    choose_vocabularies,
+    kept_token_ids,
+    model_spec,
+    table_bindings,
+)
 from meshrun.settings import CHOSEN, saved_config
 from meshrun.training import resume
 from meshrun.training.resume import ResumePoint
@@ -47,7 +52,7 @@ _EVAL_FILE = "meshrun/eval_file"
 def prepare_training(config: Config, look: Look) -> tuple[Job, Data]:
     """Lengths need the tokenized data, the batch needs the devices, and the last step both."""
     values = config.values
-    values.use_settings("training", "optimizer", "adapters", "objective", "profiling")
+    values.use_settings("training", "optimizer", "adapters", "objective", "profiling", "trimming")
     config.bindings.mark_read("run.mode")
     machine = settle_machine(config, look)
     resumed = machine.situation.resumed
@@ -66,8 +71,9 @@ def prepare_training(config: Config, look: Look) -> tuple[Job, Data]:
         data = training_data.assumed_data(config, weights, context)
 
     model = model_spec(config, data.vocabularies, machine.precision)
-    new_ids = new_tokens.ids(config, data.vocabularies, initial, resumed)
-    model = dataclasses.replace(model, new_token_ids=new_ids)
+    kept = kept_token_ids(config, data.vocabularies, initial)
+    new_ids = new_tokens.ids(config, data.vocabularies, initial, resumed, len(kept))
+    model = dataclasses.replace(model, new_token_ids=new_ids, kept_token_ids=kept)
     graphs = training_graphs(config, model, data.features, data.lengths)
     rewrites = forms_for(config, machine.situation.target).rewrites
     footprint, gradients, update = smallest_graphs(graphs, rewrites)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from meshrun.checkpoints import Weights
-from meshrun.data.tokenizers import Bytes, Vocabularies, added_tokens
+from meshrun.data.tokenizers import Bytes, Vocabularies, added_tokens, trimming
 from meshrun.errors import UsageError, VocabularyError
 from meshrun.graph.tasks import seqio_vocabulary, tasks
 from meshrun.io import console, observations
@@ -15,10 +15,12 @@ from meshrun.libraries import compat
 from meshrun.libraries.compat import mesh_transformer, t5
 from meshrun.models import locate, vocabulary_files
 from meshrun.models.huggingface import HuggingFaceModel
+from meshrun.prepare import trim_vocabulary
 from meshrun.prepare.configure import Config
 
 _DIVISOR = "Unitransformer.vocab_divisor"
 _USUAL_DIVISOR = 128
+TRIMMED_TABLE = {_DIVISOR: trimming.MULTIPLE}
 
 
 def choose_vocabularies(config: Config, task: Any, weights: Weights | None) -> Vocabularies:
@@ -33,6 +35,8 @@ def choose_vocabularies(config: Config, task: Any, weights: Weights | None) -> V
     is_own = bool(stored and weights and config.is_own_folder(weights.folder))
     if named and stored and is_own and all(map(added_tokens.extends, stored, named)):
         named = stored  # The run was given this vocabulary, and added tokens to it.
+    if named and is_own and config.request.trains and config.settings.launch.trim_vocabulary:
+        named = stored
     if task:
         config.scope.enter_context(_blaming_task(task.name))
         chosen = of_task(config, task, named or stored, weights)
@@ -51,6 +55,8 @@ def choose_vocabularies(config: Config, task: Any, weights: Weights | None) -> V
         if not (named or config.request.is_original):
             raise UsageError(f"{problem} If that is meant, name it with --vocabulary too.")
         console.warn(problem)
+    if config.settings.launch.trim_vocabulary and not (config.request.trains and is_own):
+        chosen = trim_vocabulary.trim(config, chosen, task)
     if config.request.trains and config.settings.launch.add_tokens:
         chosen = _with_added_tokens(config, chosen, task, resumes=is_own)
     fit_table(config, chosen)
@@ -63,6 +69,14 @@ def before_adding(config: Config, weights: Weights) -> Vocabularies | None:
     with console.muted(), contextlib.suppress(UsageError):  # Choosing has said it all.
         return _named(config, owner) or _stored(config, owner)
     return None
+
+
+def kept_token_ids(
+    config: Config, vocabularies: Vocabularies, weights: Weights | None
+) -> tuple[int, ...]:
+    """Returns `ModelSpec.kept_token_ids`, for the weights that a new run or an export reads."""
+    whole = weights and config.settings.launch.trim_vocabulary and before_adding(config, weights)
+    return trim_vocabulary.rows_in(whole, vocabularies) if whole else ()
 
 
 def fit_table(config: Config, vocabularies: Vocabularies) -> None:
@@ -83,10 +97,12 @@ def _blaming_task(name: str) -> Iterator[None]:
 
 
 def table_bindings(config: Config, vocabularies: Vocabularies) -> dict[str, int]:
-    """Returns the bindings that keep one added token from doubling a table.
+    """Returns the bindings that keep one added token from doubling a table, or that trim it.
 
     A table that Transformers resized is its own divisor.
     """
+    if config.settings.launch.trim_vocabulary:
+        return TRIMMED_TABLE
     divisor = config.bindings.peek(_DIVISOR)
     is_outgrown = (
         any(map(added_tokens.has_added_tokens, vocabularies))

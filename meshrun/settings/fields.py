@@ -167,6 +167,8 @@ MATRICES = Form(
     lambda text: text.strip(", ") and _are_patterns(text.split(",")),
     "names or regular expressions with commas between, such as q,k,v,o",
 )
+OWN_FILES = "true"  # What such a flag stands for when it names none: the run's own files.
+FILES_OR_NONE = Form(lambda _: True, "files")
 PARTS = Form(_are_patterns, "encoder, embeddings or a regular expression")
 WORDS = Form(
     lambda texts: len(texts) <= 2000 and all(0 < len(text.strip()) <= 100 for text in texts),

@@ -16,7 +16,7 @@ GIN_FLAGS = (
 @dataclasses.dataclass(frozen=True)
 class Request:
     model_dir: str | None
-    mode: str = "train"  # Or "predict", "score", "eval" or "export".
+    mode: str = "train"  # Or "predict", "score", "eval", "embed" or "export".
     pretrained: str | None = None
     job_folder: str | None = None  # What `meshrun prepare` wrote.
     checkpoint_step: int | str | None = None

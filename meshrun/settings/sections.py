@@ -238,6 +238,9 @@ class LaunchSettings:
         None, "run", "sentinel ids to add to --vocabulary (default: 100)", least=0, most=10_000)
     add_tokens: tuple[str, ...] = setting(
         (), "training", "a token to add to the vocabulary; may be repeated")
+    trim_vocabulary: tuple[str, ...] = setting(
+        (), "trimming", "keep only the tokens of this file, or of the run's own; may be repeated",
+        form=fields.FILES_OR_NONE)
     lora_base: str | None = setting(
         None, "run", "the model that LoRA adapters were trained on, if it has moved", job="any")
     device: Literal["auto", "cpu", "gpu", "tpu"] = setting(

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from meshrun import __version__
-from meshrun.checkpoints import Weights, adapters, restore, saved_values, selection
+from meshrun.checkpoints import Weights, adapters, restore, saved_values, selection, trimmed
 from meshrun.checkpoints.directory import JOB_INPUTS, WRITTEN_IN, ModelDirectory
 from meshrun.checkpoints.formats import orbax_store
 from meshrun.checkpoints.lock import DirectoryLock
@@ -133,11 +133,10 @@ class TrainRun:
     @functools.cached_property
     def _initial_weights(self) -> Weights | None:
         load = self.training.warm_start
-        return (
-            locate.open_weights(load.source, base=self.job.settings.launch.lora_base)
-            if load
-            else None
-        )
+        if load is None:
+            return None
+        whole = locate.open_weights(load.source, base=self.job.settings.launch.lora_base)
+        return trimmed.with_tokens(whole, self.job.model.kept_token_ids)
 
     @functools.cached_property
     def _starting_weights(self) -> Weights:

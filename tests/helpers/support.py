@@ -272,6 +272,18 @@ def first_tokens_allowed(model, texts, **settings):
     return [np.flatnonzero(np.isfinite(row)).tolist() for row in np.asarray(noisy)]
 
 
+def unpacked(features):
+    """The ids of each example's input and target."""
+    return [
+        [
+            features[side][row][features[f"{side}_segmentation"][row] == number].tolist()
+            for side in ("inputs", "targets")
+        ]
+        for row, numbers in enumerate(features["targets_segmentation"])
+        for number in range(1, numbers.max() + 1)
+    ]
+
+
 def to_eos(ids):
     ids = [int(token) for token in ids]
     return ids[: ids.index(1) + 1] if 1 in ids else ids

@@ -49,18 +49,6 @@ def from_peer(task: str, model: object, request: dict, folder: Path, *adapters: 
     return np.array(json.loads(files[1].read_text()))
 
 
-def unpacked(features: dict[str, np.ndarray]) -> list[list[list[int]]]:
-    """The ids of each example's input and target."""
-    return [
-        [
-            features[side][row][features[f"{side}_segmentation"][row] == number].tolist()
-            for side in ("inputs", "targets")
-        ]
-        for row, numbers in enumerate(features["targets_segmentation"])
-        for number in range(1, numbers.max() + 1)
-    ]
-
-
 def compare(model: object, pairs: Path, shapes: list[str], recipe: dict, folder: Path) -> dict:
     """What the peers computed. Stops at the first figure that is out of bounds."""
     flags = [f"--{name}={value}" for name, value in recipe.items()]
@@ -69,7 +57,7 @@ def compare(model: object, pairs: Path, shapes: list[str], recipe: dict, folder:
     probe = [f"--pretrained={model}", f"--model_dir={folder}/probe", *flags]
     with support.training_step(*probe) as started:
         batches = itertools.islice(started.data.batches(started.job.plan.batch_size, None), STEPS)
-        request = recipe | {"batches": [unpacked(batch.features) for batch in batches]}
+        request = recipe | {"batches": [support.unpacked(batch.features) for batch in batches]}
     fresh = folder / "fresh"
     subprocess.run(
         peer_environment.command("fine_tune.py", "new_adapters", model, fresh), check=True

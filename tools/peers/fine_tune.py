@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 
 def load(name: str, adapters: str | None = None) -> torch.nn.Module:
-    model = transformers.T5ForConditionalGeneration.from_pretrained(name, dtype=torch.float32)
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(name, dtype=torch.float32)
     if adapters:
         model = peft.PeftModel.from_pretrained(model, adapters, is_trainable=True)
     return model.eval()  # No dropout.
@@ -24,9 +24,9 @@ def load(name: str, adapters: str | None = None) -> torch.nn.Module:
 
 def tensors(pairs: list[list[list[int]]]) -> dict[str, torch.Tensor]:
     inputs, targets = ([torch.tensor(ids) for ids in side] for side in zip(*pairs, strict=True))
-    ids = pad_sequence(inputs, batch_first=True)
+    ids = pad_sequence(inputs, batch_first=True, padding_value=-1)
     labels = pad_sequence(targets, batch_first=True, padding_value=-100)
-    return {"input_ids": ids, "attention_mask": ids != 0, "labels": labels}
+    return {"input_ids": ids.clamp(0), "attention_mask": ids >= 0, "labels": labels}
 
 
 def new_adapters(name: str, folder: str) -> None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from meshrun.checkpoints import Weights, trimmed
 from meshrun.commands import requests
 from meshrun.errors import UsageError
 from meshrun.io import console, storage
@@ -30,11 +31,16 @@ class Export(NamedTuple):
     folder: str
     site: Site
 
+    @property
+    def weights(self) -> Weights:
+        """The checkpoint's, with only the tokens that are exported."""
+        return trimmed.with_tokens(self.checkpoint.weights, self.job.model.kept_token_ids)
+
     def values(self, variables: dict[str, Variable]) -> dict[str, np.ndarray]:
         """Returns the checkpoint's values of these variables."""
         from meshrun.checkpoints import restore
 
-        sources = restore.for_inference(self.checkpoint.weights, variables, self.job.is_original)
+        sources = restore.for_inference(self.weights, variables, self.job.is_original)
         return {n: np.asarray(value, variables[n].dtype) for n, value in sources.values(variables)}
 
 

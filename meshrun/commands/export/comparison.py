@@ -75,16 +75,18 @@ class Source:
         runtime.select("cpu", None, None, strict=False)
         placed = PlacedJob(job.with_unfused_inference(), runtime.host_cpu(), site.builder, None)
         runner = Runner(placed, is_proved=True)
-        runner.use(self._export.checkpoint.weights)
+        runner.use(self._export.weights)
         return TextModel(runner, placed.vocabularies, self._spec)
 
     def against_greedy(self, runtime_name: str, theirs: Sequence[list[int]]) -> str:
-        """Compares the ids of greedy predictions of up to `limit` tokens."""
+        """Compares greedy predictions of up to `limit` tokens, given in the model's own ids."""
         assert self._spec.search is not None
         greedy = Search(1, 0.0, -1, min(self.limit, self._spec.search.max_length))
         model = self.model.searching(greedy)
         ours = [beams[0].ids for beams in model.decode(model.encode("inputs", self.texts))]
-        cut = [ids[: greedy.max_length] for ids in theirs]
+        spec = model.vocabularies.targets.spec
+        assert spec is not None
+        cut = [spec.special_ids.to_mesh_tf(ids[: greedy.max_length]) for ids in theirs]
         return self._judge(runtime_name, ours, cut, is_greedy=True)
 
     def against_texts(self, runtime_name: str, theirs: Sequence[str]) -> str:
@@ -96,9 +98,12 @@ class Source:
 
     def scores(self, weights: Weights | None = None) -> list[float]:
         """Returns the score of each text as its own target, with the source's weights or these."""
-        self.model.runner.use(weights or self._export.checkpoint.weights)
-        examples = self.model.scored_examples([(text, text) for text in self.texts])
-        return self.model.score(examples, use_predict_fn=True)
+        model = self.model
+        if weights:
+            model = model.on(Runner(model.runner.placed, is_proved=True))
+            model.runner.use(weights)
+        examples = model.scored_examples([(text, text) for text in self.texts])
+        return model.score(examples, use_predict_fn=True)
 
     def against_scores(self, runtime_name: str, theirs: Sequence[float]) -> str:
         gap = float(np.abs(np.subtract(self.scores(), theirs)).mean())

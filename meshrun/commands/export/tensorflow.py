@@ -16,6 +16,7 @@ from meshrun.libraries.compat import tf
 from meshrun.models import vocabulary_files
 from meshrun.models.huggingface import HuggingFaceModel
 from meshrun.prepare.configure import Config
+from meshrun.prepare.vocabulary_choice import TRIMMED_TABLE
 from meshrun.settings import saved_config
 
 _DEFAULT_ROWS = 8
@@ -24,7 +25,8 @@ _DEFAULT_ROWS = 8
 def bundle(export: Export) -> None:
     """Writes a model directory as the original does, with the optimizer's slots."""
     stored, directory = export.checkpoint.weights, ModelDirectory(export.folder)
-    arrays = {name: stored.read(name) for name in stored.shapes if name != STEP}
+    exported = export.weights
+    arrays = {name: exported.read(name) for name in exported.shapes if name != STEP}
     if isinstance(stored, HuggingFaceModel | Adapted):
         arrays = {name: np.asarray(value, np.float32) for name, value in arrays.items()}
     directory.save_bundle(export.checkpoint.step, arrays, record=None)
@@ -36,6 +38,8 @@ def bundle(export: Export) -> None:
     )
     if isinstance(stored, Adapted):
         text = saved_config.with_values(text, {"meshrun/lora_rank": 0, **dtype})
+    if export.job.model.kept_token_ids:
+        text = saved_config.with_values(text, TRIMMED_TABLE)
     storage.write(directory.file(OPERATIVE_CONFIG), saved_config.without_paths(text))
     if export.job.vocabularies:
         vocabulary_files.save(export.job.vocabularies, export.folder)

@@ -48,6 +48,12 @@ def _transform(lengths: Lengths, vocabulary: "Vocabulary", settings: Settings) -
             f"{target_length}, but their length is "
             f"{lengths['targets']}. Raise it to {target_length}."
         )
+    if first := vocabulary.bos_ids:  # They begin both sides, which leaves less room for text.
+        rooms = range(lengths["inputs"] - len(first), 1, -1)
+        sizes = (span_corruption_lengths(room, noise_density, mean_span) for room in rooms)
+        chunk_length = next(
+            (n for n, hidden in sizes if hidden + len(first) <= lengths["targets"]), 2
+        )
     spans = max(1, round(chunk_length * noise_density / mean_span))
     sentinels = np.array(vocabulary.sentinels)
     if len(sentinels) < spans:
@@ -57,7 +63,7 @@ def _transform(lengths: Lengths, vocabulary: "Vocabulary", settings: Settings) -
         )
 
     def examples(documents: list[np.ndarray], random: np.random.Generator) -> Examples:
-        chunks = chunks_of(np.concatenate(documents), chunk_length)
+        chunks = chunks_of(np.concatenate([ids[len(first) :] for ids in documents]), chunk_length)
         seeds = random.integers(2**31, size=(len(chunks), 2, 2), dtype=np.int32)
         draws = philox.stateless_uniform(seeds.reshape(-1, 2), max(2, chunk_length))
         pairs = []
@@ -65,7 +71,8 @@ def _transform(lengths: Lengths, vocabulary: "Vocabulary", settings: Settings) -
             chunks, draws.reshape(len(chunks), 2, -1), strict=True
         ):
             is_noise = _noise_mask(len(ids), noise_density, mean_span, for_noise, for_text)
-            pairs.append([_with_sentinels(ids, m, sentinels) for m in (is_noise, ~is_noise)])
+            sides = [_with_sentinels(ids, mask, sentinels) for mask in (is_noise, ~is_noise)]
+            pairs.append([np.insert(side, 0, first) for side in sides] if first else sides)
         return Examples.of(pairs)
 
     return examples

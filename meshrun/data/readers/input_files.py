@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from meshrun.data.readers import dataset_folders, plausibility, read_options, text_lines
 from meshrun.data.readers.formats import json_files
@@ -76,13 +77,15 @@ class InputFiles:
         for path in self.paths:
             yield from reader.records(path) if self.is_table(path) else self._lines(path, reader)
 
+    def rows(self) -> Iterator[dict[str, Any]]:
+        """Yields the cells of the tables' rows, and one blank row for each file of lines."""
+        for path in self.paths:
+            records = self.reader().records(path) if self.is_table(path) else [self._line("")]
+            yield from (record.columns for record in records)
+
     def column_names(self) -> list[str]:
         """Returns the columns of all rows, since JSON objects and a pattern's files may differ."""
-        names: dict[str, None] = {}
-        for path in self.paths:
-            for record in self.reader().records(path) if self.is_table(path) else [self._line("")]:
-                names.update(dict.fromkeys(record.columns))
-        return list(names)
+        return list(dict.fromkeys(name for row in self.rows() for name in row))
 
     def _lines(self, path: str, reader: ExampleReader) -> Iterator[Record]:
         remarks, may_have_columns = reader.remarks, self._options.delimiter is None
@@ -144,6 +147,9 @@ class SeveralInputs:
 
     def __iter__(self) -> Iterator[Record]:
         return itertools.chain.from_iterable(self._parts)
+
+    def rows(self) -> Iterator[dict[str, Any]]:
+        return itertools.chain.from_iterable(part.rows() for part in self._parts)
 
     def column_names(self) -> list[str]:
         return list(dict.fromkeys(name for part in self._parts for name in part.column_names()))

@@ -67,7 +67,7 @@ def _with_tokens(spec: VocabularySpec, tokens: Sequence[str], keeps_spaces: bool
         assert spec.sentencepiece is not None
         described = tokenizer_json.from_sentencepiece(spec.sentencepiece.content, spec.extra_ids)
     content = tokenizer_json.as_file(tokenizer_json.with_tokens(described, tokens, keeps_spaces))
-    return from_spec(VocabularySpec(None, 0, Blob(content)))
+    return from_spec(VocabularySpec(None, 0, Blob(content), special_ids=spec.special_ids))
 
 
 def extends(longer: Vocabulary, shorter: Vocabulary) -> bool:

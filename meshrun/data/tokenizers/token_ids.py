@@ -4,8 +4,9 @@ import re
 from collections.abc import Callable, Sequence
 
 from meshrun.errors import UsageError
+from meshrun.job.special_ids import EOS as EOS
+from meshrun.job.special_ids import PAD as PAD
 
-PAD, EOS = 0, 1
 MOST_IDS, MOST_EXTRA_IDS = 2**21, 10_000
 SPECIAL_TOKENS = ("<pad>", "</s>", "<unk>")  # In the order of their ids.
 SENTINEL = re.compile(r"<extra_id_\d+>")

@@ -2,6 +2,7 @@
 
 import base64
 import copy
+import functools
 import hashlib
 import json
 import re
@@ -14,7 +15,9 @@ from meshrun.data.tokenizers import token_ids, verbatim
 from meshrun.data.tokenizers.token_ids import EOS, PAD, SENTINEL, SPECIAL_TOKENS, before_eos
 from meshrun.data.tokenizers.verbatim import steps_of
 from meshrun.errors import UsageError
+from meshrun.io import console
 from meshrun.job.spec import Blob, VocabularySpec
+from meshrun.job.special_ids import T5_IDS, SpecialIds
 
 Description = dict[str, Any]  # The parsed file.
 _Model = sentencepiece_model_pb2.ModelProto
@@ -29,42 +32,72 @@ class JsonTokenizer:
 
     extra_ids = 0  # Its sentinels need not come last.
 
-    def __init__(self, content: bytes) -> None:
+    def __init__(self, content: bytes, special_ids: SpecialIds = T5_IDS) -> None:
         import tokenizers  # Most vocabularies do without it.
 
-        self.spec: VocabularySpec | None = VocabularySpec(None, 0, Blob(content))
-        self.identity = hashlib.sha256(content).hexdigest()
-        unknown = special_names(json.loads(content))["unk_token"]  # It checks the ids, too.
+        self.spec: VocabularySpec | None = VocabularySpec(None, 0, Blob(content), (), special_ids)
+        self.identity = f"{hashlib.sha256(content).hexdigest()}{special_ids.moves or ''}"
+        # It checks the ids, too.
+        unknown = special_names(json.loads(content), special_ids)["unk_token"]
+        self._special_ids = special_ids
         self._tokenizer = tokenizers.Tokenizer.from_str(content.decode())
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
+        self.is_byte_level = isinstance(self._tokenizer.decoder, tokenizers.decoders.ByteLevel)
         by_id = {number: name for name, number in self._tokenizer.get_vocab().items()}
         self.size: int = max(by_id) + 1
-        self.pieces = [by_id.get(number, "") for number in range(self.size)]
+        self.pieces = [by_id.get(own, "") for own in special_ids.to_own(range(self.size))]
         # mT5 has its sentinels among its pieces, each with its space.
         self.sentinels = token_ids.sentinel_ids(lambda s: self.id_of(s) or self.id_of(_SPACE + s))
         self.unk_id: int = self.id_of(unknown) or -1
-        self._frame = self._tokenizer.encode("").ids
+        framed = self._tokenizer.encode("a")
+        frame = special_ids.to_mesh_tf(framed.ids)
+        of_text = [at for at, source in enumerate(framed.sequence_ids) if source == 0] or [0, -2]
+        self.bos_ids, self._ending = frame[: of_text[0]], frame[of_text[-1] + 1 :]
 
     def id_of(self, token: str) -> int | None:
         found: int | None = self._tokenizer.token_to_id(token)
-        return found
+        return self._special_ids.moves.get(found, found) if found is not None else None
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        if self._frame not in ([], [EOS]):
+        if self._ending not in ([], [EOS]) or {PAD, EOS}.intersection(self.bos_ids):
+            frame = self._special_ids.to_own([*self.bos_ids, *self._ending])
             raise UsageError(
-                f"The tokenizer puts the ids {self._frame} around a text, and meshrun adds only "
-                "EOS, id 1. Name another with --vocabulary."
+                f"The tokenizer puts the ids {frame} around a text, and meshrun adds only a start "
+                f"token of its own and EOS, id {self._special_ids.eos}. Name another with "
+                "--vocabulary."
             )
         rows = self._tokenizer.encode_batch_fast(list(texts), add_special_tokens=False)
-        # Mesh-TF would take a typed <pad> for the end of the example.
-        unknown = self.unk_id if self.unk_id > 0 else _UNKNOWN
-        return [[token or unknown for token in row.ids] for row in rows]
+        found = (self._special_ids.to_mesh_tf(row.ids) for row in rows)
+        return [
+            self.bos_ids + (self._without_padding(text, ids) if PAD in ids else ids)
+            for text, ids in zip(texts, found, strict=True)
+        ]
+
+    def _without_padding(self, text: str, ids: list[int]) -> list[int]:
+        """Replaces a typed <pad>, which Mesh-TF would take for the end of the example."""
+        if self.unk_id > 0:
+            return [token or self.unk_id for token in ids]
+        (as_text,) = self._for_plain_text.encode_batch_fast([text], add_special_tokens=False)
+        if self._special_ids.pad in as_text.ids:
+            raise UsageError(
+                f"The tokenizer writes a part of {console.quoted(text, 60)} as "
+                f"{self.pieces[PAD]!r}, which is also the model's padding. Take that part out."
+            )
+        return self._special_ids.to_mesh_tf(as_text.ids)
+
+    @functools.cached_property
+    def _for_plain_text(self) -> Any:
+        tokenizer = copy.deepcopy(self._tokenizer)
+        tokenizer.encode_special_tokens = True
+        return tokenizer
 
     def decode(self, ids: Sequence[int]) -> str:
-        known = [token if token < self.size else self.unk_id for token in before_eos(ids)]
-        text = self._tokenizer.decode([t for t in known if t > PAD], skip_special_tokens=False)
-        return _SENTINEL_AFTER_TEXT.sub(" ", text)  # As SentencePiece writes them.
+        known = (token if token < self.size else self.unk_id for token in before_eos(ids))
+        written = self._special_ids.to_own(t for t in known if t > PAD and t not in self.bos_ids)
+        text: str = self._tokenizer.decode(written, skip_special_tokens=False)
+        # As SentencePiece writes sentinels. In code, such a space could matter.
+        return text if self.is_byte_level else _SENTINEL_AFTER_TEXT.sub(" ", text)
 
 
 def as_file(described: Description) -> bytes:
@@ -81,10 +114,11 @@ def names_by_id(described: Description) -> list[str]:
     return [names.get(number, "") for number in range(max(names) + 1)]
 
 
-def special_names(described: Description) -> dict[str, str]:
+def special_names(described: Description, ids: SpecialIds) -> dict[str, str]:
     names, model = names_by_id(described), described["model"]
     unknown = model.get("unk_token") if model.get("unk_id") is None else names[model["unk_id"]]
-    return {"pad_token": names[PAD], "eos_token": names[EOS], "unk_token": unknown or "<unk>"}
+    roles = {"pad_token": names[ids.pad], "eos_token": names[ids.eos]}
+    return roles | {"unk_token": unknown or "<unk>"}
 
 
 def can_describe(model_file: bytes) -> bool:

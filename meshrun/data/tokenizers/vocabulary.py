@@ -16,6 +16,7 @@ from meshrun.data.tokenizers.token_ids import EOS, PAD, SENTINEL, SPECIAL_TOKENS
 from meshrun.data.tokenizers.tokenizer_json import JsonTokenizer
 from meshrun.errors import UsageError
 from meshrun.job.spec import AddedToken, Blob, VocabularySpec
+from meshrun.job.special_ids import T5_IDS, SpecialIds
 
 _BYTE_OFFSET = 3  # After padding, EOS and unknown.
 BYTE_IDS = _BYTE_OFFSET + 256
@@ -24,11 +25,14 @@ _RULES = "typed special tokens"
 
 
 class Vocabulary(Protocol):
+    """Its ids are Mesh-TF's, with 0 for padding and 1 for EOS, whatever the model's own are."""
+
     size: int  # With the extra ids and the added tokens.
     extra_ids: int
     sentinels: list[int]  # The ids of the first, the second, and so on.
     pieces: list[str]  # What decides how ordinary text is split.
     unk_id: int
+    bos_ids: list[int]  # What `encode` puts before every text, and `decode` leaves out.
     identity: str  # Equal for vocabularies that are known to tokenize alike.
     spec: VocabularySpec | None  # None for a kind that cannot be saved.
 
@@ -43,11 +47,15 @@ class Vocabulary(Protocol):
 
 
 class SentencePieces:
-    def __init__(self, model_file: bytes, extra_ids: int) -> None:
+    def __init__(self, model_file: bytes, extra_ids: int, special_ids: SpecialIds = T5_IDS) -> None:
         token_ids.check_extra_ids(extra_ids)
-        self.spec: VocabularySpec | None = VocabularySpec(Blob(model_file), extra_ids)
+        self.spec: VocabularySpec | None = VocabularySpec(
+            Blob(model_file), extra_ids, special_ids=special_ids
+        )
         self.model_file = model_file
-        model = sentencepiece_model_pb2.ModelProto.FromString(model_file)
+        self.model_for_mesh_tf = _renumbered(model_file, special_ids)
+        model = sentencepiece_model_pb2.ModelProto.FromString(self.model_for_mesh_tf)
+        self.bos_ids: list[int] = []
         self.pieces = [entry.piece for entry in model.pieces]
         for number in reversed(range(extra_ids)):  # The first sentinel is the last id.
             kind = model.SentencePiece.USER_DEFINED
@@ -82,6 +90,18 @@ class SentencePieces:
         return str(self._tokenizer.decode_ids(known))
 
 
+def _renumbered(model_file: bytes, special_ids: SpecialIds) -> bytes:
+    """Returns the SentencePiece model with its padding at id 0, and its EOS at 1."""
+    if not special_ids.moves:
+        return model_file
+    own, model = (sentencepiece_model_pb2.ModelProto.FromString(model_file) for _ in range(2))
+    for source, place in special_ids.moves.items():
+        model.pieces[place].CopyFrom(own.pieces[source])
+    model.trainer_spec.pad_piece = model.pieces[PAD].piece  # SentencePiece finds them by name.
+    model.trainer_spec.eos_piece = model.pieces[EOS].piece
+    return bytes(model.SerializeToString())
+
+
 class Bytes:
     def __init__(self, extra_ids: int = 0, added: tuple[AddedToken, ...] = ()) -> None:
         token_ids.check_extra_ids(extra_ids)
@@ -91,6 +111,7 @@ class Bytes:
         self.size = max([BYTE_IDS + extra_ids, *(token.id + 1 for token in added)])
         self.extra_ids = extra_ids
         self.unk_id = 2
+        self.bos_ids: list[int] = []
         self.identity = f"bytes+{extra_ids}{added or ''}"
         # Mesh-TF would take a typed <pad> for the end of the example, so that stays text.
         tokens = sorted((t for t in added if t.id != PAD), key=lambda token: -len(token.text))
@@ -187,10 +208,10 @@ class Vocabularies(NamedTuple):
 @functools.lru_cache(maxsize=4)
 def from_spec(spec: VocabularySpec) -> Vocabulary:
     if spec.tokenizer:
-        return JsonTokenizer(spec.tokenizer.content)
+        return JsonTokenizer(spec.tokenizer.content, spec.special_ids)
     if spec.sentencepiece is None:
         return Bytes(spec.extra_ids, spec.added)
-    return SentencePieces(spec.sentencepiece.content, spec.extra_ids)
+    return SentencePieces(spec.sentencepiece.content, spec.extra_ids, spec.special_ids)
 
 
 def check_special_ids(pad: int | None, eos: int | None) -> None:

@@ -67,7 +67,7 @@ class RecordWriter:
             results = {"input": record.input, **results}
         names = self._kept_names(record.columns, results)
         kept = dict(zip(names, record.columns.values(), strict=True))
-        self._write(_json({**kept, **results}) + "\n")
+        self._write(as_json({**kept, **results}) + "\n")
 
     def _write_cells(self, record: Record, results: Results) -> None:
         if self._header is None:
@@ -76,18 +76,13 @@ class RecordWriter:
         self._write_row([*map(record.columns.get, self._header), *results.values()])
 
     def _kept_names(self, columns: Collection[str], results: Results) -> list[str]:
-        """Returns the columns' names in the output, renaming any that has a result's name."""
-        names = []
-        for name in columns:
-            new = name
-            while new in results or (new != name and new in columns):
-                new = self._renamed[name] = f"original_{new}"
-            names.append(new)
+        names = kept_names(columns, results)
+        self._renamed |= {old: new for old, new in zip(columns, names, strict=True) if old != new}
         return names
 
     def _write_row(self, values: Sequence[Any]) -> None:
         cells = ["" if one is None else one for one in values]
-        cells = [one if isinstance(one, str) else _json(one) for one in cells]
+        cells = [one if isinstance(one, str) else as_json(one) for one in cells]
         self._formulas += sum(map(_is_formula, cells))
         row = io.StringIO()
         # The dialect's own line end has both CR and LF, which is what gets either one quoted.
@@ -106,6 +101,17 @@ def record_writer(
     writer.report()
 
 
+def kept_names(columns: Collection[str], results: Collection[str]) -> list[str]:
+    """Returns the columns' names in the output, renaming any that has a result's name."""
+    names = []
+    for name in columns:
+        new = name
+        while new in results or (new != name and new in columns):
+            new = f"original_{new}"
+        names.append(new)
+    return names
+
+
 def without_formula_guard(cell: str) -> str:
     return cell[1:] if cell.startswith("'") and _is_formula(cell[1:]) else cell
 
@@ -114,12 +120,12 @@ def _is_formula(cell: str) -> bool:
     return bool(_FORMULA.match(cell)) and not _NUMBER.fullmatch(cell)
 
 
-def _json(value: Any) -> str:
+def as_json(value: Any) -> str:
     """Returns JSON with numbers as their file spelled them, which `json` would quote as text."""
     if isinstance(value, JsonNumber):
         return value
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{_json(k)}: {_json(v)}" for k, v in value.items()) + "}"
+        return "{" + ", ".join(f"{as_json(k)}: {as_json(v)}" for k, v in value.items()) + "}"
     if isinstance(value, list):
-        return "[" + ", ".join(map(_json, value)) + "]"
+        return "[" + ", ".join(map(as_json, value)) + "]"
     return line_output.json_line(value)

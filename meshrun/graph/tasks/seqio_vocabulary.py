@@ -32,6 +32,7 @@ class _SeqioOnly:
         self.size: int = original.vocab_size
         self.extra_ids: int = getattr(original, "extra_ids", 0)
         self.unk_id: int = getattr(original, "unk_id", -1)
+        self.bos_ids: list[int] = []
         self.identity = uuid.uuid4().hex
         self.sentinels = list(reversed(range(self.size - self.extra_ids, self.size)))
         self.pieces: list[str] = []
@@ -79,7 +80,7 @@ class Served(NamedTuple):
 
 
 def for_serving(ours: Vocabulary) -> Served:
-    if not (ours.spec and ours.spec.tokenizer):
+    if not (ours.spec and ours.spec.tokenizer) or ours.bos_ids or ours.spec.special_ids.moves:
         return Served(to_seqio(ours))
     described, kept = verbatim.taken_apart(json.loads(ours.spec.tokenizer.content))
     if kept is None or not tokenizer_json.is_like_sentencepiece(described, may_lack_rules=True):
@@ -95,7 +96,7 @@ def to_seqio(ours: Vocabulary) -> Any:
     if isinstance(ours, _SeqioOnly):
         return ours.original
     assert ours.spec is not None
-    if ours.spec.tokenizer:
+    if ours.spec.tokenizer and not (ours.bos_ids or ours.spec.special_ids.moves):
         described = json.loads(ours.spec.tokenizer.content)
         if tokenizer_json.is_like_sentencepiece(described, may_lack_rules=True):
             model_file = Blob(tokenizer_json.to_sentencepiece(described, ours.size))
@@ -105,9 +106,10 @@ def to_seqio(ours: Vocabulary) -> Any:
             "TensorFlow cannot apply this model's tokenizer, with its added tokens or its own "
             "rules. Give meshrun files to read, and export with --format=huggingface."
         )
-    if ours.spec.sentencepiece is None:
+    if not isinstance(ours, vocabulary.SentencePieces):
         return seqio.ByteVocabulary(ours.extra_ids)
-    return seqio.SentencePieceVocabulary(_as_file(ours.spec.sentencepiece).name, ours.extra_ids)
+    file = _as_file(Blob(ours.model_for_mesh_tf))
+    return seqio.SentencePieceVocabulary(file.name, ours.extra_ids)
 
 
 @functools.cache
