@@ -42,7 +42,8 @@ def open_model(placed: PlacedJob, pretrained: str | None, only_one: bool) -> Tra
     assert job.inference is not None
     base = job.settings.launch.lora_base
     selected = checkpoints(job.checkpoints, placed.model_dir, pretrained, only_one, base)
-    lengths = plan_table.in_words(job.inference.lengths)
+    limits = job.inference.lengths
+    lengths = plan_table.in_words({"inputs": limits["inputs"]} if job.mode == "embed" else limits)
     rows = {"batch": f"up to {job.plan.microbatch_size} sequences ({lengths})"}
     plan_table.show(job, rows, is_brief=True)
     model = TextModel(Runner(placed), placed.vocabularies, job.inference)

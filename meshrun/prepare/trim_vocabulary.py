@@ -21,7 +21,7 @@ from meshrun.settings import TRAIN_FILE, fields
 _TEXTS_AT_ONCE = 1024
 
 
-def trim(config: Config, whole: Vocabularies, task: object) -> Vocabularies:
+def trim(config: Config, whole: Vocabularies, task: object, resumes: bool) -> Vocabularies:
     """Returns vocabularies for the named files and, in training, for the run's own too."""
     _check(config, whole, task)
     start = config.bindings.peek(huggingface.START_ID) or 0
@@ -29,6 +29,13 @@ def trim(config: Config, whole: Vocabularies, task: object) -> Vocabularies:
     for texts in chunks(_texts(config), _TEXTS_AT_ONCE):
         used.update(itertools.chain.from_iterable(words.encode(texts)))
     kept = trimming.trimmed(words, used)
+    if resumes:  # Tokens that it added since may leave it a little larger.
+        if words.size - kept.size >= trimming.MULTIPLE:
+            raise UsageError(
+                f"{config.request.model_dir} holds a run whose vocabulary was not trimmed to these "
+                "files. Leave out --trim_vocabulary to go on with it, or use a new --model_dir."
+            )
+        return whole
     console.say(f"Trimming the vocabulary from {words.size:,} tokens to {kept.size:,}.")
     return Vocabularies.shared(kept)
 
@@ -73,6 +80,7 @@ def _texts(config: Config) -> Iterator[str]:
     if not (named or own):
         raise UsageError("--trim_vocabulary has no files to go by. Name one after the flag.")
     own_paths, paths = text_lines.expand(own), text_lines.expand([*own, *named])
+    text_lines.content_id(paths)  # So that a cached job notices when they change.
     reads_text = objectives.chosen(settings, config.values.model_type).reads_text
     if not reads_text:
         settings = first_look.with_known_templates(list(filter(has_table_name, paths)), settings)

@@ -55,8 +55,8 @@ def choose_vocabularies(config: Config, task: Any, weights: Weights | None) -> V
         if not (named or config.request.is_original):
             raise UsageError(f"{problem} If that is meant, name it with --vocabulary too.")
         console.warn(problem)
-    if config.settings.launch.trim_vocabulary and not (config.request.trains and is_own):
-        chosen = trim_vocabulary.trim(config, chosen, task)
+    if config.settings.launch.trim_vocabulary:
+        chosen = trim_vocabulary.trim(config, chosen, task, config.request.trains and is_own)
     if config.request.trains and config.settings.launch.add_tokens:
         chosen = _with_added_tokens(config, chosen, task, resumes=is_own)
     fit_table(config, chosen)

@@ -34,8 +34,8 @@ def test_an_appended_family_scores_as_transformers_does(table, tmp_path):
 
 def test_a_row_lifts_a_refusal_and_its_bindings_replace_t5s(table, tmp_path):
     every_layer = {"SelfAttention.relative_attention_type": "bias"}
-    table.append(Family("umt5", bindings=every_layer))
-    bindings = opened(copy("5_t5_1_0", tmp_path, model_type="umt5")).bindings(str)
+    table.append(Family("longt5", bindings=every_layer))
+    bindings = opened(copy("5_t5_1_0", tmp_path, model_type="longt5")).bindings(str)
     assert bindings == opened(HUB / "5_t5_1_0").bindings(str) | every_layer
 
 

@@ -7,12 +7,13 @@ import shutil
 import threading
 import types
 
+import family_models
 import pytest
 from hub_folders import HUB, WEIGHTS, copy, opened, peft_folder
 from support import PAIRS, refuse, succeed, tiny_huggingface_model
 
 from meshrun.errors import UsageError
-from meshrun.models import hub, locate
+from meshrun.models import hub, locate, sentence_modules
 
 NAME = "someone/t5"
 
@@ -166,3 +167,25 @@ def test_an_adapters_base_is_taken_at_its_revision(mock_hub, tmp_path):
     mock_hub.branches = {"main": HUB / "5_t5_1_0", "v1": base}
     adapted = locate.open_weights(str(peft_folder(tmp_path / "peft", NAME, revision="v1")))
     assert adapted.base.identity == opened(base).identity
+
+
+@pytest.mark.parametrize("kind", ["longt5", "switch_transformers", "t5gemma"])
+def test_a_family_that_cannot_run_is_refused_before_its_weights_are_fetched(
+    kind, mock_hub, tmp_path
+):
+    mock_hub.branches["main"] = copy("5_t5_1_0", tmp_path, model_type=kind)
+    for command in ("predict", "embed"):
+        assert "cannot run it" in refuse(command, f"--pretrained={NAME}", f"--input_file={PAIRS}")
+    assert not any(name.endswith(WEIGHTS) for name in mock_hub.sent)
+
+
+def test_a_models_further_files_are_fetched(mock_hub, tmp_path):
+    mock_hub.branches["main"] = family_models.FOLDER / "sentence_t5"
+    mock_hub.branches["old"] = shutil.copytree(family_models.FOLDER / "codet5", tmp_path / "old")
+    (tmp_path / "old" / "tokenizer.json").unlink()
+    hub.download(NAME, False)
+    assert (
+        "2_Dense/config.json" in mock_hub.sent and "2_Dense/model.safetensors" not in mock_hub.sent
+    )
+    assert len(sentence_modules.read(hub.download(NAME, True), NAME).layers) == 2
+    assert family_models.vocabulary(hub.download(f"{NAME}@old", False)).bos_ids == [2]

@@ -113,15 +113,14 @@ def test_a_model_without_a_tokenizer_is_given_no_other(model_dir, tmp_path, monk
         choose_vocabularies(config, None, config.pretrained)
 
 
-def test_a_tokenizer_with_other_special_ids_is_refused(tmp_path):
-    """CodeT5's ends a text with id 2."""
+def test_a_tokenizer_with_another_eos_than_its_model_is_refused(tmp_path):
     folder = copy("5_own_tokenizer", tmp_path)
     edit(folder / "tokenizer_config.json", eos_token="<unk>")
     with pytest.raises(UsageError, match="EOS id 2"):
         vocabulary(folder)
 
 
-def test_a_tokenizer_that_adds_a_start_token_is_refused(tmp_path):
+def test_a_tokenizer_that_starts_a_text_with_eos_is_refused(tmp_path):
     path = copy("5_own_tokenizer", tmp_path) / "tokenizer.json"
     steps = json.loads(path.read_text())["post_processor"]
     edit(path, post_processor=steps | {"single": [steps["single"][-1], *steps["single"]]})
@@ -139,14 +138,12 @@ def test_a_damaged_tokenizer_is_named(tmp_path):
     ("config", "named"),
     [
         ({"model_type": "longt5"}, "is LongT5"),
-        ({"model_type": "umt5"}, "is UMT5"),
+        ({"model_type": "t5gemma"}, "is T5Gemma"),
         ({"model_type": "switch_transformers"}, "is a Switch Transformer"),
         ({"model_type": "bart"}, "model_type 'bart'"),
-        ({"architectures": ["T5EncoderModel"]}, "is an encoder alone"),
         ({"architectures": ["MT5ForSequenceClassification"]}, "is a classifier"),
         ({"quantization_config": {"load_in_8bit": True}}, "is quantized"),
         ({"dense_act_fn": "gelu"}, "feed_forward_proj 'gelu'"),
-        ({"decoder_start_token_id": 2}, "decoder_start_token_id 2"),
     ],
 )
 def test_what_cannot_run_is_refused_by_name(config, named, tmp_path):

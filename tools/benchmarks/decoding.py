@@ -19,13 +19,12 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "common"))
 
 import huggingface_hub
-import numpy as np
 import peer_environment
 import real_data
 import sacrebleu
 import the_original
 from figures import HEADER, peak, row, spread
-from measure import Program, in_turns, measure
+from measure import measure, passes_in_turns
 
 from meshrun.data.tokenizers.vocabulary import SentencePieces
 
@@ -175,14 +174,11 @@ class Bench:
                 arguments += [f"--converted={self.folder / 'ct2'}", *CTRANSLATE2[name]]
             return [*peer_environment.command("decode.py", *arguments, *more)]
 
-        programs = {name: (Program(command(name), self.environment), "pass done") for name in names}
-        for program, _ in programs.values():
-            program.run_until("warm")
-        runs = in_turns(programs, 0, self.passes)
+        runs = passes_in_turns({one: command(one) for one in names}, self.environment, self.passes)
         equal = self._count_equal(names)
         figures = {}
-        for name, run in runs.items():
-            median, text = spread(np.diff([*run.times_of("warm"), *run.times_of("pass done")]))
+        for name, seconds in runs.items():
+            median, text = spread(seconds)
             figures[name] = median, f"{text}; {equal[name]} equal"
         row(work, figures)
 

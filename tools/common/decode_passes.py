@@ -22,8 +22,10 @@ if __name__ == "__main__":
     parser.add_argument("--precision")
     parser.add_argument("--limit", type=int, default=64)
     parser.add_argument("--singly", action="store_true", help="one call for each text")
+    parser.add_argument("--whole_inputs", action="store_true", help="without the model's template")
     flags = parser.parse_args()
     usual = {"max_decode_length": flags.limit, "precision": flags.precision, "device": "cpu"}
+    usual |= {"input_template": ""} if flags.whole_inputs else {}
     model = meshrun.load(flags.model, **({"job": flags.job} if flags.job else usual))
     # The penalty is the peers' default, and brings Transformers' beam search.
     search = {"beam_size": flags.beams, "length_penalty": 1.0} if flags.beams > 1 else {}

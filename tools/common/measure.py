@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import os
 import signal
 import subprocess
@@ -109,3 +110,17 @@ def in_turns(
     finally:
         for program, _ in programs.values():
             program.close()
+
+
+def passes_in_turns(
+    commands: Mapping[str, Sequence[object]], environment: Mapping[str, str], passes: int
+) -> dict[str, list[float]]:
+    """Returns each pass's seconds, for programs that say "warm" once, and then "pass done"."""
+    programs = {name: (Program(one, environment), "pass done") for name, one in commands.items()}
+    for program, _ in programs.values():
+        program.run_until("warm")
+    ends = {
+        name: [*run.times_of("warm"), *run.times_of("pass done")]
+        for name, run in in_turns(programs, 0, passes).items()
+    }
+    return {name: [b - a for a, b in itertools.pairwise(one)] for name, one in ends.items()}

@@ -41,6 +41,10 @@ def _squad(folder: Path) -> Pairs:
             yield text, asked["answers"][0]["text"]
 
 
+def sts_sentences(folder: Path) -> list[str]:
+    return [one for line in _lines(folder / "sts-test.tsv") for one in line.split("\t")[5:7]]
+
+
 READERS: dict[str, Callable[[Path], Pairs]] = {
     "SST-2": lambda folder: _sst2(folder / "sst2.train_8000.tsv"),
     "SST-2 dev": lambda folder: _sst2(folder / "sst2.dev.tsv"),

@@ -111,8 +111,9 @@ def trained(family: str, settings: dict, tokenizer: Any) -> Any:
             torch.nn.init.normal_(parameter)
     optimizer = torch.optim.AdamW(model.parameters(), 0.01)
     encoded = [tokenizer([text.strip() for text in pair]).input_ids for pair in PAIRS]
-    for step in range(200):
-        model(**fine_tune.tensors(encoded[step * 10 : step * 10 + 10])).loss.backward()
+    for step in range(1000):
+        model(**fine_tune.tensors(encoded[step % 125 :: 125])).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
     return model

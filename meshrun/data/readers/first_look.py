@@ -46,12 +46,16 @@ def check_files(patterns: Sequence[str], settings: Settings, are_pairs: bool) ->
 
 
 def check_files_for_use(request: Request, settings: Settings) -> None:
-    """Checks the files of predict, score or eval. Without pairs, the first holds the inputs."""
+    """Checks the files of a command that uses a model. Without pairs, the first holds the inputs."""
     mode, patterns, reads_pairs = request.mode, request.data_files, request.reads_pairs
     is_text = mode == "eval" and objectives.chosen(settings).reads_text
     check_files(patterns, settings, reads_pairs and not is_text)
     if patterns and not reads_pairs:
         _check_tables(patterns[0], settings, needs_target=False)
+    for pattern in patterns if mode == "embed" else ():
+        files = InputFiles(pattern, ReadOptions.of(settings), needs_target=False)
+        for path in filter(files.is_table, files.paths[:_SAMPLE_FILES]):
+            ExampleReader(ReadOptions.of(settings)).check_has_one_text(path)
 
 
 def _check_tables(pattern: str, settings: Settings, needs_target: bool) -> None:

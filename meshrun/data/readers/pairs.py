@@ -74,6 +74,10 @@ class ExampleReader:
         """Returns a table's rows. Without `whole_rows`, they may lack the unused columns."""
         return self._records(path, whole_rows, self._needs_target)
 
+    def check_has_one_text(self, path: str) -> None:
+        """Stops at a table with a second text, which is not taken for a target to leave out."""
+        next(self._records(path, whole_rows=False, needs_target=False), None)
+
     def maker_for(self, source: str, sample: Sample, classes: ClassNames) -> ExampleMaker:
         """Returns the maker of examples for rows from no file. The first row has their names."""
         sides = self._choose_sides(source, list(sample[0]), sample, self._needs_target)
