@@ -1,11 +1,12 @@
 """Brings what earlier releases stored up to date, as it is opened.
 
-Everything here works on plain JSON, and nothing is rewritten on disk. No other module knows of
+It works on plain JSON and arrays, and nothing is rewritten on disk. No other module knows of
 earlier releases.
 """
 
+import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import msgspec
@@ -50,6 +51,22 @@ def _with_searches(program: dict[str, Any], specs: list[Any]) -> list[dict[str, 
         return [program]
     kinds = (request["kind"] | {"search": spec["search"]} for spec in specs)
     return [program | {"request": request | {"kind": kind}} for kind in kinds]
+
+
+def entry_count(step_inputs: Mapping[str, Any]) -> int:
+    """Returns the entries of a decoding step's caches, which format 3 had by beam and position."""
+    if "origins" in step_inputs:
+        return math.prod(step_inputs["origins"].shape[1:])
+    return int(step_inputs["seen"].shape[-1])
+
+
+def step_inputs(features: dict[str, Any], taken: Collection[str]) -> dict[str, Any]:
+    """Returns a decoding step's inputs. Format 3's takes the beam that wrote each position."""
+    if "origins" not in taken:
+        return features
+    slots, beams, _ = features["seen"].shape
+    origins = features["seen"].reshape(slots, beams, -1, beams).argmax(-1)
+    return {name: value for name, value in features.items() if name in taken} | {"origins": origins}
 
 
 def resumes_from_own_config(run_record: Mapping[str, Any]) -> bool:

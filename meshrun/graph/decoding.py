@@ -125,6 +125,7 @@ def step(
     """Builds the graph from each beam's last token to its logits and the updated caches."""
     # A language model's input is the start of its own sequence.
     positions = lengths["targets"] + (0 if model.has_encoder else lengths["inputs"])
+    own_entries = lengths.get("entries", positions * beams)
 
     def build(mesh: Any, features: Tensors) -> Tensors:
         ids, position = features["ids"], features["position"]
@@ -136,8 +137,6 @@ def step(
                 mode="incremental",
                 position=position,
                 shared_params=shared,
-                write_priority=mtf.range(mesh, length, tf.int32),
-                read_priority=position,
                 inputs=ids,
             )
             with compat.attention_layers_replaced(attention), tf1.variable_scope(decoder.name):
@@ -148,15 +147,17 @@ def step(
             outputs[f"{HIDDEN}{table.operation.name}"] = hidden
         return outputs
 
-    batch, beam = ("batch", slots), ("beam", beams)
+    batch, beam, memory = ("batch", slots), ("beam", beams), ("memory_length", own_entries)
     inputs = {
         "ids": TensorSpec((batch, beam), "int32"),
         "position": TensorSpec((batch,), "int32"),
         "input_length": TensorSpec((batch,), "int32"),
-        "origins": TensorSpec((batch, beam, ("length", positions)), "int32"),
+        "places": TensorSpec((batch, beam), "int32"),
+        "seen": TensorSpec((batch, beam, memory), "bool"),
+        "entry_positions": TensorSpec((batch, memory), "int32"),
     }
     decoder = decoder_of(model.build())
-    for kind, entries in ((_SELF, positions * beams), (_CROSS, lengths["inputs"])):
+    for kind, entries in ((_SELF, own_entries), (_CROSS, lengths["inputs"])):
         for name, layer in _caches(decoder, kind).items():
             heads, size = ("heads", layer.num_heads), ("d_kv", layer.key_value_size)
             inputs[name] = TensorSpec((batch, heads, ("entries", entries), size), cache_dtype)
@@ -172,11 +173,12 @@ class _CachedAttention:
 
     def self_attention(self, layer: Any, context: Any, x: Any) -> Any:
         params = layer.make_params(context)
-        q, memory = params.compute_q(x), layer.memory_length(context)
-        positions = mtf.range(context.mesh, memory, tf.int32)
+        q, positions = params.compute_q(x), self._features["entry_positions"]
+        memory = positions.shape.dims[-1]
         bias = layer.compute_bias(context, positions, x, params.query_heads_dims, q)
+        bias = bias or mtf.zeros(context.mesh, [], context.activation_dtype)
         new = {"k": params.compute_k(x), "v": params.compute_v(x)}
-        new |= {name: self._features[name] for name in ("position", "origins")}
+        new |= {name: self._features[name] for name in ("places", "seen")}
         return params.compute_output(self._attend(context, q, bias, memory, new), x.shape)
 
     def cross_attention(self, layer: Any, context: Any, x: Any) -> Any:

@@ -58,7 +58,7 @@ class GraphSummary:
     @property
     def in_int8(self) -> dict[str, str]:
         """The matrices that the graph takes in int8, with their dtypes."""
-        if (dtype := self.computation.inference_dtype) not in (precision.INT8, precision.UINT8):
+        if (dtype := self.computation.inference_dtype) not in precision.INTEGERS:
             return {}
         matrices = self.variables.items()
         return {name: dtype for name, v in matrices if precision.is_held_in_int8(name, v.names)}

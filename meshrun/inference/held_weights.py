@@ -9,7 +9,7 @@ from meshrun.checkpoints import Weights, restore
 from meshrun.inference import quantization
 from meshrun.inference.decoding import screening
 from meshrun.job import Program, Variable
-from meshrun.layout.precision import INT8, UINT8, int8_parts
+from meshrun.layout.precision import INTEGERS, int8_parts
 from meshrun.runtime.xla.device_mesh import DeviceMesh
 from meshrun.runtime.xla.programs import Tensors
 
@@ -51,7 +51,7 @@ class HeldWeights:
     ) -> None:
         assert self.source is not None
         sources = restore.for_inference(self.source, absent, self._may_drop_layers)
-        in_int8 = [name for name in absent if wanted[name].dtype in (INT8, UINT8)]
+        in_int8 = [name for name in absent if wanted[name].dtype in INTEGERS]
         for name in in_int8:  # One at a time, so that the floats are never all held.
             floats = {name: dataclasses.replace(wanted[name], dtype=absent[name].dtype)}
             matrix = sources.placed(mesh, {name: absent[name]}, held_as=floats)[name]

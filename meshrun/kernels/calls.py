@@ -27,7 +27,7 @@ _SPLIT_BY = {
 _DECODING_SPLIT_BY = {
     **dict.fromkeys(["q", "k", "v", "out"], ("batch", "", "heads")),
     **dict.fromkeys(["keys", "values", "bias"], ("batch", "heads")),
-    **dict.fromkeys(["position", "origins"], ("batch",)),
+    **dict.fromkeys(["places", "seen"], ("batch",)),
 }
 
 
@@ -126,11 +126,10 @@ def decoding_attention(mesh: DeviceMesh, arrays: Arrays) -> Arrays:
     def on_one_shard(arrays: Arrays) -> Arrays:
         keys, values, bias = arrays["keys"], arrays["values"], arrays["bias"][:, :, None]
         if "k" in arrays:
-            keys = cached_attention.write(keys, arrays["k"], arrays["position"])
-            values = cached_attention.write(values, arrays["v"], arrays["position"])
-            if arrays["origins"].shape[1] > 1:
-                bias = cached_attention.over_ancestors(bias, arrays["origins"])
-        out = cached_attention.attend(arrays["q"], keys, values, bias)
+            keys = cached_attention.write(keys, arrays["k"], arrays["places"])
+            values = cached_attention.write(values, arrays["v"], arrays["places"])
+            bias = cached_attention.hiding_unseen(bias, arrays["seen"])
+        out = cached_attention.attend(arrays["q"], keys, values, bias, mesh.platform == "cpu")
         return dict(zip(results, (out, keys, values), strict=False))
 
     if mesh.layout.size == 1:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 DTYPES = ("float32", "bfloat16", "float16")
 INT8, INT8_LARGEST = "int8", 127
 UINT8, UINT8_ZERO = "uint8", 128  # The same values, moved up. With VNNI, they multiply faster.
+INTEGERS = (INT8, UINT8)
 # Not the feed-forward layers' last matrix, whose inputs in T5 have a few huge values.
 _HELD_IN_INT8 = re.compile(
     r"Attention/(q|k|v|kv|o)$|DenseReluDense/wi(_\d+)?/kernel$|logits/kernel$|/embedding$"

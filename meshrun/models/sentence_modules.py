@@ -1,5 +1,6 @@
 """What a sentence-transformers folder does around its encoder: prompt, pooling, dense layers."""
 
+import dataclasses
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -34,12 +35,13 @@ _ACTIVATIONS: dict[str, Layer] = {
 _FIX = "Save it again with sentence-transformers."
 
 
-class Dense(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class Dense:
     matrix: np.ndarray  # [inputs, outputs]
     bias: np.ndarray | float
     activation: Layer
 
-    def __call__(self, vectors: np.ndarray, /) -> np.ndarray:
+    def __call__(self, vectors: np.ndarray) -> np.ndarray:
         return self.activation(vectors @ self.matrix + self.bias)
 
 

@@ -48,7 +48,9 @@ def test_the_texts_split_as_before_and_other_letters_stay_known(name, tmp_path):
             map(whole.decode, whole.encode(others))
         )
         rows = rows_in(*map(Vocabularies.shared, (whole, kept)))
-        assert [whole.pieces[row] for row in rows[: len(kept.pieces)]] == kept.pieces and len(rows) == kept.size
+        assert [whole.pieces[row] for row in rows[: len(kept.pieces)]] == kept.pieces and len(
+            rows
+        ) == kept.size
         assert len(kept.sentinels) == len(whole.sentinels)
 
 

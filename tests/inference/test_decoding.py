@@ -32,6 +32,7 @@ from meshrun.inference import choices as choosing
 from meshrun.inference.decoding import (
     batch,
     controls,
+    entries,
     moves,
     queue,
     samples,
@@ -179,6 +180,36 @@ def test_a_cache_that_is_lost_in_a_move_would_be_found_out(expected, monkeypatch
     monkeypatch.setattr(moves, "copy_out", forgetful)
     with opened(*T5) as other:
         assert decoded(other, TEXTS) != expected[0]
+
+
+@pytest.mark.usefixtures("small_caches")
+def test_beams_that_use_up_their_entries_go_on_and_are_the_same(expected, monkeypatch):
+    monkeypatch.setattr(shapes, "room", lambda length, limit: 16 if length <= 16 else limit)
+    monkeypatch.setattr(shape_choice, "_ENTRIES_READ", 3 / 16)
+    paused, pause = [], batch.ContinuousBatch.pause
+
+    def noted(self, slot):
+        paused.append(dataclasses.replace(self.running[slot]))
+        return pause(self, slot)
+
+    monkeypatch.setattr(batch.ContinuousBatch, "pause", noted)
+    with opened(*T5) as other:
+        assert decoded(other, TEXTS, beam_size=4) == expected[1]
+    assert any(one.entries > 12 and one.room <= 16 for one in paused)
+
+
+def test_a_beam_never_writes_an_entry_that_is_still_read():
+    draw, rows = np.random.default_rng(0), np.arange(3)[:, None]
+    state, histories = entries.of_prompts(np.zeros(3, int), 4, 4, 64), np.zeros((3, 4, 0), int)
+    for position in range(20):
+        state, places = entries.allot(state, np.full(3, position), np.ones(3, bool), 4, True)
+        assert not (histories[..., None] == np.asarray(places)[:, None, None]).any()
+        parents = draw.integers(4, size=(3, 4))
+        histories = np.dstack([histories, places])[rows, parents]
+        state = state._replace(seen=state.seen[rows, parents])
+        assert (np.nonzero(state.seen)[2].reshape(histories.shape) == np.sort(histories)).all()
+        assert (state.positions[rows[..., None], histories] == np.arange(position + 1)).all()
+    assert entries.needed(state).max() <= 64 < 20 * 4
 
 
 def test_slots_stay_full_and_the_tail_moves_to_fewer(model, visits, monkeypatch):

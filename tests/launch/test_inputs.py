@@ -154,3 +154,15 @@ def test_a_job_of_the_last_release_resumes_predicts_and_refuses_another_rate(tmp
     assert support.lines("out.txt") == support.lines("predictions.txt")
     message = refuse("train", "--job=job", "--model_dir=other", "--learning_rate=0.1")
     assert "--learning_rate is settled" in message
+
+
+def test_a_job_of_the_last_release_searches_with_beams_as_it_did(tmp_path, monkeypatch):
+    monkeypatch.setattr("meshrun.libraries.versions.can_prepare", lambda: False)
+    shutil.unpack_archive(DATA / "formats" / "job_3_beams.tar.xz", tmp_path, filter="data")
+    model = [f"--job={tmp_path / 'job'}", f"--pretrained={support.REFERENCE / 't5_1_0'}"]
+    files = [
+        f"--input_file={support.REFERENCE / 'hard_inputs.txt'}",
+        f"--output_file={tmp_path}/out",
+    ]
+    assert "4 beams" in succeed("predict", *model, *files, support.ORIGINALS_LIMIT)
+    assert support.lines(tmp_path / "out") == support.lines(tmp_path / "predictions.txt")

@@ -46,7 +46,7 @@ def check_files(patterns: Sequence[str], settings: Settings, are_pairs: bool) ->
 
 
 def check_files_for_use(request: Request, settings: Settings) -> None:
-    """Checks the files of a command that uses a model. Without pairs, the first holds the inputs."""
+    """Checks the files of a command that uses a model. Without pairs, the first has inputs."""
     mode, patterns, reads_pairs = request.mode, request.data_files, request.reads_pairs
     is_text = mode == "eval" and objectives.chosen(settings).reads_text
     check_files(patterns, settings, reads_pairs and not is_text)

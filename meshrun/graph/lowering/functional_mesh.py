@@ -17,7 +17,7 @@ from meshrun.graph.computation import (
     is_contraction,
 )
 from meshrun.graph.rewrites import cpu_forms, dense_products, int8, lookups
-from meshrun.layout.precision import INT8, UINT8
+from meshrun.layout.precision import INTEGERS
 from meshrun.libraries import compat
 from meshrun.libraries.compat import mtf, tf, tf1
 
@@ -42,13 +42,13 @@ def run_computation(
     with compat.attention_caches_by_head() if for_cpu and has_loop else contextlib.nullcontext():
         built = build_graph(computation, inputs, counters[0])
     graph = built.mesh.graph
-    if computation.inference_dtype not in (None, INT8, UINT8):
+    if computation.inference_dtype not in (None, *INTEGERS):
         dense_products.apply(graph, for_cpu, computation.inference_dtype == "float16")
     if gather_embeddings:
         lookups.apply(graph)
     if for_cpu:
         cpu_forms.apply(graph, is_split=mark_layouts)
-    if computation.inference_dtype in (INT8, UINT8):
+    if computation.inference_dtype in INTEGERS:
         int8.apply(graph, variables, for_cpu, gather_embeddings)
         variables = int8.as_floats(variables, graph)
     mesh = _FunctionalMesh(variables, counters, for_cpu)

@@ -18,7 +18,7 @@ from meshrun.graph.computation import KERNEL_MARKER, LAYOUT_MARKER
 Shardings = Callable[[Sequence[str]], jax.sharding.NamedSharding]
 # From a marker's description to the jax function that it stands for.
 Kernels = Callable[[str], Callable[..., Any]]
-_DTYPES = {"f32": "float32", "bf16": "bfloat16", "f16": "float16", "i32": "int32"}
+_DTYPES = {"i1": "bool", "f32": "float32", "bf16": "bfloat16", "f16": "float16", "i32": "int32"}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -8,7 +8,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from meshrun.graph.computation import Tensors, all_operations, set_lowering, transposed
+from meshrun.graph.computation import Tensors, all_operations, transposed
 from meshrun.graph.rewrites import cpu_forms, dense_products, lookups
 from meshrun.layout.precision import INT8_LARGEST, UINT8_ZERO, Int8Parts, int8_parts, output_axis
 from meshrun.libraries.compat import mtf, tf
@@ -49,7 +49,9 @@ def apply(graph: Any, variables: Tensors, for_cpu: bool, gathers: bool) -> None:
         elif gathers and (lookup := lookups.match(operation)):
             indices, rows, table = lookup
             if (matrix := _matrix(table, variables)) and matrix.outputs == rows:
-                operation.lower = functools.partial(_lookup, operation, indices, table, matrix)
+                operation.lower = functools.partial(
+                    lookups.lower, operation, indices, rows, table, rows_of=matrix.rows
+                )
 
 
 def _matrix(weights: Any, variables: Mapping[str, Any]) -> _Matrix | None:
@@ -117,12 +119,3 @@ def _signed(values: Any) -> Any:
 
 def _unsigned(values: Any) -> Any:
     return tf.cast(tf.cast(values, tf.int32) + UINT8_ZERO, tf.uint8)
-
-
-def _lookup(operation: Any, indices: Any, table: Any, matrix: _Matrix, lowering: Any) -> None:
-    ids, in_range = lookups.ids_in_range(indices, matrix.outputs, lowering)
-    found = matrix.rows(lambda values: tf.gather(values, tf.where(in_range, ids, 0)))
-    output = operation.outputs[0]
-    found = tf.cast(tf.where(in_range[..., None], found, 0.0), output.dtype)
-    dims = indices.shape.dims + (table.shape - matrix.outputs).dims
-    set_lowering(lowering, output, transposed(found, dims, output.shape.dims))

@@ -21,7 +21,7 @@ def apply(graph: Any) -> None:
     for operation in all_operations(graph.operations):
         parts = match(operation)
         if parts and parts[1] in parts[2].shape.dims:
-            operation.lower = functools.partial(_lower_lookup, operation, *parts)
+            operation.lower = functools.partial(lower, operation, *parts)
         elif parts:
             operation.lower = functools.partial(_lower_gradient, operation, *parts, gradients)
             are_gradients.update(operation.outputs)
@@ -34,14 +34,20 @@ def apply(graph: Any) -> None:
             are_gradients.update(operation.outputs)
 
 
-def _lower_lookup(operation: Any, indices: Any, rows: Any, table: Any, lowering: Any) -> None:
-    ids, in_range = ids_in_range(indices, rows, lowering)
-    columns = (table.shape - rows).dims
-    values = transposed(lowering.export_to_tf_tensor(table), table.shape.dims, [rows, *columns])
-    found = tf.gather(values, tf.where(in_range, ids, 0))
+def lower(
+    operation: Any, indices: Any, rows: Any, table: Any, lowering: Any, rows_of: Any = None
+) -> None:
+    """Lowers a lookup. For a table in another form, `rows_of` applies a gather to it."""
+    ids, in_range = _ids_in_range(indices, rows, lowering)
+    columns, output = (table.shape - rows).dims, operation.outputs[0]
+    gather = functools.partial(tf.gather, indices=tf.where(in_range, ids, 0))
+    if rows_of:
+        found = tf.cast(rows_of(gather), output.dtype)
+    else:
+        values = lowering.export_to_tf_tensor(table)
+        found = gather(transposed(values, table.shape.dims, [rows, *columns]))
     keep = tf.reshape(in_range, ids.shape.as_list() + [1] * len(columns))
-    result, output = tf.where(keep, found, tf.zeros([], found.dtype)), operation.outputs[0]
-    dims = indices.shape.dims + columns
+    result, dims = tf.where(keep, found, tf.zeros([], found.dtype)), indices.shape.dims + columns
     set_lowering(lowering, output, transposed(result, dims, output.shape.dims))
 
 
@@ -49,7 +55,7 @@ def _lower_gradient(
     operation: Any, indices: Any, rows: Any, terms: Any, gradients: dict[Any, Any], lowering: Any
 ) -> None:
     """Sums a table's gradient in float32, since a frequent token adds thousands of terms."""
-    ids, in_range = ids_in_range(indices, rows, lowering)
+    ids, in_range = _ids_in_range(indices, rows, lowering)
     columns, output = (terms.shape - indices.shape).dims, operation.outputs[0]
     values = tf.cast(lowering.export_to_tf_tensor(terms), tf.float32)
     values = transposed(values, terms.shape.dims, indices.shape.dims + columns)
@@ -68,7 +74,7 @@ def _lower_sum(operation: Any, gradients: dict[Any, Any], lowering: Any) -> None
     set_lowering(lowering, output, tf.cast(gradients[output], output.dtype))
 
 
-def ids_in_range(indices: Any, rows: Any, lowering: Any) -> tuple[Any, Any]:
+def _ids_in_range(indices: Any, rows: Any, lowering: Any) -> tuple[Any, Any]:
     """Returns the ids, and which are in range. Others have a one-hot row of zeros."""
     ids = lowering.export_to_tf_tensor(indices)
     return ids, (ids >= 0) & (ids < rows.size)

@@ -25,6 +25,7 @@ class Begun:
 
     one: Input
     written: int = 0
+    entries: int = 0  # That it needs, where they are reused.
 
     @property
     def room(self) -> int:
@@ -76,6 +77,7 @@ class ContinuousBatch:
         for slot, begun in list(self.running.items()):
             own = slice(len(begun.one.first_tokens), positions[slot] + 1)
             begun.written = own.stop - own.start
+            begun.entries = int(report.entries_needed[slot]) * self.slots.method.reuses_entries
             if statuses[slot] not in (Status.RUNNING, Status.OUT_OF_ROOM):
                 found = (slot, slice(report.beam_count[slot]), own)
                 beams = map(self._beam, report.beams[found], report.log_probs[found])

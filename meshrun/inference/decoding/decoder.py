@@ -60,6 +60,7 @@ class Decoder:
         runner, waiting = self.runner, {one.number: one for one in inputs}
         chooser = ShapeChooser(runner, self.search, self.input_limit, len(inputs))
         method = Method.of(self.search, self.wanted.log_probs, self.bans)
+        method = method._replace(reuses_entries=chooser.reuses_entries)
         numbers = Numbers.of(self.search, self.wanted.n_best, self.bans)
         while waiting:
             with runner.shrinking_if_out_of_memory(chooser.slots_for(len(waiting))):

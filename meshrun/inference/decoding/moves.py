@@ -1,6 +1,6 @@
 """Moves unfinished sequences between slots of any sizes, so that none has to start again.
 
-Each array has its positions in order, so it is only cut or padded at its end.
+What is in use lies at the start of each array, so it is only cut or padded at its end.
 """
 
 import functools
@@ -56,7 +56,7 @@ def resize(slots: Slots, state: State, kept: Sequence[int]) -> State:
     for name, spec in slots.caches.items():
         new = _pick(state.caches.pop(name), picks, spec.shape, slots.layout.caches[name])
         caches[name] = new.block_until_ready()
-    shapes = tuple(one.shape for one in slots.abstract_state.sequences)
+    shapes = tuple(one.shape for one in jax.tree.leaves(slots.abstract_state.sequences))
     by_slot = slots.layout.sequences.status
     return State(caches, _pick_sequences(state.sequences, picks, len(kept), shapes, by_slot))
 
@@ -72,8 +72,11 @@ def _pick_sequences(
     old: Sequences, picks: Any, count: Any, shapes: Any, sharding: Any
 ) -> Sequences:
     status = jnp.where(jnp.arange(len(picks)) < count, Status.RUNNING.value, Status.ENDED.value)
-    pairs = zip(old, shapes, strict=True)
-    new = Sequences(*(_pick(values, picks, shape, sharding) for values, shape in pairs))
+    leaves, tree = jax.tree.flatten(old)
+    pairs = zip(leaves, shapes, strict=True)
+    new: Sequences = jax.tree.unflatten(
+        tree, [_pick(x, picks, shape, sharding) for x, shape in pairs]
+    )
     return new._replace(status=lax.with_sharding_constraint(status.astype("int32"), sharding))
 
 

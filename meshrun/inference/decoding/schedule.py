@@ -74,6 +74,7 @@ class Schedule:
             max([self._queue.longest, *(len(one.one.ids) for one in begun)]),
             max([self._queue.least_room, *(one.room for one in begun)]),
             len(begun) + len(self._queue),
+            max((one.entries for one in begun), default=0),
         )
 
     def _load(self, shape: Shape) -> _Stretch:
@@ -157,7 +158,8 @@ class Schedule:
 
 
 def _holds(shape: Shape, begun: Begun) -> bool:
-    return len(begun.one.ids) <= shape.inputs and begun.room <= shape.outputs
+    has_room = begun.room <= shape.outputs and begun.entries <= shape.entries
+    return len(begun.one.ids) <= shape.inputs and has_room
 
 
 def _most_batches(slots: Slots, encoder: InferenceProgram) -> int:

@@ -16,7 +16,7 @@ from meshrun.layout.precision import UINT8, UINT8_ZERO, Int8Parts
 
 CANDIDATES = 48
 SMALLEST_VOCABULARY = 8192  # Below it, there is little to save.
-_CHUNK = 16
+_CHUNK, _FEWEST_ROWS = 16, 2
 _SLACK = 1e-3  # For float32's own rounding, of a bound and of the logit that it must stay under.
 
 
@@ -84,7 +84,9 @@ def _screened(
 
     balanced = hidden * screen.parts.input_scale
     integers, scale = quantization.rounded_by_row(balanced)
-    sums = unsigned_by_signed(screen.values, integers.astype("int8"))
+    # For a single row, XLA would convert the whole table to int32.
+    rows = jnp.pad(integers.astype("int8"), [(0, max(0, _FEWEST_ROWS - len(hidden))), (0, 0)])
+    sums = lax.optimization_barrier(unsigned_by_signed(screen.values, rows))[:, : len(hidden)]
     sums -= UINT8_ZERO * integers.sum(-1).astype("int32")
     norm, error_norm = (
         jnp.linalg.norm(x, axis=-1) * (1 + _SLACK)

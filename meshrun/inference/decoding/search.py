@@ -9,9 +9,10 @@ import numpy as np
 from jax import lax
 
 from meshrun.data.tokenizers import EOS
-from meshrun.inference.decoding import controls
+from meshrun.inference.decoding import controls, entries
 from meshrun.inference.decoding.bans import Bans
 from meshrun.inference.decoding.controls import Controls
+from meshrun.inference.decoding.entries import Entries
 from meshrun.inference.decoding.logits import Logits
 from meshrun.job import Search
 
@@ -34,6 +35,7 @@ class Method(NamedTuple):
     ranks_as_transformers: bool
     keeps_log_probs: bool  # Only a plain greedy search saves anything by doing without.
     ban_shapes: tuple[tuple[int, ...], ...] | None
+    reuses_entries: bool = False  # Those of a cache that no beam reads any more.
 
     @classmethod
     def of(cls, search: Search, log_probs: bool = False, bans: Bans | None = None) -> "Method":
@@ -90,7 +92,7 @@ class Sequences(NamedTuple):
     key: jax.Array  # Two words, from which its samples are drawn.
     input_length: jax.Array
     tokens: jax.Array  # [slots, beams, positions + 1]
-    origins: jax.Array  # [slots, beams, positions]: the beam whose cache entry each position is.
+    entries: Entries
     token_log_probs: jax.Array  # Like `tokens`: the model's own, whatever the controls.
     log_probs: jax.Array  # [slots, beams]: the sums by which beams are ranked.
     finished: jax.Array  # Like `tokens`, best first.
@@ -112,7 +114,7 @@ class Arrivals(NamedTuple):
     tokens: jax.Array  # [slots, positions + 1]
 
 
-def start(arrivals: Arrivals, beams: int) -> Sequences:
+def start(arrivals: Arrivals, beams: int, width: int, entry_count: int) -> Sequences:
     tokens = jnp.repeat(arrivals.tokens[:, None], beams, axis=1)
     nothing = jnp.full(tokens.shape[:2], -jnp.inf, "float32")
     return Sequences(
@@ -124,7 +126,7 @@ def start(arrivals: Arrivals, beams: int) -> Sequences:
         key=arrivals.key,
         input_length=arrivals.input_length,
         tokens=tokens,
-        origins=jnp.zeros_like(tokens[..., 1:]) + jnp.arange(beams)[:, None],
+        entries=entries.of_prompts(arrivals.position, beams, width, entry_count),
         token_log_probs=jnp.zeros(tokens.shape, "float32"),
         log_probs=nothing.at[:, 0].set(0),  # The beams start alike, so only one counts.
         finished=jnp.zeros_like(tokens),
@@ -134,10 +136,10 @@ def start(arrivals: Arrivals, beams: int) -> Sequences:
 
 
 def by_slot(takes_new: jax.Array, new: Sequences, old: Sequences) -> Sequences:
-    pairs = zip(new, old, strict=True)
-    return Sequences(
-        *(jnp.where(takes_new.reshape(-1, *[1] * (a.ndim - 1)), a, b) for a, b in pairs)
+    chosen: Sequences = jax.tree.map(
+        lambda a, b: jnp.where(takes_new.reshape(-1, *[1] * (a.ndim - 1)), a, b), new, old
     )
+    return chosen
 
 
 def last_tokens(sequences: Sequences) -> jax.Array:
@@ -153,13 +155,16 @@ def extend(old: Sequences, logits: Any, method: Method, numbers: Numbers) -> Seq
     is_forced, position = old.position < old.first, old.position + 1
     forced = jnp.take_along_axis(old.tokens, position[:, None, None], -1, mode="clip")[..., 0]
     new = by_slot(is_forced, _with_token(old, forced, logits, log_sums), new)
-    positions = old.origins.shape[-1]
+    positions = old.tokens.shape[-1] - 1
+    # A stopped slot may go on writing at its position, which must therefore be unused.
+    is_full = (position >= positions - 1) & (old.first + old.limit > positions)
+    if method.reuses_entries:
+        is_full |= entries.needed(new.entries) > new.entries.seen.shape[-1]
     status = jnp.select(
         [
             ~jnp.isfinite(log_sums).all(-1),
             (is_over & ~is_forced) | (position - old.first >= old.limit),
-            # A stopped slot goes on writing at its position, which must therefore be unused.
-            (position >= positions - 1) & (old.first + old.limit > positions),
+            is_full,
         ],
         [Status.NOT_FINITE.value, Status.ENDED.value, Status.OUT_OF_ROOM.value],
         Status.RUNNING.value,
@@ -234,12 +239,9 @@ def _grow_beams(
     else:  # No beam that goes on can overtake those that are wanted, at the length expected.
         reach = alive / jnp.maximum(penalty(old.expected), penalty(length))
         is_over = finished_scores[:, numbers.best - 1] > reach[:, 0]
-    # A beam writes its own entries from here on, whichever it grew from.
-    is_past = jnp.arange(old.origins.shape[-1]) <= old.position[:, None, None]
-    inherited = _gather(old.origins, _gather(parents, going_on))
     new = old._replace(
         tokens=_gather(candidates, going_on),
-        origins=jnp.where(is_past, inherited, jnp.arange(beams)[:, None]),
+        entries=old.entries._replace(seen=_gather(old.entries.seen, _gather(parents, going_on))),
         token_log_probs=_gather(their_log_probs, going_on),
         log_probs=alive,
         finished=_gather(jnp.hstack([old.finished, candidates]), kept),

@@ -1,5 +1,7 @@
 """Picks the step to run: one that fits the work closely, or one that is built already."""
 
+import dataclasses
+import math
 import os
 from typing import NamedTuple
 
@@ -17,7 +19,9 @@ _SHORT = 128  # Up to here, an output gets the room that a translation would nee
 _SHORTEST_INPUTS = 48  # Up to here, a translation fits the smallest cache.
 _POSITIONS_A_ROW = 192  # Of a CPU's short caches. That keeps t5-small within 1 GiB.
 _POSITIONS_FOR_PRODUCTS = 512  # Reading so many takes about as long as a row's products.
-_FEW_SLOTS = (1, 8, 32, 128, 512)
+_FEW_ROWS = (1, 8, 32, 128, 512)
+# Beams share much of their history. In nine translations of ten, no more of the entries are read.
+_ENTRIES_READ = 5 / 8
 # With fewer, a CPU sums in another order, and it is ten times slower with one.
 _FEWEST_ROWS_IN_INT8 = 8
 
@@ -28,6 +32,11 @@ class Demand(NamedTuple):
     inputs: int  # The tokens of the longest input.
     outputs: int  # The positions that the longest output needs.
     sequences: int
+    entries: int = 0  # The most that any sequence needs, where they are reused.
+
+    def as_shape(self, slots: int, beams: int) -> Shape:
+        """Returns the least that holds it."""
+        return Shape(self.inputs, self.outputs, slots, beams, max(1, self.entries))
 
 
 class ShapeChooser:
@@ -35,6 +44,12 @@ class ShapeChooser:
         self._runner = runner
         self._search = search
         self._input_limit = input_limit
+        job = runner.job
+        self._is_on_one_cpu = (
+            job.target.platform == "cpu" and job.plan.mesh.size == 1 and not job.programs
+        )
+        self.reuses_entries = self._is_on_one_cpu and job.model.has_encoder and search.beam_size > 2
+        self._entries_a_position = search.beam_size * (_ENTRIES_READ if self.reuses_entries else 1)
         # A single slot is for a single input. As the last of many, it would be one more program.
         self._fewest = min(inputs, 2)
         if runner.job.model.precision.is_int8:
@@ -43,7 +58,7 @@ class ShapeChooser:
     def choose(self, demand: Demand, current: Shape | None = None, steps_taken: int = 0) -> Shape:
         """Returns the step's shape. `steps_taken` counts towards building a better one."""
         chosen = self._cheapest(demand, steps_taken)
-        rest = Shape(demand.inputs, demand.outputs, demand.sequences, chosen.beams)
+        rest = demand.as_shape(demand.sequences, chosen.beams)
         # The last few steps would not repay a move, unless it halves their cost.
         if current and current.holds(rest) and 2 * _cost(chosen) > _cost(current):
             return current
@@ -51,7 +66,7 @@ class ShapeChooser:
 
     def _cheapest(self, demand: Demand, steps_taken: int) -> Shape:
         runner, best = self._runner, self._closest(demand)
-        least = Shape(demand.inputs, demand.outputs, best.slots, best.beams)
+        least = demand.as_shape(best.slots, best.beams)
         if not versions.can_prepare():
             return self._narrowest_in_job(least, best)
         at_hand = [Shape.of(one) for one in runner.at_hand(shapes.step_kind(best.beams))]
@@ -73,38 +88,44 @@ class ShapeChooser:
         """Returns the slots for `count` inputs, with these caches: a batch, unless they are few."""
         job, beams = self._runner.job, self._search.beam_size
         most = shapes.most_slots(job, inputs)
-        if job.target.platform == "cpu" and job.plan.mesh.size == 1 and not job.programs:
-            slots = _slots_on_a_cpu(most, inputs, outputs, beams)
+        if self._is_on_one_cpu:
+            slots = _slots_on_a_cpu(most, inputs, outputs, beams, self._entries_a_position)
             most = min(most, slots) if self._runner.has_run_out_of_memory else slots
         count = max(count, self._fewest)
-        enough = count if is_long(inputs) else next((n for n in _FEW_SLOTS if n >= count), most)
+        few = (max(1, rows // beams) for rows in _FEW_ROWS)
+        enough = count if is_long(inputs) else next((n for n in few if n >= count), most)
         return round_up(min(most, enough), job.plan.mesh.replicas)
 
     def _closest(self, demand: Demand) -> Shape:
         """Returns the shape to build. Short inputs and outputs grow together, for fewer shapes."""
         is_shortest = demand.inputs <= _SHORTEST_INPUTS
         expected = 1 if is_shortest else min(max(demand.inputs, shapes.SMALLEST_CACHE + 1), _SHORT)
-        outputs = shapes.room(max(demand.outputs, expected), self._search.max_length)
+        needed = max(demand.outputs, expected, math.ceil(demand.entries / self._entries_a_position))
+        outputs = shapes.room(needed, self._search.max_length)
         inputs = shapes.room(max(demand.inputs, min(outputs, _SHORT)), self._input_limit)
         if is_shortest and outputs <= shapes.SMALLEST_CACHE:
             inputs = min(inputs, _SHORTEST_INPUTS)
         inputs = max(inputs, demand.inputs)
         slots = self.slots_for(demand.sequences, inputs, outputs)
-        return Shape(inputs, outputs, slots, self._search.beam_size)
+        can_grow = outputs < self._search.max_length
+        entries = math.ceil(outputs * self._entries_a_position) if can_grow else 0
+        return Shape(inputs, outputs, slots, self._search.beam_size, entries)
 
     def _narrowest_in_job(self, least: Shape, best: Shape) -> Shape:
         """Picks a step where none can be built. It may have spare beams, and any count of slots."""
-        any_slots = Shape(least.inputs, least.outputs, 1, least.beams)
+        any_slots = dataclasses.replace(least, slots=1)
         fitting = [shape for shape in shapes.in_job(self._runner.job) if shape.holds(any_slots)]
         return min(fitting, key=lambda shape: (shape.beams, shape), default=best)
 
 
 def _cost(shape: Shape) -> int:
     """Returns a step's cost, roughly, in positions of cache that it could read in the time."""
-    return shape.slots * (shape.inputs + shape.beams * (shape.outputs + _POSITIONS_FOR_PRODUCTS))
+    return shape.slots * (shape.inputs + shape.entries + shape.beams * _POSITIONS_FOR_PRODUCTS)
 
 
-def _slots_on_a_cpu(batch_size: int, inputs: int, outputs: int, beams: int) -> int:
+def _slots_on_a_cpu(
+    batch_size: int, inputs: int, outputs: int, beams: int, entries_a_position: float
+) -> int:
     """Returns slots whose beams are about a batch of rows for every two cores.
 
     Short caches get up to twice that, within one amount of memory, since more rows multiply faster.
@@ -112,6 +133,7 @@ def _slots_on_a_cpu(batch_size: int, inputs: int, outputs: int, beams: int) -> i
     rows = batch_size * max(1, (os.cpu_count() or 1) // 2)
     if max(inputs, outputs) > _SHORT:
         return max(1, min(batch_size, rows // beams))
-    slots = min(rows * _POSITIONS_A_ROW // (inputs + beams * outputs), 2 * rows // beams)
+    of_slot = inputs + entries_a_position * outputs
+    slots = min(int(rows * _POSITIONS_A_ROW / of_slot), 2 * rows // beams)
     in_whole_vectors = slots - slots % max(1, 8 // beams)
     return max(1, min(2 * batch_size, in_whole_vectors or slots))

@@ -19,23 +19,34 @@ class Shape:
     outputs: int
     slots: int
     beams: int
+    entries: int = 0  # Of a slot's own cache. By default, one for each beam at each position.
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "entries", self.entries or self.outputs * self.beams)
 
     @classmethod
     def of(cls, request: ProgramRequest) -> "Shape":
         lengths = dict(request.lengths)
-        return cls(lengths["inputs"], lengths["targets"], request.rows, request.kind.beams)
+        return cls(
+            lengths["inputs"],
+            lengths["targets"],
+            request.rows,
+            request.kind.beams,
+            lengths.get("entries", 0),
+        )
 
     def holds(self, other: "Shape") -> bool:
         return all(size >= vars(other)[name] for name, size in vars(self).items())
 
     def step(self, job: Job) -> ProgramRequest:
-        lengths = (("inputs", self.inputs), ("targets", self.outputs))
+        fewer = [("entries", self.entries)] if self.entries < self.outputs * self.beams else []
+        lengths = (("inputs", self.inputs), ("targets", self.outputs), *fewer)
         return job.request(step_kind(self.beams), self.slots, lengths)
 
     def encoder(self, job: Job, rows: int | None = None) -> ProgramRequest:
         """Returns the encoder's request. By default its rows hold about half a batch of inputs."""
         # A language model's input follows a start token.
-        length = max(_SHORTEST_ROW, self.inputs + job.model.is_language_model)
+        length = max(0 if rows else _SHORTEST_ROW, self.inputs + job.model.is_language_model)
         tokens = job.plan.microbatch_size * min(self.inputs, _SHORTEST_ROW) // 2
         if job.target.platform == "cpu":
             tokens = min(tokens, _ENCODED_ON_A_CPU)

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from meshrun.inference.decoding import screening, search
+from meshrun import upgrades
+from meshrun.inference.decoding import entries, screening, search
 from meshrun.inference.decoding.bans import Bans
 from meshrun.inference.decoding.logits import Logits
 from meshrun.inference.decoding.search import Arrivals, Method, Numbers, Sequences, Status
@@ -40,6 +41,7 @@ class Report(NamedTuple):
     beams: Any  # The finished ones or, where none has finished, those still going.
     log_probs: Any  # Of each of their tokens.
     beam_count: Any
+    entries_needed: Any
     screen_failed: Any
 
 
@@ -54,7 +56,7 @@ class Slots(PlacedProgram):
         self.count = step.request.rows
         self._width = step.request.kind.beams  # A search may have fewer beams than the program.
         self.input_length = dict(step.request.lengths)["inputs"]
-        self.positions = step.inputs["origins"].shape[-1]
+        self._entry_count, self.positions = _sizes_of(step)
         self.caches = {name: spec for name, spec in step.inputs.items() if "entries" in spec.names}
         self._weight_names = list(step.held_variables)
         self.screened_table = _table_to_screen(step, mesh, method)
@@ -62,7 +64,7 @@ class Slots(PlacedProgram):
         self._by_slot = mesh.sharding(["batch"])
         self.layout = State(
             {name: mesh.sharding(spec.names) for name, spec in self.caches.items()},
-            Sequences(*[self._by_slot] * len(Sequences._fields)),  # type: ignore[arg-type]
+            jax.tree.map(lambda _: self._by_slot, self.abstract_state.sequences),
         )
         self.empty: Callable[[], State] = jax.jit(self._empty, out_shardings=self.layout)
         self._admit = jax.jit(
@@ -110,15 +112,10 @@ class Slots(PlacedProgram):
         def one_token(
             weights: Tensors, numbers: Numbers, tries_screen: jax.Array, state: State
         ) -> tuple[State, Any]:
-            old = state.sequences
-            features = state.caches | {
-                "ids": self._with_spare_beams(search.last_tokens(old)),
-                # A slot that has stopped goes on writing, and must stay in its own part.
-                "position": jnp.minimum(old.position, self.positions - 1),
-                "input_length": old.input_length,
-                "origins": self._with_spare_beams(old.origins),
-            }
-            found = step(weights, features, jnp.zeros(INFERENCE_COUNTERS.shape, "int32"))
+            old, features = self._before_step(state.sequences)
+            found = step(
+                weights, state.caches | features, jnp.zeros(INFERENCE_COUNTERS.shape, "int32")
+            )
             caches = {name: found.get(name, cache) for name, cache in state.caches.items()}
             if table := self.screened_table:  # XLA drops the step's own logits.
                 matters = (old.status == Status.RUNNING.value) & (old.position >= old.first)
@@ -158,20 +155,38 @@ class Slots(PlacedProgram):
             donate_argnums=1,
         ).lower(weights, self.abstract_state, numbers, np.True_)
 
+    def _before_step(self, old: Sequences) -> tuple[Sequences, Tensors]:
+        """Returns the sequences with an entry for their last tokens, and the step's inputs."""
+        is_running, reuses = old.status == Status.RUNNING.value, self.method.reuses_entries
+        allotted, places = entries.allot(old.entries, old.position, is_running, self._width, reuses)
+        seen, spare = self._with_spare_beams(allotted.seen), self._width - self.method.beams
+        features = {
+            "ids": self._with_spare_beams(search.last_tokens(old)),
+            "position": jnp.minimum(old.position, self.positions - 1),
+            "input_length": old.input_length,
+            "places": jnp.pad(places, [(0, 0), (0, spare)], constant_values=-1),
+            "seen": seen,
+            "entry_positions": allotted.positions,
+        }
+        return old._replace(entries=allotted), upgrades.step_inputs(features, self.portable.inputs)
+
     def _extend(self, old: Sequences, scores: jax.Array, numbers: Numbers) -> Sequences:
         # The controls need them by row in any case.
         lie_transposed = self.mesh.platform == "cpu" and not self.method.has_controls
         return search.extend(old, Logits(scores, lie_transposed), self.method, numbers)
 
     def _with_spare_beams(self, values: jax.Array) -> jax.Array:
-        """Repeats the last beam up to the program's width. Nothing reads what the copies write."""
+        """Repeats the last beam up to the program's width. The copies write nothing."""
         spare = (0, self._width - self.method.beams)
         return jnp.pad(values, [(0, 0), spare, *[(0, 0)] * (values.ndim - 2)], mode="edge")
+
+    def _start(self, arrivals: Arrivals) -> Sequences:
+        return search.start(arrivals, self.method.beams, self._width, self._entry_count)
 
     def _empty(self) -> State:
         caches = {name: jnp.zeros(spec.shape, spec.dtype) for name, spec in self.caches.items()}
         nobody = jax.tree.map(jnp.zeros_like, self.no_arrivals())
-        return State(caches, search.start(nobody, self.method.beams))
+        return State(caches, self._start(nobody))
 
     def _with_arrivals(self, state: State, encoded: Tensors, new: Arrivals, copies: int) -> State:
         layout = {name: self.layout.caches[name] for name in encoded}
@@ -181,7 +196,7 @@ class Slots(PlacedProgram):
             layout,
         )
         filled = fill({name: state.caches[name] for name in encoded}, encoded, new)
-        fresh = search.start(new, self.method.beams)
+        fresh = self._start(new)
         return State(state.caches | filled, search.by_slot(new.is_new, fresh, state.sequences))
 
     def _on_each_device(self, function: Callable[..., Any], inputs: Any, outputs: Any) -> Any:
@@ -190,6 +205,15 @@ class Slots(PlacedProgram):
         return jax.shard_map(
             function, mesh=self.mesh.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
         )
+
+
+def _sizes_of(step: Program) -> tuple[int, int]:
+    """Returns the entries of self-attention's caches, and the most positions of a sequence."""
+    lengths, width = dict(step.request.lengths), step.request.kind.beams
+    if "entries" in lengths:
+        return lengths["entries"], lengths["targets"]
+    count = upgrades.entry_count(step.inputs)
+    return count, count // width
 
 
 def _table_to_screen(step: Program, mesh: DeviceMesh, method: Method) -> str | None:
@@ -234,4 +258,7 @@ def _report(sequences: Sequences, screen_failed: jax.Array) -> Report:
     beams = jnp.where(has_finished, sequences.finished, sequences.tokens)
     log_probs = jnp.where(has_finished, sequences.finished_log_probs, sequences.token_log_probs)
     count = jnp.where(finished > 0, finished, jnp.maximum(going, 1))
-    return Report(sequences.status, sequences.position, beams, log_probs, count, screen_failed)
+    needed = entries.needed(sequences.entries)
+    return Report(
+        sequences.status, sequences.position, beams, log_probs, count, needed, screen_failed
+    )
