@@ -123,7 +123,7 @@ def _not_in_job(job: Job, request: ProgramRequest) -> str:
             "job is prepared. Where TensorFlow is installed, run: "
             f"{job.command_with(beam_size=kind.search.beam_size)}"
         )
-    use = "decode" if kind.name in ("encode", "step") else kind.name
+    use = {"encode": "decode", "step": "decode", "states": "embed"}.get(kind.name, kind.name)
     return (
         f"The job holds no program to {use} in this way, and building one needs "
         "TensorFlow. Run this command where all of meshrun is installed."

@@ -166,8 +166,8 @@ def _check_roles(config: Mapping[str, Any], vocabulary: Vocabulary, added: Colle
     """Checks that the tokenizer's EOS is the model's, and that its padding is no word."""
     names = (_content(config.get(role) or _ROLES[role]) for role in ("pad_token", "eos_token"))
     pad, eos = map(vocabulary.id_of, names)
-    if None in (pad, eos) and isinstance(vocabulary, SentencePieces):
-        return  # It names them otherwise, and has checked them itself.
+    if isinstance(vocabulary, SentencePieces) and eos in (None, EOS):
+        return  # It has checked both itself, and may name them otherwise.
     assert vocabulary.spec is not None
     own = vocabulary.spec.special_ids
     if eos != EOS:

@@ -26,7 +26,9 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, GenerationConfig
 base, revision = {base}
 tokenizer = AutoTokenizer.from_pretrained({tokenizer})
 model = AutoModelForSeq2SeqLM.from_pretrained(base, revision=revision)
-model.resize_token_embeddings(max(len(tokenizer), model.config.vocab_size))
+if len(tokenizer) > model.config.vocab_size:  # Resizing would tie a head that is apart.
+    model.config.tie_word_embeddings = model.lm_head.weight is model.shared.weight
+    model.resize_token_embeddings(len(tokenizer))
 model.generation_config = GenerationConfig.from_pretrained(".")
 model = PeftModel.from_pretrained(model, ".")
 """

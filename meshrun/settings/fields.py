@@ -94,6 +94,8 @@ class Field:
             wanted = Annotated[self.type, msgspec.Meta(ge=self.least, le=most)]
         if self.type is tuple and isinstance(value, str | list | tuple):
             value = tuple(filter(None, [value] if isinstance(value, str) else value))
+            if self.form is FILES_OR_NONE:  # It is also a switch.
+                value = tuple(one for one in value if str(one).lower() != "false")
         elif type(value) is int and self.name.endswith(("_column", "_limit")):
             value = str(value)
         try:

@@ -15,6 +15,8 @@ from support import refuse, succeed, thorough
 
 import meshrun
 from meshrun.errors import UsageError
+from meshrun.inference.embed import Embedder
+from meshrun.inference.progress import Progress
 
 SENTENCE_T5, TEXTS = FOLDER / "sentence_t5", texts_for("sentence_t5")
 VECTORS = np.array(expected("sentence_t5", "vectors.json"))
@@ -77,6 +79,24 @@ def test_a_whole_model_embeds_and_then_predicts_without_a_warning(capsys):
     model.embed(texts_for("codet5"))
     assert model.predict(texts_for("codet5")[:8]) == expected("codet5")["greedy"][:8]
     assert "stored weights" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("case", ["own_layer", thorough("student_teacher"), thorough("experts")])
+def test_any_model_of_gins_embeds_each_text_alone(case):
+    folder = support.DATA / "recorded" / case
+    flags = [*support.TOY, f"--pretrained={folder}", f"--gin_file={case}.gin"]
+    with support.text_model(*flags) as opened, Progress("text") as progress:
+        embedder = Embedder(opened, None, None, None)
+        together, (alone,) = embedder(TEXTS[:3], progress), embedder(TEXTS[:1], progress)
+    assert np.abs(together[1] - alone).max() > 0.01
+    if case != "experts":  # Their capacity depends on the batch.
+        np.testing.assert_allclose(together[0], alone, atol=1e-5)
+
+
+def test_a_language_model_has_nothing_to_embed_with(tmp_path):
+    model = [*support.TOY, f"--pretrained={support.DATA}/recorded/lm", "--gin_file=lm.gin"]
+    texts = f"--input_file={support.REFERENCE / 'inputs.txt'}"
+    assert "has no encoder" in refuse("embed", *model, texts, f"--output_file={tmp_path}/out")
 
 
 def test_each_format_has_the_vectors_and_the_inputs_columns(tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import subprocess
 
 import family_models
 import numpy as np
@@ -121,6 +122,37 @@ def test_lora_trains_with_fused_attention_and_goes_through_pefts_format(name, tm
         for one in both
     )
     assert again == pytest.approx(ours, abs=1e-4) and ours != expected(name)["scores"]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("name", "count"), [("madlad", 0), ("madlad", 1), ("madlad", 20), ("codet5", 2)]
+)
+def test_the_card_of_adapters_predicts_in_peft_as_meshrun_does(name, count, tmp_path):
+    """Transformers 5 ties any T5's head to its embedding when it resizes that, even to its size."""
+    python = support.ROOT / ".venv-peers" / "bin" / "python"
+    if not python.exists():
+        pytest.skip("tools/peers/install has not been run")
+    tokens = [f"--add_tokens=<new{number}>" for number in range(count)]
+    succeed(
+        *family_models.training(FOLDER / name, tmp_path / "run", steps=2), "--lora_rank=2", *tokens
+    )
+    card = (export(tmp_path / "run", tmp_path / "peft", "peft") / "README.md").read_text()
+    code = card.split("```")[1].removeprefix("python").replace('"BASE"', repr(str(FOLDER / name)))
+    code = code.replace("your text", PAIRS[1][0])
+    said = subprocess.check_output([python, "-c", code], cwd=tmp_path / "peft", text=True)
+    assert said.strip() == PAIRS[1][1]
+
+
+@pytest.mark.parametrize("environment", [".venv-run", ".venv-run-newest"])
+def test_a_host_with_jax_alone_applies_a_tokenizer_json(environment):
+    python = support.ROOT / environment / "bin" / "python"
+    if not python.exists():
+        pytest.skip("tools/run_only/install has not been run")
+    code = "import sys; from meshrun.models.vocabulary_files import in_folder; "
+    code += "print(in_folder(sys.argv[1], None, None).targets.encode(sys.argv[2:]))"
+    said = subprocess.check_output([python, "-c", code, FOLDER / "umt5", "red"], cwd=support.ROOT)
+    assert json.loads(said) == vocabulary(FOLDER / "umt5").encode(["red"])
 
 
 @pytest.mark.parametrize("name", WRITERS)

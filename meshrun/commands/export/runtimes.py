@@ -18,7 +18,9 @@ def in_transformers(folder: str, texts: list[str], limit: int, base: str = "") -
     if base:
         import peft
 
-        model.resize_token_embeddings(max(len(tokenizer), model.config.vocab_size))
+        if len(tokenizer) > model.config.vocab_size:  # Resizing would tie a head that is apart.
+            model.config.tie_word_embeddings = model.lm_head.weight is model.shared.weight
+            model.resize_token_embeddings(len(tokenizer))
         model = peft.PeftModel.from_pretrained(model, folder)
     options = {"do_sample": False, "num_beams": 1, "max_new_tokens": limit, "min_new_tokens": 0}
     options |= {"repetition_penalty": 1, "no_repeat_ngram_size": 0, "min_length": 0}
