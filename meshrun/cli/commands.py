@@ -29,6 +29,10 @@ COMMANDS = {
         f"data pairs.csv --eval_file valid.csv {_MODEL}",
         "pretrained eval_file input_column target_column input_template header examples",
     ),
+    "vocabulary": Command(
+        "learn a SentencePiece vocabulary from text", "vocabulary", [flags.add_vocabulary],
+        "vocabulary corpus.txt --size 32000 --output_file spiece.model", "size output_file",
+    ),
     "train": Command(
         "train or fine-tune a model", "train",
         [flags.add_job, flags.add_training, flags.add_common],
@@ -110,12 +114,11 @@ def parser_for(name: str | None) -> Parser:
     if name:
         parser = Parser(f"meshrun {name}", command.summary)
     else:
-        listing = "\n".join(f"  {name:9}{one.summary}" for name, one in COMMANDS.items())
+        listing = "\n".join(f"  {name:12}{one.summary}" for name, one in COMMANDS.items())
         parser = Parser(
             "meshrun",
             f"{command.summary}\n\ncommands:\n{listing}\n\n"
-            "See `meshrun COMMAND --help`. With no command, meshrun takes the flags below, which\n"
-            "are t5_mesh_transformer's.",
+            "See `meshrun COMMAND --help`. With no command, it takes t5_mesh_transformer's flags.",
         )
         parser.add_argument("--version", action="version", version=f"meshrun {__version__}")
     parser.usage = "%(prog)s [flags]" if name else "%(prog)s [command] [flags]"

@@ -144,6 +144,7 @@ def add_eval(parser: Parser) -> None:
     add("--metrics", type=comma_list, metavar="A,B", help="such as accuracy,macro_f1,per_class")
     tokenizers = ("13a", "intl", "zh", "char", "none")
     add("--bleu_tokenizer", choices=tokenizers, help="one of sacrebleu's (default: by the script)")
+    add("--positive_class", metavar="TEXT", help="the target that f1 is about")
     add("--save_predictions", metavar="FILE", help="write them too, as predict would")
     add("--predictions_file", metavar="FILE", help="measure these predictions, with no model")
     parser.add_settings("objective", "files")
@@ -222,6 +223,20 @@ def add_data(parser: Parser) -> None:
     add("--examples", type=_count, default=3, metavar="N", help="how many to show (default: 3)")
     add("--inputs_only", **SWITCH, help="read the files as predict does")
     add("--json", **SWITCH, help="print the findings as JSON")
+    parser.add_settings("files")
+
+
+def add_vocabulary(parser: Parser) -> None:
+    parser.usage = "%(prog)s FILE [FILE ...] [flags]"
+    add = parser.add_argument
+    add("files", nargs="+", metavar="FILE", help="plain text, or a table; or a pattern")
+    text = "pieces, before the sentinels (default: 32000)"
+    add("--size", type=_count, default=32_000, metavar="N", help=text)
+    add("--output_file", default="spiece.model", help="default: spiece.model")
+    text = "learn from this many stretches of up to 200 characters (default: 500000)"
+    add("--sample", type=_count, default=500_000, metavar="N", help=text)
+    add("--byte_fallback", **SWITCH, help="spell rare characters by their bytes")
+    parser.add_settings("run", only=["seed"])
     parser.add_settings("files")
 
 

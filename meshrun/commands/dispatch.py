@@ -13,7 +13,7 @@ from meshrun.errors import UsageError
 from meshrun.io import storage
 from meshrun.libraries import jax_support, quiet, versions
 
-_WITHOUT_A_MODEL = ("data", "report", "doctor")
+_WITHOUT_A_MODEL = ("data", "vocabulary", "report", "doctor")
 _WITHOUT_TENSORFLOW = (*_WITHOUT_A_MODEL, "predict", "score", "rank", "evaluate", "export")
 _OUTPUT_FLAGS = ("output_file", "save_predictions", "save_program")
 _FLAGS_OF_MODELS = ("model_dir", "pretrained", "lora_base", "vocabulary", "job")

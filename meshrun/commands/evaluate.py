@@ -15,9 +15,10 @@ from meshrun.settings import Section, sections
 
 Given = Mapping[str, Any]
 _FOR_ONE_FILE = ("save_predictions", "predictions_file")
-_FOR_FILES = ("metrics", "bleu_tokenizer", *_FOR_ONE_FILE)
+_FOR_FILES = ("metrics", "bleu_tokenizer", "positive_class", *_FOR_ONE_FILE)
 _WITHOUT_MODEL = {
-    *("eval_file", "predictions_file", "output_file", "metrics", "bleu_tokenizer", "verbose"),
+    *("eval_file", "predictions_file", "output_file", "verbose"),
+    *("metrics", "bleu_tokenizer", "positive_class"),
     *sections.names_in(Section.DATA),
     *SAVED_WITH_MODEL,
     *("device", "cpu_devices"),  # A script may give these to every command.
@@ -39,7 +40,7 @@ def _measure(flags: requests.Flags) -> list[dict[str, Any]]:
         if LOSS in (flags.metrics or []):
             raise UsageError("The loss needs a model. Leave it out, or --predictions_file.")
         files, selection = (flags.predictions_file, flags.eval_file[0]), _selection(flags)
-        return [evaluate_predictions(*files, requests.settings_of(flags), selection or Selection())]
+        return [evaluate_predictions(*files, requests.settings_of(flags), selection)]
     if flags.eval_file:
         selection = _selection(flags)
         with trained_model(flags, "eval", flags.eval_file, reads_pairs=True) as trained:
@@ -78,7 +79,7 @@ def _check(given: Given) -> None:
 
 def _selection(flags: requests.Flags) -> Selection | None:
     """Returns the metrics that the flags ask for, or None if they leave that open."""
-    if flags.metrics is None and not flags.bleu_tokenizer:
+    if flags.metrics is None and not (flags.bleu_tokenizer or flags.positive_class):
         return None
     names = DEFAULT if flags.metrics is None else flags.metrics
-    return Selection.from_flags(names, flags.bleu_tokenizer)
+    return Selection.from_flags(names, flags.bleu_tokenizer, flags.positive_class)

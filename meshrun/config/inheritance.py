@@ -53,6 +53,7 @@ _ADAPTERS = "lora_(rank|alpha|dropout|targets)|freeze"
 _FOR_USING_A_MODEL = (
     rf"{TASK}|{_LENGTHS}|run\.batch_size|tokens_per_batch|Unitransformer\.loss_denominator"
     r"|meshrun/(seed|fitted_lengths|objective|noise_density|mean_noise_span_length)"
+    r"|meshrun/((regular|extreme)_denoisers|sequential_density|mode_(tags|weights))"
 )
 
 

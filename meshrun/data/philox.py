@@ -32,12 +32,17 @@ def words(counter: tuple[Words, Words, Words, Words], key: tuple[Words, Words]) 
     return np.stack(np.broadcast_arrays(a, b, c, d), axis=-1).astype(np.uint32)
 
 
-def stateless_uniform(seeds: np.ndarray, count: int) -> np.ndarray:
-    """Returns `tf.random.stateless_uniform([count], seed)` for each row of non-negative seeds."""
+def stateless_bits(seeds: np.ndarray, count: int) -> np.ndarray:
+    """Returns the words that TensorFlow's stateless ops draw, for each row of two seeds."""
     mixed = words((seeds[:, :1], 0, seeds[:, 1:], 0), _STATELESS_KEY)
     counter = (np.arange(-(-count // 4)), 0, mixed[..., 2], mixed[..., 3])
     blocks = words(counter, (mixed[..., 0], mixed[..., 1]))
-    return _unit_interval(blocks).reshape(len(seeds), -1)[:, :count]
+    return blocks.reshape(len(seeds), 4 * blocks.shape[1])[:, :count]
+
+
+def stateless_uniform(seeds: np.ndarray, count: int) -> np.ndarray:
+    """Returns `tf.random.stateless_uniform([count], seed)` for each row of non-negative seeds."""
+    return _unit_interval(stateless_bits(seeds, count))
 
 
 def uniform(seeds: Seeds, count: int) -> np.ndarray:

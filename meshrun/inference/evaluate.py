@@ -47,7 +47,7 @@ def evaluate_files(
             f"{' and '.join(TEXT_METRICS)} and no predictions. "
             "For a file of pairs, add --objective=pairs."
         )
-    records, selection = [], selection or Selection()
+    records = []
     # Once, since a pattern may match the predictions of an earlier checkpoint.
     options = ReadOptions.of(settings)
     paired = () if objective.reads_text else patterns
@@ -70,12 +70,14 @@ def evaluate_files(
 
 
 def _evaluate_pairs(
-    model: TextModel, files: InputFiles, selection: Selection, predictions_file: str | None
+    model: TextModel, files: InputFiles, asked: Selection | None, predictions_file: str | None
 ) -> tuple[int, Measured]:
     rows = list(files.to_measure_on()) if hosts.is_first() else []
     pairs = hosts.from_first([(row.input, row.target) for row in rows])
     count = len(set(reference_rows.example_numbers(pairs)))
     metric_report.say_how_merged(len(pairs), count)
+    targets, labels = [target for _, target in pairs], model.runner.job.settings.model.labels
+    selection = (asked or Selection.suiting(targets)).for_targets(targets, labels)
     if selection.names == (text_metrics.LOSS,) and not predictions_file:  # Nothing is decoded.
         loss = loss_per_token(model, model.scored_examples(pairs))
         return count, Measured({text_metrics.LOSS: loss})
@@ -87,7 +89,7 @@ def _evaluate_pairs(
                 writer.write(row, {"prediction": prediction})
         line_output.report_written(writer.count, "prediction", predictions_file)
     if selection.names != (text_metrics.LOSS,):
-        metric_report.check_classes([target for _, target in pairs], predictions)
+        metric_report.check_classes(targets, predictions)
     return count, measured
 
 

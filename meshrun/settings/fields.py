@@ -16,6 +16,7 @@ from meshrun.errors import UsageError
 PREFIX = "meshrun/"  # Our gin names are macros, which the original ignores in a saved config.
 TAB_SPELLINGS = ("tab", r"\t")
 _LARGEST = 10**15  # For a number that states no limit. A float holds it exactly.
+_NUMBER = r" *([0-9]{1,9}(?:\.[0-9]*)?|\.[0-9]+) *"
 _TYPE_NAMES = {
     int: "a whole number",
     float: "a number",
@@ -145,6 +146,23 @@ def parse_range(text: str) -> tuple[int, int] | None:
     return (int(match[1]), int(match[2])) if match and int(match[1]) <= int(match[2]) else None
 
 
+def parse_denoisers(text: str) -> list[tuple[float, float]]:
+    """Returns each mean span and density of a text such as 3:0.15,8:0.5, or none if it is wrong."""
+    matches = [re.fullmatch(f"{_NUMBER}:{_NUMBER}", item) for item in text.split(",")]
+    pairs = [(float(match[1]), float(match[2])) for match in matches if match]
+    are_right = all(span >= 1 and 0.01 <= density <= 0.9 for span, density in pairs)
+    # Spans need text between them.
+    have_room = are_right and all(density / span <= 1 - density for span, density in pairs)
+    return pairs if all(matches) and have_room else []
+
+
+def parse_shares(text: str) -> list[float]:
+    """Returns three numbers that are not all 0, or none."""
+    match = re.fullmatch(",".join([_NUMBER] * 3), text)
+    shares = list(map(float, match.groups())) if match else []
+    return shares if any(shares) else []
+
+
 def _are_patterns(texts: Any) -> bool:
     try:
         return all(re.compile(f"(?:{text})") and re.compile(text) for text in texts)
@@ -176,6 +194,13 @@ WORDS = Form(
     lambda texts: len(texts) <= 2000 and all(0 < len(text.strip()) <= 100 for text in texts),
     "at most 2,000 words or phrases, of 1 to 100 characters each",
 )
+DENOISERS = Form(
+    parse_denoisers,
+    "pairs such as 3:0.15,8:0.5: a mean span of at least 1, and a share of tokens from 0.01 to 0.9 "
+    "that leaves text between the spans",
+)
+THREE_SHARES = Form(parse_shares, "three numbers that are not all 0, such as 2,4,1")
+THREE_TAGS = Form(lambda text: text.count(",") == 2, "three texts with commas between")
 TOP_K = Form(bool, "-1 or a count")
 # Dividing by a smaller rate or temperature would overflow float32.
 AMOUNT = Form(lambda value: not 0 < value < 1e-30, "0 or from 1e-30 to 1e9")

@@ -181,6 +181,19 @@ class RunSettings:
     noise_density: float = setting(
         0.15, "objective", "share of tokens in corrupted spans", least=0.01, most=0.9)
     mean_noise_span_length: float = setting(3.0, "objective", "in tokens", least=1)
+    regular_denoisers: str = setting(
+        "3:0.15,8:0.15", "objective", "UL2's, each as mean span:share of tokens",
+        form=fields.DENOISERS)
+    extreme_denoisers: str = setting(
+        "3:0.5,8:0.5,64:0.15,64:0.5", "objective", "the same", form=fields.DENOISERS)
+    sequential_density: float = setting(
+        0.25, "objective", "UL2's mean share of tokens in a hidden end", least=0.01, most=0.5)
+    mode_tags: str = setting(
+        "[NLU],[NLG],[S2S]", "objective", "begin UL2's regular, extreme and sequential inputs",
+        form=fields.THREE_TAGS)
+    mode_weights: str | None = setting(
+        None, "objective", "their shares of the examples (default: equal for each denoiser)",
+        form=fields.THREE_SHARES)
     train_weights: str | None = setting(
         None, "mixing", "each --train_file's share of the examples, as in 3,1")
     mixing_temperature: float | None = setting(

@@ -112,7 +112,9 @@ def _of_pairs(
     model: TextModel, pairs: list[tuple[str, str]], source: str, settings: Settings
 ) -> HeldOut:
     deciding = settings.run.eval_metric.rpartition("/")[2]
-    selection = text_metrics.Selection(tuple(dict.fromkeys([*text_metrics.DEFAULT, deciding])))
+    targets = [target for _, target in pairs]
+    selection = text_metrics.Selection.suiting(targets, deciding)
+    selection = selection.for_targets(targets, settings.model.labels)
 
     def measure() -> tuple[evaluate.Metrics, list[Triple]]:
         measured, predictions = evaluate.pair_metrics(model, pairs, selection)
@@ -149,9 +151,10 @@ def _combine(parts: dict[str, HeldOut]) -> HeldOut:
 
     def measure() -> tuple[evaluate.Metrics, list[Triple]]:
         results = {name: part.measure() for name, part in parts.items()}
-        found = next(iter(results.values()))[0]
-        means = {m: float(np.mean([values[m] for values, _ in results.values()])) for m in found}
-        own = {f"{name}/{m}": values[m] for name, (values, _) in results.items() for m in found}
+        each = [values for values, _ in results.values()]
+        shared = [metric for metric in each[0] if all(metric in values for values in each)]
+        means = {metric: float(np.mean([values[metric] for values in each])) for metric in shared}
+        own = {f"{name}/{m}": values[m] for name, (values, _) in results.items() for m in values}
         return means | own, [triple for _, triples in results.values() for triple in triples]
 
     return HeldOut(

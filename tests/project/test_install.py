@@ -42,6 +42,7 @@ def test_the_wheel_runs_the_demo_quietly_and_without_torch(wheel, tmp_path):
     [
         ("finetune", 1, "batch:1,model:1"),
         ("pretrain_span_corruption", 1, "batch:1,model:1"),
+        support.thorough("pretrain_prefix_lm", 1, "batch:1,model:1"),
         ("multi_gpu", 4, "batch:2,model:2"),
         ("tpu", 8, "batch:8,model:1"),
     ],

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from meshrun.data.examples import Examples
+from meshrun.errors import UsageError
 from meshrun.settings import Settings
 
 if TYPE_CHECKING:  # --help lists the objectives, and must not wait for the tokenizers to load.
@@ -36,3 +37,10 @@ class Objective:
 
 def chunks_of(ids: np.ndarray, size: int) -> list[np.ndarray]:
     return np.split(ids, range(size, len(ids), size))
+
+
+def too_short(name: str, lengths: Lengths) -> UsageError:
+    return UsageError(
+        f"Rows of {lengths['inputs']} inputs and {lengths['targets']} targets leave the objective "
+        f"{name} no room for text. Raise --input_sequence_length and --target_sequence_length."
+    )

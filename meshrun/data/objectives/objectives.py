@@ -2,7 +2,9 @@
 
 from meshrun.data.objectives.language_model import LANGUAGE_MODEL
 from meshrun.data.objectives.objective import Objective
+from meshrun.data.objectives.prefix_lm import PREFIX_LM
 from meshrun.data.objectives.span_corruption import SPAN_CORRUPTION
+from meshrun.data.objectives.ul2 import UL2
 from meshrun.errors import UsageError
 from meshrun.settings import Settings
 
@@ -10,6 +12,8 @@ PAIRS = Objective("pairs")
 OBJECTIVES = [
     PAIRS,
     SPAN_CORRUPTION,
+    PREFIX_LM,
+    UL2,
     LANGUAGE_MODEL,
 ]
 

@@ -70,24 +70,32 @@ def _transform(lengths: Lengths, vocabulary: "Vocabulary", settings: Settings) -
         for ids, (for_noise, for_text) in zip(
             chunks, draws.reshape(len(chunks), 2, -1), strict=True
         ):
-            is_noise = _noise_mask(len(ids), noise_density, mean_span, for_noise, for_text)
-            sides = [_with_sentinels(ids, mask, sentinels) for mask in (is_noise, ~is_noise)]
-            pairs.append([np.insert(side, 0, first) for side in sides] if first else sides)
+            counts = _noise_and_spans(len(ids), noise_density, mean_span)
+            pair = sides(ids, noise_mask(len(ids), *counts, for_noise, for_text), sentinels)
+            pairs.append([np.insert(side, 0, first) for side in pair] if first else pair)
         return Examples.of(pairs)
 
     return examples
 
 
-def _noise_mask(
-    length: int, density: float, mean_span: float, for_noise: np.ndarray, for_text: np.ndarray
+def _noise_and_spans(length: int, density: float, mean_span: float) -> tuple[int, int]:
+    """Returns how many tokens are hidden, and in how many spans. t5 rounds them in float32."""
+    padded = max(length, 2)
+    noise = int(np.clip(np.round(np.float32(padded) * np.float32(density)), 1, padded - 1))
+    return noise, max(1, int(np.round(np.float32(noise) / np.float32(mean_span))))
+
+
+def noise_mask(
+    length: int, noise: int, spans: int, for_noise: np.ndarray, for_text: np.ndarray
 ) -> np.ndarray:
     """Marks the tokens to hide. Stretches of text and of noise alternate, cut by the draws."""
-    padded = max(length, 2)
-    # In float32, as t5 rounds them.
-    noise = int(np.clip(np.round(np.float32(padded) * np.float32(density)), 1, padded - 1))
-    spans = max(1, int(np.round(np.float32(noise) / np.float32(mean_span))))
-    stretches = [_split(padded - noise, spans, for_text), _split(noise, spans, for_noise)]
+    stretches = [_split(max(length, 2) - noise, spans, for_text), _split(noise, spans, for_noise)]
     return np.repeat(np.tile([False, True], spans), np.stack(stretches, axis=1).ravel())[:length]
+
+
+def sides(ids: np.ndarray, is_noise: np.ndarray, sentinels: np.ndarray) -> list[np.ndarray]:
+    """Returns the inputs, in which sentinels stand for the noise, and the targets."""
+    return [_with_sentinels(ids, mask, sentinels) for mask in (is_noise, ~is_noise)]
 
 
 def _split(total: int, parts: int, draws: np.ndarray) -> np.ndarray:

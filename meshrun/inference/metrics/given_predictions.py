@@ -12,6 +12,7 @@ from meshrun.data.readers.pairs import Record
 from meshrun.data.writers import line_output, record_output
 from meshrun.errors import UsageError
 from meshrun.inference.metrics import metric_report, reference_rows, spelling, text_metrics
+from meshrun.inference.metrics.text_metrics import Selection
 from meshrun.io import console
 from meshrun.settings import Settings
 
@@ -19,7 +20,7 @@ _COLUMN = "prediction"
 
 
 def evaluate_predictions(
-    predictions_file: str, eval_file: str, settings: Settings, selection: text_metrics.Selection
+    predictions_file: str, eval_file: str, settings: Settings, selection: Selection | None
 ) -> dict[str, Any]:
     """Runs `meshrun eval --predictions_file`. The flags for files describe the `eval_file`."""
     gold = list(InputFiles(eval_file, ReadOptions.of(settings), needs_target=True).to_measure_on())
@@ -51,8 +52,9 @@ def evaluate_predictions(
         targets = [References.of(list(texts)) for texts in unguarded]
         predictions = list(map(record_output.without_formula_guard, predictions))
     metric_report.check_classes(targets, predictions)
+    chosen = (selection or Selection.suiting(targets)).for_targets(targets, settings.model.labels)
     as_written = spelling.of_predictions(predictions)
-    measured = text_metrics.measure(targets, predictions, selection, as_written)
+    measured = text_metrics.measure(targets, predictions, chosen, as_written)
     metric_report.show(f"{predictions_file} ({console.counted(len(answers), 'example')})", measured)
     return {"examples": len(answers), **measured.as_json()}
 

@@ -14,23 +14,26 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from meshrun.data.readers.columns.cells import references
+from meshrun.data.readers.columns.templates import parse_labels
 from meshrun.errors import UsageError, suggest
-from meshrun.inference.metrics import segmentation
+from meshrun.inference.metrics import label_metrics, segmentation
+from meshrun.inference.metrics.label_metrics import Figure, Pair
 from meshrun.inference.metrics.spelling import Spelling
 
 LOSS = "loss"  # It needs the model, so it is measured elsewhere.
 PER_CLASS = "per_class"  # A table, where the others are one number each.
-_Pair = tuple[Sequence[str], str]  # The references, and the prediction.
-_Figure = tuple[float, str]  # A value, and its signature.
+_FOR_CLASSES = (LOSS, "exact_match", "macro_f1")
+_FOR_SCORES = (LOSS, "exact_match", "pearson", "spearman")
 
 
 class Metric(NamedTuple):
     """A row of `METRICS`, at the end of this file. The loss and `per_class` have no `compute`."""
 
-    compute: Callable[[Sequence[_Pair], "Selection"], _Figure] | None
+    compute: Callable[[Sequence[Pair], "Selection"], Figure] | None
     is_default: bool = False
     has_classes: bool = False
     by_sentence: bool = False
+    may_refuse: bool = False  # Targets of another kind.
     # Picks the texts whose script decides whether it counts characters in place of words.
     script_samples: Callable[[list[str]], list[str]] = lambda references: []
 
@@ -39,9 +42,31 @@ class Metric(NamedTuple):
 class Selection:
     names: tuple[str, ...] = dataclasses.field(default_factory=lambda: DEFAULT)
     bleu_tokenizer: str | None = None  # None leaves it to the references' script.
+    positive_class: str | None = None  # None leaves it to the classes' names.
 
     @classmethod
-    def from_flags(cls, names: Sequence[str], bleu_tokenizer: str | None) -> "Selection":
+    def suiting(cls, targets: Sequence[str], *further: str) -> "Selection":
+        """Returns the default metrics for classes, for scores or for text, and any further ones."""
+        firsts, names = [references(target)[0].strip() for target in targets], DEFAULT
+        if label_metrics.are_scores(firsts):
+            names = _FOR_SCORES
+        elif label_metrics.are_classes(firsts):
+            names = _FOR_CLASSES
+        return cls(tuple(dict.fromkeys([*names, *further])))
+
+    def for_targets(self, targets: Sequence[str], labels: str | None) -> "Selection":
+        """Takes class 1 of --labels as the positive one, and stops at metrics that cannot apply."""
+        positive = self.positive_class or (parse_labels(labels).get("1") if labels else None)
+        settled = dataclasses.replace(self, positive_class=positive)
+        if choosy := [name for name in self.names if name in METRICS and METRICS[name].may_refuse]:
+            trial = dataclasses.replace(settled, names=tuple(choosy))
+            measure(targets, [""] * len(targets), trial)
+        return settled
+
+    @classmethod
+    def from_flags(
+        cls, names: Sequence[str], bleu_tokenizer: str | None, positive_class: str | None
+    ) -> "Selection":
         known = list(METRICS)
         for name in names or [""]:
             if name not in known:
@@ -51,7 +76,9 @@ class Selection:
                 )
         if bleu_tokenizer and "bleu" not in names:
             raise UsageError("--bleu_tokenizer needs bleu. Add it to --metrics.")
-        return cls(tuple(dict.fromkeys(names)), bleu_tokenizer)
+        if positive_class and "f1" not in names:
+            raise UsageError("--positive_class needs f1. Add it to --metrics.")
+        return cls(tuple(dict.fromkeys(names)), bleu_tokenizer, positive_class)
 
 
 @dataclasses.dataclass
@@ -87,11 +114,14 @@ def measure(
         return reference if reference in written else spelling(reference).strip()
 
     pairs = [(list(map(respelled, right)), text) for right, text in given]
+    if selection.positive_class:
+        positive = respelled(selection.positive_class.strip())
+        selection = dataclasses.replace(selection, positive_class=positive)
     result = Measured()
     for name in selection.names:
         metric = METRICS[name]
         if name == PER_CLASS:
-            result.per_class = _per_class(pairs)
+            result.per_class = label_metrics.per_class(pairs)
         elif metric.compute:
             compared = _in_sentences(given, respelled) if metric.by_sentence else pairs
             result.values[name], signature = metric.compute(compared, selection)
@@ -113,33 +143,31 @@ def segmenting(name: str, targets: Sequence[str]) -> list[str]:
     return ["characters"] if any(map(segmentation.is_unspaced, samples)) else []
 
 
-def _exact_match(pairs: Sequence[_Pair], _: Selection) -> _Figure:
+def _exact_match(pairs: Sequence[Pair], _: Selection) -> Figure:
     return 100 * fmean(text in right for right, text in pairs), ""
 
 
-def _macro_f1(pairs: Sequence[_Pair], _: Selection) -> _Figure:
-    classes = _per_class(pairs).values()
-    return fmean(figures["f1"] for figures in classes), f"classes:{len(classes)}|from:targets"
+def _binary_f1(pairs: Sequence[Pair], selection: Selection) -> Figure:
+    return label_metrics.binary_f1(pairs, selection.positive_class)
 
 
-def _per_class(examples: Sequence[_Pair]) -> dict[str, dict[str, float]]:
-    """Returns the figures of each class of the targets. A stray prediction makes no class."""
-    pairs = [(text if text in right else right[0], text) for right, text in examples]
-    wanted = collections.Counter(target for target, _ in pairs)
-    given = collections.Counter(text for _, text in pairs)
-    right = collections.Counter(target for target, text in pairs if target == text)
-    return {
-        label: {
-            "precision": 100 * right[label] / max(1, given[label]),
-            "recall": 100 * right[label] / support,
-            "f1": 200 * right[label] / (given[label] + support),
-            "support": support,
-        }
-        for label, support in sorted(wanted.items())
-    }
+def _squad_exact_match(pairs: Sequence[Pair], _: Selection) -> Figure:
+    def is_right(right: Sequence[str], text: str) -> bool:
+        words = partial(segmentation.answer_words, by_character=_is_unspaced(right))
+        return words(text) in map(words, right)
+
+    return 100 * fmean(itertools.starmap(is_right, pairs)), _squad_signature(pairs)
 
 
-def _token_f1(pairs: Sequence[_Pair], _: Selection) -> _Figure:
+def _is_unspaced(right: Sequence[str]) -> bool:
+    return any(map(segmentation.is_unspaced, right))
+
+
+def _squad_signature(pairs: Sequence[Pair]) -> str:
+    return f"tok:squad{'+char' * any(_is_unspaced(right) for right, _ in pairs)}"
+
+
+def _token_f1(pairs: Sequence[Pair], _: Selection) -> Figure:
     """Computes SQuAD's overlap of words. Each example's script decides what a word is."""
 
     def overlap(target: str, prediction: str, by_character: bool) -> float:
@@ -150,15 +178,11 @@ def _token_f1(pairs: Sequence[_Pair], _: Selection) -> _Figure:
         total = wanted.total() + given.total()
         return 2 * (wanted & given).total() / total if total else 1.0
 
-    unspaced = [any(map(segmentation.is_unspaced, right)) for right, _ in pairs]
-    best = (
-        max(overlap(one, text, by_character) for one in right)
-        for (right, text), by_character in zip(pairs, unspaced, strict=True)
-    )
-    return 100 * fmean(best), f"tok:squad{'+char' * any(unspaced)}"
+    best = (max(overlap(one, text, _is_unspaced(right)) for one in right) for right, text in pairs)
+    return 100 * fmean(best), _squad_signature(pairs)
 
 
-def _sacrebleu(name: str, pairs: Sequence[_Pair], selection: Selection) -> _Figure:
+def _sacrebleu(name: str, pairs: Sequence[Pair], selection: Selection) -> Figure:
     import sacrebleu  # These libraries take a second, which a run's first step need not wait for.
 
     targets, predictions = zip(*pairs, strict=True)
@@ -175,7 +199,7 @@ def _as_one_text(texts: list[str]) -> list[str]:
     return [" ".join(texts)]
 
 
-def _rouge(name: str, pairs: Sequence[_Pair], _: Selection) -> _Figure:
+def _rouge(name: str, pairs: Sequence[Pair], _: Selection) -> Figure:
     from rouge_score import rouge_scorer
 
     tokenizer = types.SimpleNamespace(tokenize=segmentation.words)
@@ -187,7 +211,7 @@ def _rouge(name: str, pairs: Sequence[_Pair], _: Selection) -> _Figure:
     return value, f"mean:f1|case:lower|{rules}|stem:no|rouge_score:{version}"
 
 
-def _in_sentences(pairs: Sequence[_Pair], spelling: Spelling) -> list[_Pair]:
+def _in_sentences(pairs: Sequence[Pair], spelling: Spelling) -> list[Pair]:
     """Puts each sentence on a line, for rouge_score. Spelling first could lose the line breaks."""
 
     def lined(text: str, respell: Spelling = str) -> str:
@@ -211,7 +235,12 @@ METRICS = {
     LOSS: Metric(None, is_default=True),
     "exact_match": Metric(_exact_match, is_default=True),
     "accuracy": Metric(_exact_match),
-    "macro_f1": Metric(_macro_f1, has_classes=True),
+    "macro_f1": Metric(lambda pairs, _: label_metrics.macro_f1(pairs), has_classes=True),
+    "f1": Metric(_binary_f1, has_classes=True, may_refuse=True),
+    "matthews": Metric(lambda pairs, _: label_metrics.matthews(pairs), has_classes=True),
+    "pearson": Metric(lambda pairs, _: label_metrics.correlation(pairs, False), may_refuse=True),
+    "spearman": Metric(lambda pairs, _: label_metrics.correlation(pairs, True), may_refuse=True),
+    "squad_exact_match": Metric(_squad_exact_match, script_samples=list),
     "token_f1": Metric(_token_f1, script_samples=list),
     "bleu": Metric(partial(_sacrebleu, "bleu"), is_default=True, script_samples=_as_one_text),
     "chrf": Metric(partial(_sacrebleu, "chrf")),
