@@ -90,6 +90,7 @@ class Schedule:
 
     def _regroup(self, stretch: _Stretch, count: int) -> None:
         """Moves the running sequences into `count` batches, and pauses those without a place."""
+        host_memory.trim()  # The move is a run's peak, since paused copies lie beside the caches.
         for number in range(len(self._batches)):
             self._pause_beyond(self._batches[number], stretch.slots.count if number < count else 0)
         del self._batches[count:]

@@ -17,7 +17,8 @@ _STEPS_WORTH_A_PROGRAM = 128
 _USUAL_TOKENS = 16  # Of a prediction, to estimate the steps that are left.
 _SHORT = 128  # Up to here, an output gets the room that a translation would need, beforehand.
 _SHORTEST_INPUTS = 48  # Up to here, a translation fits the smallest cache.
-_POSITIONS_A_ROW = 192  # Of a CPU's short caches. That keeps t5-small within 1 GiB.
+# Of a CPU's short caches. These keep t5-small within 1 GiB. Beams are paused more often.
+_POSITIONS_A_ROW, _POSITIONS_A_BEAM = 192, 128
 _POSITIONS_FOR_PRODUCTS = 512  # Reading so many takes about as long as a row's products.
 _FEW_ROWS = (1, 8, 32, 128, 512)
 # Beams share much of their history. In nine translations of ten, no more of the entries are read.
@@ -134,6 +135,7 @@ def _slots_on_a_cpu(
     if max(inputs, outputs) > _SHORT:
         return max(1, min(batch_size, rows // beams))
     of_slot = inputs + entries_a_position * outputs
-    slots = min(int(rows * _POSITIONS_A_ROW / of_slot), 2 * rows // beams)
+    positions = rows * (_POSITIONS_A_ROW if beams == 1 else _POSITIONS_A_BEAM)
+    slots = min(int(positions / of_slot), 2 * rows // beams)
     in_whole_vectors = slots - slots % max(1, 8 // beams)
     return max(1, min(2 * batch_size, in_whole_vectors or slots))
