@@ -14,6 +14,7 @@ from meshrun.data.examples import Examples
 from meshrun.data.objectives import objectives
 from meshrun.data.readers.columns import cells
 from meshrun.data.readers.input_files import pairs_of
+from meshrun.errors import UsageError
 from meshrun.inference import evaluate
 from meshrun.inference.metrics import reference_rows, spelling, text_metrics
 from meshrun.inference.text_model import TextModel
@@ -111,10 +112,16 @@ def _from_store(job: Job, model: TextModel, store: TokenStore) -> HeldOut:
 def _of_pairs(
     model: TextModel, pairs: list[tuple[str, str]], source: str, settings: Settings
 ) -> HeldOut:
-    deciding = settings.run.eval_metric.rpartition("/")[2]
-    targets = [target for _, target in pairs]
+    of_file, _, deciding = settings.run.eval_metric.rpartition("/")
+    targets, names = [target for _, target in pairs], list(text_metrics.NAMES)
     selection = text_metrics.Selection.suiting(targets, deciding)
-    selection = selection.for_targets(targets, settings.model.labels)
+    try:
+        selection = selection.for_targets(targets, settings.model.labels)
+    except UsageError:
+        if not of_file:
+            raise
+        selection = text_metrics.Selection.suiting(targets)  # It may be meant for another file.
+        names = [name for name in names if name != deciding]
 
     def measure() -> tuple[evaluate.Metrics, list[Triple]]:
         measured, predictions = evaluate.pair_metrics(model, pairs, selection)
@@ -125,7 +132,7 @@ def _of_pairs(
     rows = f" in {len(pairs):,} rows" if len(examples) < len(pairs) else ""
     description = f"{console.counted(len(examples), 'example')}{rows} of {source}"
     content = pairs if deciding == text_metrics.LOSS else _metric_inputs(model, examples, deciding)
-    return HeldOut(description, content, lambda: list(text_metrics.NAMES), measure)
+    return HeldOut(description, content, lambda: names, measure)
 
 
 def _metric_inputs(model: TextModel, examples: list[tuple[str, str]], metric: str) -> list[object]:
@@ -160,7 +167,7 @@ def _combine(parts: dict[str, HeldOut]) -> HeldOut:
     return HeldOut(
         " and ".join(part.description for part in parts.values()),
         [part.content for part in parts.values()],
-        lambda: [*plain, *(f"{name}/{metric}" for name in parts for metric in plain)],
+        lambda: [*plain, *(f"{name}/{m}" for name in parts for m in parts[name].metric_names())],
         measure,
     )
 

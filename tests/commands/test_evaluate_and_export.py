@@ -150,7 +150,7 @@ def test_a_model_that_transformers_lacks_is_not_exported_as_t5(model):
         f"--export_dir={model}/hf",
         *bind("DenseReluDense.activation = 'tanh'"),
     ]
-    assert "this model is neither" in refuse(*subcommand("export", model), *arguments)
+    assert "this is none of them" in refuse(*subcommand("export", model), *arguments)
 
 
 def test_a_model_is_not_used_without_some_of_its_layers(model):

@@ -119,3 +119,14 @@ def test_a_run_stops_before_training_for_a_metric_that_cannot_apply(tmp_path):
     flags = [f"--eval_file={support.PAIRS}", "--eval_metric=pearson", "--keep_best", "--steps=2"]
     assert "are numbers" in refuse(*tiny(tmp_path), *flags)
     assert not list(tmp_path.glob("model.ckpt-[12]*"))
+
+
+def test_one_of_several_files_can_decide_by_a_metric_that_only_it_has(tmp_path):
+    (tmp_path / "scores.tsv").write_text("".join(f"spell: {n}\t{n}.5\n" for n in range(8)))
+    (tmp_path / "text.tsv").write_text("\n".join(support.lines(support.PAIRS)[:8]))
+    flags = ["--steps=1", *(f"--eval_file={tmp_path}/{name}.tsv" for name in ("text", "scores"))]
+    assert "text/pearson" in refuse(*tiny(tmp_path / "a"), *flags, "--eval_metric=text/pearson")
+    succeed(*tiny(tmp_path / "b"), *flags, "--eval_metric=scores/pearson")
+    (record,) = support.validations(tmp_path / "b")
+    assert {"loss", "scores/pearson", "text/bleu"} <= record["metrics"].keys()
+    assert not {"pearson", "bleu", "scores/bleu"} & record["metrics"].keys()

@@ -24,7 +24,7 @@ def by_logits(model, texts):
     padded = [np.pad(ids, (0, 64 - len(ids))) for ids in inputs]
     logits = support.logits(model, padded, [[*words.bos_ids, 1]] * len(texts))[:, -1]
     yes, no = (logits[:, ids[len(words.bos_ids)]] for ids in words.encode(ANSWERS))
-    return yes - np.logaddexp(yes, no)
+    return -np.log1p(np.exp(np.float64(no - yes)))  # Near 0, float32 would tie them.
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +42,7 @@ def test_scores_come_from_the_first_tokens_two_logits(model):
     texts = [f"Query: {QUERY} Document: {passage} Relevant:" for passage in PASSAGES]
     right = by_logits(model._model, texts)
     assert [one.index for one in found] == np.argsort(-right).tolist()
-    assert [one.score for one in found] == pytest.approx(sorted(right, reverse=True), abs=1e-5)
+    assert [one.score for one in found] == pytest.approx(sorted(right, reverse=True), rel=1e-3)
     assert [one.passage for one in found] == [PASSAGES[one.index] for one in found]
     assert model.rank(QUERY, []) == []
 

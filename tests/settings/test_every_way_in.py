@@ -51,10 +51,14 @@ TEXTS = {
     "banned_words": [("it's",), ("%d", '@x "é" \\n')],
     "epochs": [1, 2, 1000],
     "keep_top_k": [1, 5],
+    "regular_denoisers": ["4:0.2"],
+    "extreme_denoisers": ["32:0.5, 2.5:.4"],
+    "mode_tags": ["[R],it's %x,"],
+    "mode_weights": ["1,0,0.5"],
 }
 # Using a model is no new run, so it keeps these of its run's.
-KEPT_FOR_USE = {"seed", "objective", "noise_density", "mean_noise_span_length"}
-KEPT_FOR_USE |= {"batch_size", "train_file"}
+KEPT_FOR_USE = {"seed", "batch_size", "train_file"}
+KEPT_FOR_USE |= {name for name, field in FIELDS.items() if field.group == "objective"}
 
 
 def values_of(name):
