@@ -17,7 +17,7 @@ _STEPS_WORTH_A_PROGRAM = 128
 _USUAL_TOKENS = 16  # Of a prediction, to estimate the steps that are left.
 _SHORT = 128  # Up to here, an output gets the room that a translation would need, beforehand.
 _SHORTEST_INPUTS = 48  # Up to here, a translation fits the smallest cache.
-# Of a CPU's short caches. These keep t5-small within 1 GiB. Beams are paused more often.
+# Of a CPU's short caches. These keep t5-small to 1 GiB. Beams are paused more often.
 _POSITIONS_A_ROW, _POSITIONS_A_BEAM = 192, 128
 _POSITIONS_FOR_PRODUCTS = 512  # Reading so many takes about as long as a row's products.
 _FEW_ROWS = (1, 8, 32, 128, 512)
