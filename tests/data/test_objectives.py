@@ -189,6 +189,10 @@ def test_stretches_are_short_and_lose_no_character(texts):
     assert sorted("".join("".join(stretches).split())) == sorted("".join("".join(texts).split()))
 
 
+def test_decomposed_accents_give_the_same_sample():
+    assert learning.sample(["cafe\u0301 " * 99], 9, 0) == learning.sample(["caf\xe9 " * 99], 9, 0)
+
+
 def test_a_sample_comes_from_all_over_the_text():
     numbers = list(map(int, learning.sample(map(str, range(10_000)), 500, 0)))
     assert len(numbers) == 500 and np.mean(numbers) == pytest.approx(5000, rel=0.1)

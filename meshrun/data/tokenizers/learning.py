@@ -5,6 +5,7 @@ import io
 import random
 import re
 import string
+import unicodedata
 from collections.abc import Iterable
 
 import sentencepiece
@@ -20,7 +21,8 @@ _ALWAYS_KNOWN = string.ascii_letters + string.digits + string.punctuation
 def sample(texts: Iterable[str], most: int, seed: int) -> list[str]:
     """Returns stretches from all over the texts, and never holds more than `most`."""
     draw = random.Random(seed).random
-    stretches = (match[0] for text in texts for match in _STRETCH.finditer(text))
+    composed = (unicodedata.normalize("NFC", text) for text in texts)  # Or the cuts would move.
+    stretches = (match[0] for text in composed for match in _STRETCH.finditer(text))
     return heapq.nsmallest(most, stretches, key=lambda _: draw())
 
 
