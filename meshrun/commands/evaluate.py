@@ -15,10 +15,11 @@ from meshrun.settings import Section, sections
 
 Given = Mapping[str, Any]
 _FOR_ONE_FILE = ("save_predictions", "predictions_file")
-_FOR_FILES = ("metrics", "bleu_tokenizer", "positive_class", *_FOR_ONE_FILE)
+_FOR_METRICS = ("metrics", "bleu_tokenizer", "positive_class")
+_FOR_FILES = (*_FOR_METRICS, *_FOR_ONE_FILE)
 _WITHOUT_MODEL = {
     *("eval_file", "predictions_file", "output_file", "verbose"),
-    *("metrics", "bleu_tokenizer", "positive_class"),
+    *_FOR_METRICS,
     *sections.names_in(Section.DATA),
     *SAVED_WITH_MODEL,
     *("device", "cpu_devices"),  # A script may give these to every command.

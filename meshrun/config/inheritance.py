@@ -49,11 +49,11 @@ _DATA_WIRING = (
 )
 _EVAL_FILE = f"{PREFIX}eval_file"
 _ADAPTERS = "lora_(rank|alpha|dropout|targets)|freeze"
+_OF_OBJECTIVE = "|".join(name for name, field in FIELDS.items() if field.group == "objective")
 # Using a model is no new run, so it still needs to know what its run trained on.
 _FOR_USING_A_MODEL = (
     rf"{TASK}|{_LENGTHS}|run\.batch_size|tokens_per_batch|Unitransformer\.loss_denominator"
-    r"|meshrun/(seed|fitted_lengths|objective|noise_density|mean_noise_span_length)"
-    r"|meshrun/((regular|extreme)_denoisers|sequential_density|mode_(tags|weights))"
+    rf"|{PREFIX}(seed|fitted_lengths|{_OF_OBJECTIVE})"
 )
 
 

@@ -79,8 +79,13 @@ class Served(NamedTuple):
     stand_ins: dict[str, str] | None = None
 
 
+def _frames_as_t5(ours: Vocabulary) -> bool:
+    """Whether it has T5's ids for padding and EOS, and puts nothing before a text."""
+    return not (ours.bos_ids or (ours.spec and ours.spec.special_ids.moves))
+
+
 def for_serving(ours: Vocabulary) -> Served:
-    if not (ours.spec and ours.spec.tokenizer) or ours.bos_ids or ours.spec.special_ids.moves:
+    if not (ours.spec and ours.spec.tokenizer and _frames_as_t5(ours)):
         return Served(to_seqio(ours))
     described, kept = verbatim.taken_apart(json.loads(ours.spec.tokenizer.content))
     if kept is None or not tokenizer_json.is_like_sentencepiece(described, may_lack_rules=True):
@@ -96,7 +101,7 @@ def to_seqio(ours: Vocabulary) -> Any:
     if isinstance(ours, _SeqioOnly):
         return ours.original
     assert ours.spec is not None
-    if ours.spec.tokenizer and not (ours.bos_ids or ours.spec.special_ids.moves):
+    if ours.spec.tokenizer and _frames_as_t5(ours):
         described = json.loads(ours.spec.tokenizer.content)
         if tokenizer_json.is_like_sentencepiece(described, may_lack_rules=True):
             model_file = Blob(tokenizer_json.to_sentencepiece(described, ours.size))
