@@ -68,7 +68,8 @@ def add_pretrained(parser: Parser) -> None:
 
 def add_training(parser: Parser) -> None:
     add_pretrained(parser)
-    parser.add_settings("training", "optimizer", "adapters", "objective", "validation")
+    parser.add_settings("training", "optimizer", "adapters", "distillation", "objective")
+    parser.add_settings("validation")
     parser.add_settings("profiling", "files", "mixing", "trimming")
 
 
@@ -108,9 +109,13 @@ def _add_output(parser: Parser) -> None:
 def add_score(parser: Parser) -> None:
     text = "pairs, or inputs for --target_file; may be repeated"
     parser.add_argument("--input_file", action="append", required=True, help=text)
-    parser.add_argument("--target_file", action="append", help="one target a line; may be repeated")
+    _add_targets(parser, "target_files", "one target a line; may be repeated")
     _add_output(parser)
     parser.add_settings("files")
+
+
+def _add_targets(parser: Parser, dest: str, text: str) -> None:
+    parser.add_argument("--target_file", dest=dest, action="append", metavar="FILE", help=text)
 
 
 def add_embed(parser: Parser) -> None:
@@ -138,6 +143,8 @@ def add_eval(parser: Parser) -> None:
     data = parser.add_mutually_exclusive_group(required=True)
     data.add_argument("--eval_file", action="append", help="a file of pairs; may be repeated")
     data.add_argument("--mixture_or_task", help="a seqio task or mixture")
+    text = "one target a line, for each --eval_file; several for one are its references"
+    _add_targets(parser, "eval_target_file", text)
     parser.add_argument("--eval_split", help="of the task (default: validation)")
     parser.add_argument("--output_file", help="where to write the metrics as JSON")
     add = parser.add_argument_group("metrics of a file").add_argument
@@ -171,7 +178,7 @@ def add_model_api(parser: Parser) -> None:
         add(f"--{name}", type=_count, metavar="N")
     for name in (
         *("mixture_or_task", "pretrained_model_dir", "eval_summary_dir", "eval_split"),
-        *("input_file", "target_file", "output_file", "export_dir", "tpu_topology", "tpu_job_name"),
+        *("input_file", "output_file", "export_dir", "tpu_topology", "tpu_job_name"),
     ):
         add(f"--{name}", metavar="TEXT")
     parser.add_settings("predictions")
@@ -216,6 +223,7 @@ def add_data(parser: Parser) -> None:
     add = parser.add_argument
     add("files", nargs="+", metavar="FILE", help="or a pattern, or a data set's folder")
     add("--eval_file", action="append", metavar="FILE", help="a validation file, to compare")
+    parser.add_settings("training", "validation", only=["target_file", "eval_target_file"])
     model = parser.add_mutually_exclusive_group().add_argument
     model("--pretrained", metavar="MODEL", help="also measure all of the data in its tokens")
     model("--model_dir", metavar="DIR", help="the same, against the lengths that it trained with")

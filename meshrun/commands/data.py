@@ -24,6 +24,7 @@ def run(flags: requests.Flags) -> None:
         saved = saved_values.read(folder) if folder else {}
         inherited = Settings.of(**{name: saved.get(name) for name in SAVED_WITH_MODEL})
         given = precedence.overlay(inherited, requests.given_settings(flags))
+        given = given.updated(train_file=tuple(flags.files))
         trained = (
             saved_values.bindings(folder).get(_LENGTHS) if folder and flags.model_dir else None
         )
@@ -53,8 +54,8 @@ def _model(flags: requests.Flags) -> "tuple[str | None, Vocabularies | None]":
     if flags.vocabulary:
         folder = weights.folder if weights else None
         return folder, vocabulary_files.named(flags.vocabulary, None, owner)
-    assert weights is not None and owner is not None
-    if found := vocabulary_files.in_folder(owner.folder, None, owner):
+    assert weights is not None
+    if found := vocabulary_files.of_weights(weights):
         return weights.folder, found
     raise UsageError(f"No vocabulary was found with {name}. Give --vocabulary.")
 

@@ -12,6 +12,7 @@ from meshrun.data.writers import line_output, overwriting
 from meshrun.errors import UsageError
 from meshrun.io import storage
 from meshrun.libraries import jax_support, quiet, versions
+from meshrun.settings import sections
 
 _WITHOUT_A_MODEL = ("data", "vocabulary", "report", "doctor")
 _WITHOUT_TENSORFLOW = (*_WITHOUT_A_MODEL, "predict", "score", "rank", "evaluate", "export")
@@ -45,7 +46,7 @@ def _check_outputs(given: dict[str, Any]) -> None:
         return [path for one in values for path in ([one] if isinstance(one, str) else one)]
 
     described = filter(storage.is_file, paths("gin_file", "vocabulary"))
-    read = [*described, *paths("train_file", "eval_file")]
+    read = [*described, *paths("train_file", *sections.FURTHER_FILES)]
     for output in set(paths(*_OUTPUT_FLAGS)) - {line_output.STANDARD_OUTPUT, ""}:
         overwriting.protect_models(output, filter(storage.is_local, paths(*_FLAGS_OF_MODELS)))
         line_output.check_destination(output, read)

@@ -18,7 +18,7 @@ _FOR_ONE_FILE = ("save_predictions", "predictions_file")
 _FOR_METRICS = ("metrics", "bleu_tokenizer", "positive_class")
 _FOR_FILES = (*_FOR_METRICS, *_FOR_ONE_FILE)
 _WITHOUT_MODEL = {
-    *("eval_file", "predictions_file", "output_file", "verbose"),
+    *("eval_file", "eval_target_file", "predictions_file", "output_file", "verbose"),
     *_FOR_METRICS,
     *sections.names_in(Section.DATA),
     *SAVED_WITH_MODEL,
@@ -59,6 +59,8 @@ def _measure(flags: requests.Flags) -> list[dict[str, Any]]:
 
 def _check(given: Given) -> None:
     files, saved = given.get("eval_file", []), given.get("save_predictions")
+    if "eval_target_file" in given and not files:
+        raise UsageError("A task has its own targets. --target_file goes with --eval_file.")
     for name in filter(given.__contains__, _FOR_FILES):
         if not files:
             raise UsageError(

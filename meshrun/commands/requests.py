@@ -49,20 +49,30 @@ def plain(flags: Flags) -> Request:
 
 def training(flags: Flags) -> Request:
     defaults, bindings = [], []
-    if flags.pretrained:
+    start = flags.pretrained or (flags.teacher if flags.keep_decoder_layers else None)
+    if start:
         defaults.append(Assignment(RATE, FINE_TUNING_RATE, CHOSEN))
-        bindings.append(_of_flag("pretrained", "run.init_checkpoint", flags.pretrained))
+        bindings.append(_of_flag("pretrained", "run.init_checkpoint", start))
     if flags.train_file:
         reader = Reference(f"{_OF_T5}.tsv_dataset_fn")
         bindings.append(_of_flag("train_file", "run.train_dataset_fn", reader))
     return dataclasses.replace(
-        plain(flags), defaults=defaults, bindings=bindings, use_saved_config=not flags.gin_file
+        plain(flags),
+        pretrained=start,
+        defaults=defaults,
+        bindings=bindings,
+        use_saved_config=not flags.gin_file,
     )
 
 
 def original(flags: Flags) -> Request:
     """Returns the original's request, which reads every line of a file as an example."""
     request = training(flags)
+    if not flags.train_file:  # It is then the model API's, for scoring.
+        settings = {
+            name: value for name, value in request.settings.items() if name != "target_file"
+        }
+        request = dataclasses.replace(request, settings=settings)
     defaults = [*request.defaults, Assignment("meshrun/lenient_reading", True, CHOSEN)]
     return dataclasses.replace(request, defaults=defaults, use_saved_config=False, is_original=True)
 

@@ -5,7 +5,7 @@ from meshrun.commands.with_model import trained_model
 
 
 def run(flags: Flags) -> None:
-    targets = flags.target_file or ()
+    targets = flags.target_files or ()
     with trained_model(flags, "score", [*flags.input_file, *targets], not targets) as trained:
         from meshrun.inference.score import score_file
 

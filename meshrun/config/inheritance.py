@@ -32,6 +32,7 @@ from meshrun.settings.gin_names import (
     section_of,
     short_name,
 )
+from meshrun.settings.sections import FURTHER_FILES
 from meshrun.settings.statements import (
     Assignment,
     Import,
@@ -48,6 +49,7 @@ _DATA_WIRING = (
     r"MIXTURE_NAME|run\.train_dataset_fn|\w+\.mixture_or_task_name|tsv_dataset_fn\.filename"
 )
 _EVAL_FILE = f"{PREFIX}eval_file"
+_NAMES_OF_PATHS = (TRAIN_FILE, *(PREFIX + name for name in (*FURTHER_FILES, "teacher")))
 _ADAPTERS = "lora_(rank|alpha|dropout|targets)|freeze"
 _OF_OBJECTIVE = "|".join(name for name, field in FIELDS.items() if field.group == "objective")
 # Using a model is no new run, so it still needs to know what its run trained on.
@@ -224,7 +226,7 @@ def _with_present_files(
     """Follows data that has moved together with its run."""
     if isinstance(statement, Import):
         return statement
-    if short_name(statement.name) not in (TRAIN_FILE, _EVAL_FILE):
+    if short_name(statement.name) not in _NAMES_OF_PATHS:
         return statement
 
     def present(leaf: Any) -> Any:

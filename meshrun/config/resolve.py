@@ -64,6 +64,8 @@ def resolve(request: Request) -> Resolved:
         if not is_plain(value):
             left_to_gin[name] = gin_name
             continue
+        if name == "train_file":  # A saved mixture has a list for each source.
+            value = inheritance.paths_in(value)
         with tolerating_gins_forms(field):
             values[name] = field.validate(value, assignment.origin)
 

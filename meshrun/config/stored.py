@@ -40,7 +40,7 @@ _DATASET_FUNCTION = re.compile(r"(?!decode_|score_)\w+_dataset(s|_fn)?")
 _PLACES = (
     r"\w+\.(model_info_file|output_filename|scores_filename|export_path|checkpoint_paths)"
     r"|\w+\.(eval_summary_dir|eval_dir_suffix|decode_output_dir)"
-    r"|meshrun/(coordinator_address|tpu|tpu_zone|gcp_project)"
+    r"|meshrun/(coordinator_address|tpu|tpu_zone|gcp_project|report_to)"
 )
 
 

@@ -63,10 +63,25 @@ class Model(ModelSpec):
         return features
 
     def logits_and_loss(
-        self, features: Tensors, mode: str, microbatches: int = 1
+        self, features: Tensors, mode: str, microbatches: int = 1, loss_fn: Any = None
     ) -> tuple[Any, Any]:
-        """Runs the model with teacher forcing, on features from `as_one_sequence`."""
+        """Runs the model with teacher forcing, on features from `as_one_sequence`.
+
+        `loss_fn` takes the loss function that gin has bound, if any, and returns the one to use.
+        """
         network = self.build()
+        if loss_fn:
+            decoder_of(network)._loss_fn = loss_fn(decoder_of(network)._loss_fn)
+        logits, loss = self._call(
+            network, features, compute_loss=True, mode=mode, num_microbatches=microbatches
+        )
+        return logits, mtf.to_float(loss)
+
+    def logits(self, features: Tensors) -> Any:
+        """Does the same without dropout, and without a loss."""
+        return self._call(self.build(), features, compute_loss=False, mode="eval")[0]
+
+    def _call(self, network: Any, features: Tensors, **options: Any) -> Any:
         targets, segments = features["targets"], features.get("targets_segmentation")
         if self.is_language_model:
             inputs = transformer.autoregressive_inputs(targets, sequence_id=segments)
@@ -82,16 +97,17 @@ class Model(ModelSpec):
                 "decoder_subsequence_id": features.get("targets_subsegmentation"),
                 "decoder_position": features.get("targets_position"),
             }
-        logits, loss = network.call_simple(
-            inputs=inputs,
-            targets=targets,
-            compute_loss=True,
-            mode=mode,
-            variable_dtype=self.variable_dtype,
-            num_microbatches=microbatches,
-            **packing,
+        return network.call_simple(
+            inputs=inputs, targets=targets, variable_dtype=self.variable_dtype, **options, **packing
         )
-        return logits, mtf.to_float(loss)
+
+
+def loss_weights(decoder: Any, context: Any, targets: Any) -> Any:
+    """Returns what each token's loss counts for in Mesh-TF's, in float32."""
+    weights = mtf.to_float(mtf.greater(targets, 0))
+    if decoder.loss_on_targets_only:
+        weights *= mtf.to_float(mtf.logical_not(transformer.delimited_lm_inputs_mask(targets)))
+    return weights / decoder.loss_denominator(targets, context.num_microbatches)
 
 
 def decoder_of(network: Any) -> Any:

@@ -149,9 +149,9 @@ def _flops(
         if needed.intersection(operation.outputs):
             needed.update(operation.inputs)
     for kernel in kernels:
-        # XLA drops the gradient of a frozen table of logits, which is a third of the loss's work.
+        # XLA drops the gradient of a frozen table of logits.
         is_frozen = isinstance(kernel, SoftmaxLoss) and kernel.results["table"] not in needed
-        yield kernel, int(kernel.flops - (kernel.flops // 3 if is_frozen else 0))
+        yield kernel, int(kernel.flops - (kernel.table_gradient_flops if is_frozen else 0))
 
 
 def _powers_of_lengths(operation: Any) -> tuple[int, int]:

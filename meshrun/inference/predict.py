@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from meshrun.data.readers import ReadOptions, input_files
-from meshrun.data.readers.pairs import Record
+from meshrun.data.readers.record import Record
 from meshrun.data.readers.text_lines import STANDARD_INPUT
 from meshrun.data.writers import line_output
 from meshrun.data.writers.record_output import Format, RecordWriter, record_writer

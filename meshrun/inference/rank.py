@@ -8,7 +8,7 @@ import numpy as np
 from meshrun.data.readers import ReadOptions
 from meshrun.data.readers.columns.templates import Filled
 from meshrun.data.readers.input_files import SeveralInputs
-from meshrun.data.readers.pairs import Record
+from meshrun.data.readers.record import Record
 from meshrun.data.writers import line_output
 from meshrun.data.writers.record_output import Format, record_writer
 from meshrun.errors import UsageError

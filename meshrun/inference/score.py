@@ -1,18 +1,16 @@
 """Log-probabilities of targets, given their inputs."""
 
-import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from meshrun.data.readers import ReadOptions
-from meshrun.data.readers.input_files import SeveralInputs, lines_of, paths_of
-from meshrun.data.readers.pairs import Record
+from meshrun.data.readers import ReadOptions, line_records, parallel
+from meshrun.data.readers.input_files import SeveralInputs, line_record, lines_of, paths_of
+from meshrun.data.readers.record import Record
 from meshrun.data.readers.text_lines import STANDARD_INPUT
 from meshrun.data.writers import line_output
 from meshrun.data.writers.record_output import Format, record_writer
-from meshrun.errors import UsageError
 from meshrun.inference.progress import Progress
 from meshrun.inference.runner import Example
 from meshrun.inference.text_model import TextModel
@@ -29,7 +27,12 @@ def score_file(
     records: Iterable[Record] = files
     if target_files:
         targets = (line for one in target_files for line in lines_of(one, settings.data.encoding))
-        records = _with_targets(files, targets)
+        sides = [
+            (console.listed(input_files), records),
+            (console.listed(target_files), map(line_record, targets)),
+        ]
+        rows = parallel.aligned(sides, line_records.is_blank)
+        records = (record._replace(target=line.input) for record, line in rows)
     read = [*files.paths, *(path for one in target_files for path in paths_of(one))]
     form = Format.of(output_file)
     for _ in trained.each_checkpoint():
@@ -63,11 +66,3 @@ def windows_of(
 def token_count(example: Example) -> int:
     """Returns the number of tokens that the example's score sums over."""
     return sum(int(token > 0) for token in example["targets"])
-
-
-def _with_targets(records: Iterable[Record], targets: Iterator[str]) -> Iterator[Record]:
-    for number, (record, target) in enumerate(itertools.zip_longest(records, targets)):
-        if record is None or target is None:
-            shorter = "--input_file" if record is None else "--target_file"
-            raise UsageError(f"{shorter} ends after line {number:,}. Give both as many lines.")
-        yield record._replace(target=target)

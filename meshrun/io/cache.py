@@ -25,6 +25,7 @@ MAX_BYTES = {
     "compiled": 4 * 2**30,
     "kernel_checks": 2**20,
     "int8_checks": 2**20,
+    "gaps": 2**20,
 }
 _has_warned: list[bool] = []
 

@@ -288,6 +288,16 @@ class Load:
 
 
 @dataclasses.dataclass(frozen=True)
+class TeacherSpec:
+    """The frozen model of --teacher. Its variables are in the step, and in no checkpoint."""
+
+    model: ModelSpec
+    config_text: str  # Its own gin config, which shares nothing with the student's.
+    identity: str | None  # Of its weights. A plan does without them.
+    variables: dict[str, Variable] = dataclasses.field(default_factory=dict)  # Under `TEACHER`.
+
+
+@dataclasses.dataclass(frozen=True)
 class TrainFiles:
     paths: tuple[str, ...]
     content_id: str
@@ -325,7 +335,7 @@ class TrainingSpec:
     weight_names: tuple[str, ...]
     trained_count: int
     initializers: dict[str, Initializer]
-    teacher_loads: tuple[Load, ...]
+    teacher_loads: tuple[Load, ...]  # Of Mesh-TF's own `bi_student_teacher`.
     warm_start: Load | None
     warm_start_is_users: bool
 
@@ -344,6 +354,7 @@ class TrainingSpec:
     needs_full_vocabulary: bool  # Whether a new run refuses text that its vocabulary lacks.
     is_counted: bool = True  # False if `last_step` may be stale, for other inputs or other data.
     given_inputs: dict[str, Any] = dataclasses.field(default_factory=dict)  # To a folder's job.
+    teacher: TeacherSpec | None = None
 
     @property
     def objective(self) -> str:
@@ -354,6 +365,10 @@ class TrainingSpec:
         """Returns the row of `origins` for a gin name, or one that says that it is unbound."""
         rows = (row for row in self.origins if short_name(row["name"]) == short_name(name))
         return next(rows, {"value": "None", "origin": "the default", "source": "default"})
+
+    @property
+    def teacher_variables(self) -> dict[str, Variable]:
+        return self.teacher.variables if self.teacher else {}
 
     @property
     def weights(self) -> dict[str, Variable]:

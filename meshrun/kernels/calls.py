@@ -138,14 +138,21 @@ def decoding_attention(mesh: DeviceMesh, arrays: Arrays) -> Arrays:
 
 
 def softmax_loss(
-    mesh: DeviceMesh, arrays: Arrays, *, skips_padding: bool, **options: Any
+    mesh: DeviceMesh, arrays: Arrays, *, skips_padding: bool, teacher: Any = None, **options: Any
 ) -> Arrays:
     """Returns the loss, and under their own names the gradients of `hidden` and `table`."""
     hidden, replicas = arrays["hidden"], mesh.layout.parts("batch")
     tokens = math.prod(hidden.shape[:-1]) // replicas
     form = loss.of_real_tokens if skips_padding else loss.loss_and_gradients
+
+    def by_replica(states: Any) -> Any:
+        return _lay_out(mesh, states.reshape(replicas, tokens, -1), "batch")
+
+    if teacher:
+        theirs = by_replica(arrays["teacher_hidden"]), arrays["teacher_table"]
+        options["teacher"] = loss.Teacher(*theirs, **teacher)
     total, d_hidden, d_table = form(
-        _lay_out(mesh, hidden.reshape(replicas, tokens, -1), "batch"),
+        by_replica(hidden),
         arrays["table"],
         arrays["targets"].reshape(replicas, tokens),
         arrays["weights"].reshape(replicas, tokens),

@@ -7,6 +7,7 @@ from meshrun.config.inheritance import paths_in
 from meshrun.config.resolve import Resolved
 from meshrun.data.objectives import objectives
 from meshrun.data.readers import dataset_folders, first_look
+from meshrun.errors import UsageError
 from meshrun.inference.decoding import search_rules
 from meshrun.io import console
 from meshrun.models import vocabulary_files
@@ -44,6 +45,9 @@ def _check_training_files(resolved: Resolved) -> None:
     if not is_plain(model_type) or any(last_assignment(statements, n) for n in _OF_T5S_READER):
         return
     is_text = objectives.chosen(settings, model_type).reads_text
+    for name in ("target_file", "eval_target_file"):
+        if is_text and settings[name]:
+            raise UsageError(f"This objective reads plain text, which has no --{name}. Drop it.")
     patterns = paths_in(last_value(statements, TRAIN_FILE)) if resolved.trains_on_files else []
     patterns = [
         dataset_folders.announce_split(pattern, dataset_folders.TRAIN) for pattern in patterns

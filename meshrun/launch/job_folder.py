@@ -5,10 +5,10 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from meshrun.checkpoints import saved_values, selection
+from meshrun.checkpoints import moves, saved_values, selection
 from meshrun.checkpoints.directory import JOB_FOLDER, JOB_INPUTS, ModelDirectory
 from meshrun.data.objectives import objectives
-from meshrun.data.readers import dataset_folders, first_look, text_lines
+from meshrun.data.readers import ReadOptions, dataset_folders, first_look, parallel, text_lines
 from meshrun.errors import UsageError
 from meshrun.inference.decoding import search_rules
 from meshrun.io import console, storage
@@ -18,7 +18,17 @@ from meshrun.launch import inputs
 from meshrun.layout.precision import INT8
 from meshrun.libraries import jax_support, versions
 from meshrun.models import export_formats, locate, usage
-from meshrun.settings import FIELDS, TRAIN_FILE, Origin, Section, precedence, saved_config, sections
+from meshrun.settings import (
+    FIELDS,
+    PREFIX,
+    TRAIN_FILE,
+    Origin,
+    Section,
+    Settings,
+    precedence,
+    saved_config,
+    sections,
+)
 from meshrun.settings.request import GIN_FLAGS, Request
 from meshrun.training import run_length
 
@@ -121,6 +131,7 @@ def _for_training(job: Job, request: Request, given: dict[str, Any]) -> Job:
     for flag, is_given, is_in_job in (
         ("train_file", "train_file" in given, training.files),
         ("eval_file", "eval_file" in given, training.validation),
+        ("teacher", "teacher" in given, training.teacher),
         ("pretrained", request.pretrained, training.warm_start or training.resumes_config),
     ):
         if is_given and not is_in_job:
@@ -129,16 +140,21 @@ def _for_training(job: Job, request: Request, given: dict[str, Any]) -> Job:
                 f"installed, add it to: {job.command_with()}"
             )
 
-    files = training.files and _relocated(training.files, given.get("train_file", ()))
+    for name in sections.FURTHER_FILES:
+        settings = settings.updated(**{name: tuple(map(storage.absolute, settings[name]))})
+        _find(name, settings[name], dataset_folders.VALIDATION)
+        if name in given:
+            bindings[PREFIX + name] = sections.as_binding(settings[name])
+    files = training.files and _relocated(training.files, given.get("train_file", ()), settings)
     if files and "train_file" in given:
         bindings[TRAIN_FILE] = files.binding
-    patterns = tuple(map(storage.absolute, settings.run.eval_file))
-    _find("eval_file", patterns, dataset_folders.VALIDATION)
-    if "eval_file" in given:
-        bindings["meshrun/eval_file"] = list(patterns) if len(patterns) > 1 else patterns[0]
-    paths = files.paths if files else ()
-    reading = saved_values.reading_settings(request.model_dir, paths)
-    settings = settings.updated(eval_file=patterns, **reading)
+    if "teacher" in given:
+        teacher = locate.absolute_name(
+            moves.same_checkpoint(given["teacher"], job.settings.run.teacher)
+        )
+        settings, bindings[f"{PREFIX}teacher"] = settings.updated(teacher=teacher), teacher
+    paths, patterns = files.paths if files else (), settings.run.eval_file
+    settings = settings.updated(**saved_values.reading_settings(request.model_dir, paths))
     are_pairs = not objectives.named(training.objective).reads_text
     first_look.check_files([*paths, *patterns], settings, are_pairs)
 
@@ -149,16 +165,17 @@ def _for_training(job: Job, request: Request, given: dict[str, Any]) -> Job:
         source = bindings["run.init_checkpoint"] = locate.absolute_name(weights.name)
         warm_start = dataclasses.replace(training.warm_start, source=source)
         training = dataclasses.replace(training, warm_start=warm_start, warm_start_is_users=True)
-    text = saved_config.with_values(job.config_text, bindings)
+    unset = [PREFIX + name for name in sections.FURTHER_FILES if not settings[name]]
+    text = saved_config.with_values(job.config_text, bindings, without=unset)
     return dataclasses.replace(job, settings=settings, training=training, config_text=text)
 
 
-def _relocated(files: TrainFiles, patterns: Sequence[str]) -> TrainFiles:
+def _relocated(files: TrainFiles, patterns: Sequence[str], settings: Settings) -> TrainFiles:
     """Returns the job's files, where --train_file says that they now are."""
     paths = _find("train_file", patterns or files.paths, dataset_folders.TRAIN)
     for pattern in patterns:
         dataset_folders.announce_split(pattern, dataset_folders.TRAIN)
-    content_id = text_lines.content_id(paths)
+    content_id = parallel.content_id(paths, ReadOptions.of(settings))
     if content_id != files.content_id:
         console.notice(
             f"{console.listed(paths)} is not what the job was prepared from. Its lengths "
@@ -196,6 +213,7 @@ def _for_using(job: Job, request: Request, given: dict[str, Any]) -> Job:
     else:
         saved = usage.in_config(str(request.model_dir), step)
     unset = ["input_sequence_length", "target_sequence_length"]  # They were for training's rows.
+    unset += ["target_file", "eval_target_file"]
     known = {*(training.files.paths if training.files else ()), *job.settings.run.eval_file}
     if not set(map(storage.absolute, request.data_files)) <= known:
         unset += sections.names_in(Section.DATA)

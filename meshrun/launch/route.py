@@ -55,9 +55,9 @@ def get_job(site: Site) -> Job:
         job = job_fit.on_this_machine(job_folder.open_job(site.request), site)
     else:
         from meshrun.config.resolve import resolve
-        from meshrun.launch import early_checks, job_cache
+        from meshrun.launch import early_checks, job_cache, teacher_targets
 
-        resolved = resolve(site.request)
+        resolved = teacher_targets.complete(resolve(site.request), trained_model)
         early_checks.check(resolved)
         job = job_cache.find_or_prepare(resolved, site)
     job = inputs.complete(job)

@@ -4,7 +4,7 @@ import collections
 
 from meshrun.layout.forms import MESH_TFS_OWN, Forms
 from meshrun.layout.mesh import MeshLayout
-from meshrun.layout.tensors import Footprint, TensorSpec
+from meshrun.layout.tensors import TEACHER, Footprint, TensorSpec
 
 HEADROOM = 0.9  # The share of a device's memory that an estimate may take, for its error.
 # Bytes kept for each byte that a matrix product puts out. A TPU recomputes the elementwise
@@ -37,7 +37,8 @@ def parts(
     largest = max(map(sum, layers.values()), default=0)
     # Recomputation keeps what each layer hands to the next. A KV cache is about as large.
     keeps_all = footprint.gradients and not recompute
-    kept = sum(sum(sizes) if keeps_all else sizes[-1] for sizes in layers.values())
+    trained = (sizes for layer, sizes in layers.items() if not layer.startswith(TEACHER))
+    kept = sum(sum(sizes) if keeps_all else sizes[-1] for sizes in trained)
     in_float32 = [TensorSpec(tensor.dims, "float32") for _, tensor in unfused]
     scores = max((mesh.shard_bytes(tensor, is_state=False) for tensor in in_float32), default=0)
     # The scores count twice, for their gradient.
@@ -64,5 +65,6 @@ def _sliced_loss_bytes(footprint: Footprint, mesh: MeshLayout, rows: int) -> int
     sizes = dict(logits.dims)
     d_model = footprint.d_model
     tokens = rows * sizes["length"]
-    per_id = 2 * logits.item_bytes * tokens // loss_slices(tokens, d_model) + 4 * d_model
+    copies = 2 + footprint.has_teacher
+    per_id = copies * logits.item_bytes * tokens // loss_slices(tokens, d_model) + 4 * d_model
     return per_id * sizes["vocab"] // mesh.parts("vocab")

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable, Mapping
 
 Dims = tuple[tuple[str, int], ...]
+TEACHER = "teacher/"  # Begins the names of a teacher's variables and layers.
 
 _ITEM_BYTES = {
     "bool": 1,
@@ -61,6 +62,10 @@ class Footprint:
     @property
     def has_experts(self) -> bool:
         return any(name == "experts" for dims in self.shapes for name, _ in dims)
+
+    @property
+    def has_teacher(self) -> bool:
+        return any(layer.startswith(TEACHER) for layer, _ in self.activations)
 
     @property
     def d_model(self) -> int:

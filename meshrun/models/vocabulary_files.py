@@ -53,6 +53,12 @@ def in_folder(folder: str, extra_ids: int | None, weights: Weights | None) -> Vo
     return Vocabularies.shared(found) if found else None
 
 
+def of_weights(weights: Weights) -> Vocabularies | None:
+    """Returns the vocabularies that lie with a model, if any do."""
+    owner = locate.owner_of_config(weights) or weights
+    return in_folder(owner.folder, None, owner)
+
+
 def load(folder: str) -> Vocabularies | None:
     """Returns the vocabularies that a run saved in this folder, if any."""
     path = os.path.join(folder, RECORD)

@@ -14,7 +14,7 @@ from meshrun.config.bindings import Bindings, empty_gin_config
 from meshrun.errors import UsageError
 from meshrun.io import console, storage
 from meshrun.libraries import compat
-from meshrun.prepare import recipe
+from meshrun.prepare import recipe, shallow_decoder
 from meshrun.settings import CHOSEN, FIELDS, Origin, Request, Section, Settings, Source
 
 
@@ -41,6 +41,11 @@ class Config:
             self.is_own_folder(folder) or storage.is_file(os.path.join(folder, FORMAT_FILE))
             for folder in self.saved_folders
         )
+
+    @property
+    def has_teacher(self) -> bool:
+        """Whether there is a --teacher, or the model is Mesh-TF's own student and teacher."""
+        return bool(self.settings.run.teacher) or self.values.model_type == "bi_student_teacher"
 
     def is_own_folder(self, folder: str) -> bool:
         own = self.request.model_dir
@@ -74,6 +79,7 @@ def configure(resolved: resolve.Resolved, scope: contextlib.ExitStack) -> Config
     run_config.check_model_size(bindings)
     if request.trains:
         recipe.bind_dropout(bindings, request, settings)
+        shallow_decoder.bind(bindings, settings)
     for name in ("temperature", "keep_top_k"):  # For whatever reads gin: a predict_fn, Estimator.
         twins = resolve.gin_names_of(FIELDS[name])
         is_language_model = bindings.peek("run.model_type") in ("lm", "delimited_lm")

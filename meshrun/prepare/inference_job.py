@@ -171,7 +171,7 @@ def prepare_for_files(drafted: Draft) -> Job:
         config.values.use_settings("files", "trimming")
         return drafted.for_export()
     config.values.use_settings("files", *(["predictions"] if mode == "predict" else []))
-    config.bindings.mark_read("meshrun/eval_file")
+    config.bindings.mark_read("meshrun/eval_file", "meshrun/eval_target_file")
     if mode == "score":
         return drafted.for_scoring()
     if mode == "embed":

@@ -76,7 +76,7 @@ def _gaps(settings: Settings, vocabularies: Vocabularies, files: TrainFiles) -> 
 def _why_fixed(config: Config, vocabularies: Vocabularies) -> str | None:
     if config.settings.launch.engine == "estimator":
         return "The estimator engine cannot add to it."
-    if not vocabularies.is_shared or config.values.model_type == "bi_student_teacher":
+    if not vocabularies.is_shared or config.has_teacher:
         return "A model with two vocabularies or a teacher is given no tokens unasked."
     if not added_tokens.can_be_completed(vocabularies.targets):
         return "Only a unigram tokenizer like T5's takes new tokens and keeps the spaces right."

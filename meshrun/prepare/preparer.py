@@ -104,7 +104,7 @@ class Preparer:
     def _graphs(self, job: Job) -> TrainingGraphs:
         training = job.training_spec
         length = training.last_step if "steps" in training.built_in else None
-        shapes = (job.model, training.features, training.lengths)
+        shapes = (job.model, training.features, training.lengths, training.teacher)
         return training_job.training_graphs(self.config_of(job), *shapes, length)
 
     def vocabularies(self, job: Job) -> Vocabularies:

@@ -22,6 +22,7 @@ _SCOPES = ("", "decoder/", "student/decoder/")
 _ONLY_WITH = {
     "--lora_rank": ("lora_alpha", "lora_dropout", "lora_targets"),
     "--optimizer=adamw": ("adam_beta1", "adam_beta2", "adam_epsilon"),
+    "--teacher": ("teacher_temperature", "true_target_share"),
 }
 
 
@@ -62,6 +63,7 @@ def _turn_dropout_on(bindings: Bindings, names: list[str], request: Request) -> 
 def check(values: RunConfig, settings: Settings, first_step: int, is_resumed: bool) -> None:
     origin, is_adamw = values.bindings.origin, settings.optimizer.optimizer == "adamw"
     is_on = {"--lora_rank": settings.run.lora_rank, "--optimizer=adamw": is_adamw}
+    is_on["--teacher"] = bool(settings.run.teacher)
     for needed, names in _ONLY_WITH.items():
         given = [name for name in names if origin(PREFIX + name).is_users]
         if given and not is_on[needed]:

@@ -68,6 +68,8 @@ def beginning(
     keeps_slots = warm_start.keeps_optimizer_state(config)
     with warm_start.as_if_in_a_graph(everything):
         loads = warm_start.teacher_loads(model)
+        if not initial and config.settings.run.keep_decoder_layers and config.request.needs_weights:
+            raise UsageError("--keep_decoder_layers needs a model. Give --teacher or --pretrained.")
         if not initial:
             return Beginning(0, 0, loads)
         load, step = warm_start.warm_start(config, initial, everything if keeps_slots else weights)

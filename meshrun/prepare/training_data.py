@@ -9,7 +9,7 @@ from meshrun.checkpoints import Weights
 from meshrun.cluster import hosts
 from meshrun.data.batches import TrainingData, file_data, hold_out, mixture, packing, row_shapes
 from meshrun.data.objectives import objectives
-from meshrun.data.readers import first_look, text_lines
+from meshrun.data.readers import ReadOptions, first_look, parallel, text_lines
 from meshrun.data.tokenizers import Bytes, Vocabularies
 from meshrun.errors import UsageError
 from meshrun.graph.model import FEATURES
@@ -193,11 +193,12 @@ def _refuse_settings_for_files(config: Config) -> None:
     mixes = "Mix tasks with a seqio mixture."
     fixes = {
         "hold_out": "Validate with --validation_split or --eval_file.",
+        "target_file": "Leave it out.",
         "train_weights": mixes,
         "mixing_temperature": mixes,
     }
     for name, fix in fixes.items():
-        if config.settings[name] is None:
+        if config.settings[name] in (None, ()):
             continue
         if config.bindings.refers_to(DATASET_FN, mesh_transformer.tsv_dataset_fn):
             raise UsageError(
@@ -220,7 +221,8 @@ def _files(config: Config, vocabularies: Vocabularies, context: row_lengths.Cont
     model_type = config.values.model_type
     objective = objectives.chosen(config.settings, model_type)
     sizes = tuple(map(len, sources)) if is_mixed else ()
-    files = TrainFiles(tuple(paths), text_lines.content_id(paths), objective.name, sizes)
+    content_id = parallel.content_id(paths, ReadOptions.of(config.settings))
+    files = TrainFiles(tuple(paths), content_id, objective.name, sizes)
     resolved: dict[str, Any] = {TRAIN_FILE: files.binding}
     bound = lengths_for_objective(config)
     rows = row_lengths.Rows(objective.row_lengths(bound))

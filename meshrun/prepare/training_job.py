@@ -16,7 +16,15 @@ from meshrun.graph.summary import GraphSummary
 from meshrun.graph.training.graphs import TrainingGraphs, gradient_specs
 from meshrun.graph.training.update import Update, one_row_gradients, smallest_graphs
 from meshrun.io import console, observations, storage
-from meshrun.job.spec import Initializer, Job, Load, ModelSpec, TrainingSpec, plan_bindings
+from meshrun.job.spec import (
+    Initializer,
+    Job,
+    Load,
+    ModelSpec,
+    TeacherSpec,
+    TrainingSpec,
+    plan_bindings,
+)
 from meshrun.layout import Precision, RowCost, RowUse
 from meshrun.layout.forms import pays_to_skip_padding
 from meshrun.layout.plan import Plan, make_plan
@@ -28,6 +36,7 @@ from meshrun.prepare import (
     row_lengths,
     same_model,
     steps,
+    teacher,
     text_limits,
     training_data,
     warm_start,
@@ -42,17 +51,16 @@ from meshrun.prepare.vocabulary_choice import (
     model_spec,
     table_bindings,
 )
-from meshrun.settings import CHOSEN, saved_config
+from meshrun.settings import CHOSEN, PREFIX, saved_config, sections
 from meshrun.training import resume
 from meshrun.training.resume import ResumePoint
-
-_EVAL_FILE = "meshrun/eval_file"
 
 
 def prepare_training(config: Config, look: Look) -> tuple[Job, Data]:
     """Lengths need the tokenized data, the batch needs the devices, and the last step both."""
     values = config.values
-    values.use_settings("training", "optimizer", "adapters", "objective", "profiling", "trimming")
+    values.use_settings("training", "optimizer", "adapters", "distillation", "objective")
+    values.use_settings("profiling", "trimming")
     config.bindings.mark_read("run.mode")
     machine = settle_machine(config, look)
     resumed = machine.situation.resumed
@@ -61,11 +69,16 @@ def prepare_training(config: Config, look: Look) -> tuple[Job, Data]:
     initial = None if has_begun else warm_start.initial_weights(config)
     with observations.recording(None):
         weights = _directory(config).checkpoint(resumed.step) if resumed else initial
+    opened = teacher.open_teacher(config)
+    if opened and not (weights or config.settings.launch.vocabulary):
+        weights = opened.weights  # A student from scratch takes its vocabulary.
     weights = locate.owner_of_config(weights)
-    cost_of = functools.partial(_cost_of_free_rows, config, machine.precision)
+    cost_of = functools.partial(_cost_of_free_rows, config, machine.precision, opened)
     context = row_lengths.Context(machine.situation.target.platform, cost_of, saved_text)
     if config.request.needs_weights:
         vocabularies = choose_vocabularies(config, training_data.training_task(config), weights)
+        if opened:  # Before the files are tokenized.
+            opened.for_student(model_spec(config, vocabularies, machine.precision), vocabularies)
         data = training_data.settle_data(config, vocabularies, context)
     else:
         data = training_data.assumed_data(config, weights, context)
@@ -74,9 +87,11 @@ def prepare_training(config: Config, look: Look) -> tuple[Job, Data]:
     kept = kept_token_ids(config, data.vocabularies, initial)
     new_ids = new_tokens.ids(config, data.vocabularies, initial, resumed, len(kept))
     model = dataclasses.replace(model, new_token_ids=new_ids, kept_token_ids=kept)
-    graphs = training_graphs(config, model, data.features, data.lengths)
+    taught = opened.for_student(model, data.vocabularies) if opened else None
+    graphs = training_graphs(config, model, data.features, data.lengths, taught)
     rewrites = forms_for(config, machine.situation.target).rewrites
     footprint, gradients, update = smallest_graphs(graphs, rewrites)
+    taught, gradients = teacher.set_apart(taught, gradients)
     batch = steps.asked_batch(config)
     request = plan_request(
         config, machine, steps.kept_batch(batch, resumed), data.lengths, graphs.outer_batch
@@ -107,6 +122,9 @@ def prepare_training(config: Config, look: Look) -> tuple[Job, Data]:
 
     decay_offset = 0 if config.bindings.origin(steps.DECAY_OFFSET).is_users else first.decay_offset
     found = _found_in_preparing(config, data, first, resumed, decay_offset)
+    if opened:  # The very checkpoint, since a folder's newest may change.
+        found[f"{PREFIX}teacher"] = locate.absolute_name(opened.weights.name)
+        settings = settings.updated(teacher=found[f"{PREFIX}teacher"])
     resolved = found | plan_bindings(plan, data.lengths)
     resolved |= {"run.mode": "train", "run.train_steps": last}
     resolved["get_variable_dtype.master_dtype"] = model.precision.stored
@@ -147,13 +165,16 @@ def prepare_training(config: Config, look: Look) -> tuple[Job, Data]:
         built_in=tuple(built_in),
         row_use=row_use,
         needs_full_vocabulary=new_tokens.are_wanted(config),
+        teacher=taught,
     )
     for name in config.bindings.unwritable():
         console.notice(f"{name} is a Python object, which the saved config cannot hold.")
-    eval_files = tuple(map(storage.absolute, config.settings.run.eval_file))
+    paths = data.files.paths if data.files else ()
     job = Job(
         "train",
-        settings.updated(eval_file=eval_files, lora_base=_lora_base(config, resumed)),
+        settings.updated(
+            train_file=paths, **_absolute_files(config), lora_base=_lora_base(config, resumed)
+        ),
         machine.mesh_devices,
         machine.situation.target,
         model,
@@ -174,6 +195,7 @@ def training_graphs(
     model: ModelSpec,
     features: Iterable[str],
     lengths: Mapping[str, int],
+    taught_by: TeacherSpec | None,
     built_in_length: int | None = None,
 ) -> TrainingGraphs:
     """Returns the graphs of the config's training step.
@@ -201,17 +223,23 @@ def training_graphs(
         outer_batch=values.count("tpu_estimator_model_fn.outer_batch_size", 1),
         ensemble_inputs=values.count("run.ensemble_inputs", None),
         settings=config.settings,
+        teacher=taught_by,
     )
 
 
 def _cost_of_free_rows(
-    config: Config, precision: Precision, vocabularies: Vocabularies, lengths: dict[str, int]
+    config: Config,
+    precision: Precision,
+    opened: teacher.Teacher | None,
+    vocabularies: Vocabularies,
+    lengths: dict[str, int],
 ) -> RowCost | None:
     """Returns what a row costs, or None where the batch or the layers may need round lengths."""
     model = model_spec(config, vocabularies, precision)
     if steps.asked_batch(config)[0].startswith("tokens") or not model.has_encoder:
         return None
-    graphs = training_graphs(config, model, packing.feature_names(lengths), lengths)
+    taught = opened.for_student(model, vocabularies) if opened else None
+    graphs = training_graphs(config, model, packing.feature_names(lengths), lengths, taught)
     gradients = one_row_gradients(graphs, rewrites=True)
     return RowCost.of(gradients.flops_by_power, lengths) if gradients.takes_any_length else None
 
@@ -283,8 +311,8 @@ def _found_in_preparing(
 ) -> dict[str, Any]:
     """Bindings that make the saved config hold in any working folder, and on any later day."""
     found = dict(data.resolved) | table_bindings(config, data.vocabularies)
-    if files := [storage.absolute(path) for path in config.settings.run.eval_file]:
-        found[_EVAL_FILE] = files if len(files) > 1 else files[0]
+    files = _absolute_files(config).items()
+    found |= {PREFIX + name: sections.as_binding(paths) for name, paths in files if paths}
     if name := config.values.init_checkpoint:
         # The very checkpoint, since a folder's newest may change.
         began = resumed.record.get("started_from") if resumed else None
@@ -293,6 +321,10 @@ def _found_in_preparing(
     if offset:
         found[steps.DECAY_OFFSET] = offset
     return found
+
+
+def _absolute_files(config: Config) -> dict[str, tuple[str, ...]]:
+    return {n: tuple(map(storage.absolute, config.settings[n])) for n in sections.FURTHER_FILES}
 
 
 def _initializers(

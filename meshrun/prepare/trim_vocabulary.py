@@ -61,8 +61,7 @@ def _check(config: Config, whole: Vocabularies, task: object) -> None:
             "LoRA's adapters need their base as it is stored. First export that with "
             "--trim_vocabulary and --format=huggingface, and then adapt the result."
         )
-    has_teacher = config.values.model_type == "bi_student_teacher"
-    if config.settings.launch.engine == "estimator" or has_teacher or not whole.is_shared:
+    if config.settings.launch.engine == "estimator" or config.has_teacher or not whole.is_shared:
         raise UsageError(
             "--trim_vocabulary needs the XLA engine, and a model with one vocabulary and no "
             "teacher. Leave the flag out."

@@ -12,6 +12,7 @@ from meshrun.io import storage
 from meshrun.job.spec import Load
 from meshrun.libraries import compat
 from meshrun.models import locate
+from meshrun.prepare import shallow_decoder
 from meshrun.prepare.configure import Config
 from meshrun.training.train_run import INIT_FILTER
 
@@ -66,4 +67,6 @@ def warm_start(config: Config, weights: Weights, variables: Collection[str]) -> 
     step = weights.step if names.pop(STEP, None) == STEP else 0
     if not names:
         raise UsageError(f"The filters leave no weight to load from {weights.name}. Loosen them.")
+    if (count := config.settings.run.keep_decoder_layers) and config.request.needs_weights:
+        names = shallow_decoder.stored_names(names, weights, count)
     return Load(locate.absolute_name(weights.name), names), step

@@ -163,6 +163,11 @@ def parse_shares(text: str) -> list[float]:
     return shares if any(shares) else []
 
 
+def parse_trackers(text: str | None) -> list[str]:
+    names = (name.strip().lower() for name in (text or "").split(","))
+    return list(dict.fromkeys(name for name in names if name not in ("", "none", "tensorboard")))
+
+
 def _are_patterns(texts: Any) -> bool:
     try:
         return all(re.compile(f"(?:{text})") and re.compile(text) for text in texts)
@@ -201,6 +206,10 @@ DENOISERS = Form(
 )
 THREE_SHARES = Form(parse_shares, "three numbers that are not all 0, such as 2,4,1")
 THREE_TAGS = Form(lambda text: text.count(",") == 2, "three texts with commas between")
+TRACKERS = Form(
+    lambda text: set(parse_trackers(text)) <= {"wandb", "mlflow"},
+    "wandb, mlflow, wandb,mlflow or none",
+)
 TOP_K = Form(bool, "-1 or a count")
 # Dividing by a smaller rate or temperature would overflow float32.
 AMOUNT = Form(lambda value: not 0 < value < 1e-30, "0 or from 1e-30 to 1e9")

@@ -11,6 +11,7 @@ _ALTERNATIVES = (
     ("target_column", "target_template"),
     ("steps", "epochs"),
 )
+_BELONG_TO = {"target_file": "train_file", "eval_target_file": "eval_file"}
 
 
 def superseded(earlier: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, str]:
@@ -18,6 +19,7 @@ def superseded(earlier: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str
     found = {
         old: new for pair in _ALTERNATIVES for old, new in (pair, pair[::-1]) if given.get(new)
     }
+    found |= {old: new for old, new in _BELONG_TO.items() if given.get(new)}
     beams = next((name for name in ("beam_size", "n_best") if (given.get(name) or 1) > 1), None)
     if given.get("temperature"):
         found["beam_size"] = "temperature"
@@ -28,7 +30,7 @@ def superseded(earlier: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str
     return {
         old: new
         for old, new in found.items()
-        if old not in given and earlier.get(old) not in (None, "")
+        if old not in given and earlier.get(old) not in (None, "", ())
     }
 
 
@@ -37,7 +39,7 @@ def overlay(settings: Settings, given: Mapping[str, Any], says_so: bool = False)
     gone = superseded({name: settings[name] for name in FIELDS}, given)
     for old in gone if says_so else ():
         announce(old, f"--{gone[old]}")
-    return settings.updated(**dict.fromkeys(gone), **given)
+    return settings.updated(**{old: FIELDS[old].default for old in gone}, **given)
 
 
 def announce(old: str, origin: object) -> None:

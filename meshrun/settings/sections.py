@@ -1,7 +1,7 @@
 """Every setting, in its section. Each is a flag, a Python keyword and a gin name."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from meshrun.settings import fields
@@ -12,6 +12,7 @@ MOST_STEPS = 10**9  # A run's are added to its checkpoint's, and the sum is an i
 DECODER, SAMPLER = "Bitransformer.decode", "Unitransformer.sample_autoregressive"
 FINE_TUNING_RATE = 0.001
 RATE, TRAIN_FILE = "run.learning_rate_schedule", "tsv_dataset_fn.filename"
+FURTHER_FILES = ("target_file", "eval_file", "eval_target_file")  # That a training run reads.
 
 _Switch = Literal["auto", "yes", "no"]
 _SHARE = {"least": 0, "most": 0.999999}
@@ -97,6 +98,7 @@ class DataSettings:
         None, "files", "between columns: one character, or 'tab'", job="use", form=fields.DELIMITER)
     encoding: str | None = setting(
         None, "files", "such as cp1251 (default: detected)", job="use", form=fields.ENCODING)
+    sheet: str | None = setting(None, "files", "of a workbook that has several", job="use")
     skip_bad_rows: bool = setting(
         False, "files", "skip and count rows that cannot be read", job="use")
 
@@ -153,6 +155,8 @@ class RunSettings:
         None, "batch", "tokens in a row of targets", is_saved=False, job="use", **_TOKENS)
     train_file: tuple[str, ...] = setting(
         (), "training", "a table of examples, or a pattern", gin=TRAIN_FILE, job="any")
+    target_file: tuple[str, ...] = setting(
+        (), "training", "one target on each line, for the lines of --train_file", job="any")
     steps: int | None = setting(
         None, "training", "steps, counted from the pretrained checkpoint",
         is_saved=False, job="input", least=1, most=MOST_STEPS)
@@ -176,6 +180,16 @@ class RunSettings:
     freeze: tuple[str, ...] = setting(
         (), "adapters", "leave 'encoder', 'embeddings' or a regex's weights as they are",
         form=fields.PARTS)
+    teacher: str | None = setting(
+        None, "distillation", "learn from the logits of this model, named as --pretrained is",
+        job="any")
+    teacher_temperature: float = setting(
+        1.0, "distillation", "both models' logits are divided by this", least=0.01, most=100)
+    true_target_share: float = setting(
+        0.25, "distillation", "of the loss; the rest is from the teacher's logits", least=0, most=1)
+    keep_decoder_layers: int | None = setting(
+        None, "distillation", "start with this many of those of --pretrained, or of the teacher",
+        least=1, most=512)
     objective: str | None = setting(
         None, "objective", "what to learn from the file; all but 'pairs' read plain text")
     noise_density: float = setting(
@@ -200,6 +214,8 @@ class RunSettings:
         None, "mixing", "mix files by size ** (1 / this); 1 is by size", least=0.01)
     eval_file: tuple[str, ...] = setting(
         (), "validation", "held-out examples, like --train_file; may be repeated", job="any")
+    eval_target_file: tuple[str, ...] = setting(
+        (), "validation", "one target on each line, for the lines of --eval_file", job="any")
     hold_out: float | None = setting(
         None, "validation", "validate on this share of --train_file, and train on the rest",
         least=1e-6, most=0.5)
@@ -211,8 +227,10 @@ class RunSettings:
     eval_examples: int = setting(
         1000, "validation", "the most to validate on", job="input", least=1)
     eval_metric: str = setting(
-        "loss", "validation", "what counts as best: the lowest loss, or the highest of another",
+        "loss", "validation", "what counts as best: a metric, or your own as module:function",
         job="input")
+    lower_is_better: bool = setting(
+        False, "validation", "for an --eval_metric of your own", job="input")
     keep_best: bool = setting(False, "validation", "save and keep the best checkpoint", job="input")
     early_stopping: int | None = setting(
         None, "validation", "keep the best, and stop after this many that are no better",
@@ -292,6 +310,9 @@ class LaunchSettings:
     stall_seconds: float = setting(
         300.0, "training", "say what a run waits for after this long",
         job="any", least=0.01, most=1e9)
+    report_to: str | None = setting(
+        None, "training", "also send settings, metrics and samples to wandb, mlflow or both",
+        job="any", form=fields.TRACKERS)
     profile_steps: str | None = setting(
         None, "profiling", "A:B traces the run's steps A to B", job="any", form=fields.STEP_RANGE)
     log_probs: bool = setting(
@@ -305,6 +326,8 @@ class LaunchSettings:
         job="use")
     lenient_reading: bool = setting(
         False, "internal", "take a file's likeliest reading, as the original does")
+    teacher_targets: tuple[str, ...] = setting(
+        (), "internal", "for each training file, the folder of the targets that the teacher wrote")
     recorded_epoch: str | None = setting(
         None, "internal", "the size of an epoch, which settles whether a row is a header")
 
@@ -352,6 +375,11 @@ FIELDS: dict[str, Field] = {
     for section in dataclasses.fields(Settings)
     for field in dataclasses.fields(section.default)  # type: ignore[arg-type]
 }
+
+
+def as_binding(paths: Sequence[str]) -> str | list[str]:
+    """Returns a setting's files as a saved config names them."""
+    return list(paths) if len(paths) > 1 else paths[0]
 
 
 def names_in(*sections: Section) -> list[str]:

@@ -60,6 +60,12 @@ def training_rows(job: Job) -> dict[str, str]:
             f"LoRA of rank {rank}, alpha {run.lora_scale * rank:g}{dropout}: "
             f"{size:,} parameters beside {matrices}"
         )
+    if teacher := training.teacher:
+        size = sum(variable.size for variable in teacher.variables.values())
+        rows["teacher"] = (
+            f"{run.teacher}, {size:,} frozen parameters in {teacher.model.precision.weights}; "
+            f"temperature {run.teacher_temperature:g}, true targets {run.true_target_share:.0%}"
+        )
     rows["optimizer"] = _recipe(job)
     if job.target.platform == "gpu" or job.settings.launch.attention == "fused":
         rows["attention"] = _attention(job)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from meshrun import upgrades
-from meshrun.data.readers import dataset_folders, text_lines
+from meshrun.data.readers import ReadOptions, dataset_folders, parallel, text_lines
 from meshrun.io import console
 from meshrun.job import Job
 from meshrun.settings import PREFIX, Section, gin_names, saved_config, sections
@@ -15,7 +15,7 @@ CONTENTS = "contents"  # A key of a checkpoint's record.
 _LEAVE_THE_RESULT_ALONE = (
     r"tsv_dataset_fn\.filename|(\w+\.)?init_checkpoint|\w+\.model_info_file"
     r"|run\.(mode|layout_rules|iterations_per_loop|save_checkpoints_steps|keep_checkpoint_max)"
-    r"|meshrun/(eval_file|log_every|save_every_minutes)"
+    r"|meshrun/(eval_file|(eval_)?target_file|log_every|save_every_minutes)"
 )
 _ASKED_FOR = ("packaged", "file", "command")
 
@@ -26,7 +26,7 @@ def contents(job: Job) -> dict[str, str]:
     if job.settings.run.eval_file:
         with console.muted():
             paths = text_lines.expand(job.settings.run.eval_file, dataset_folders.VALIDATION)
-        found["eval_file"] = text_lines.content_id(paths)
+        found["eval_file"] = parallel.content_id(paths, ReadOptions.of(job.settings))
     return found
 
 

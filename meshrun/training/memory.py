@@ -21,12 +21,13 @@ def what_would_fit(job: Job) -> str:
     """Returns advice on the changes that would make the job fit."""
     training, settings, precision = job.training_spec, job.settings, job.model.precision
     footprint, weights = training.footprint, list(training.weights.values())
+    weights += training.teacher_variables.values()
     recipes = []
     if not (training.resumes_config or settings.run.lora_rank):  # Those keep their recipe.
         if settings.optimizer.optimizer == "adamw":
             recipes.append(remedies.with_adafactor(footprint, weights))
         is_pretrained = training.initializers.keys().isdisjoint(training.weight_names)
-        if is_pretrained and job.model.model_type != "bi_student_teacher":
+        if is_pretrained and job.model.model_type != "bi_student_teacher" and not training.teacher:
             frozen = "bfloat16" if precision.activations == "bfloat16" else precision.weights
             recipes.append(remedies.with_lora(footprint, weights, frozen))
     return remedies.advice(training.plan_request, footprint, job.plan, recipes)

@@ -22,7 +22,7 @@ from meshrun.models import locate
 from meshrun.runtime.devices import host_memory
 from meshrun.settings import saved_config
 from meshrun.telemetry import plan_table
-from meshrun.training import adapter_sources, finished, resume
+from meshrun.training import adapter_sources, finished, resume, teacher_weights
 
 INIT_FILTER = "tpu_estimator_model_fn.init_variable_filter"
 _HOST_SHARE = 0.75  # Of a host's memory, which is the most that a bundle may take.
@@ -185,7 +185,8 @@ class TrainRun:
         fix = f"Use the model's own gin file, or leave these out with {INIT_FILTER}."
         sources.check(variables, weights, fix)
         # A checkpoint with more layers than the model would otherwise load without a word.
-        if initial and (unused := sources.unused(initial)):
+        is_whole = not self.job.settings.run.keep_decoder_layers
+        if initial and is_whole and (unused := sources.unused(initial)):
             listed = console.listed(unused, 3)
             console.notice(f"{len(unused)} weights of {initial.name} are not loaded: {listed}.")
         return sources
@@ -202,6 +203,8 @@ class TrainRun:
         if settings.run.lora_rank:
             of_adapters = adapter_sources.record_of(self._starting_weights, self.job)
             record[adapters.RECORD_KEY] = of_adapters
+        if self.training.teacher:
+            record[teacher_weights.RECORD_KEY] = self.training.teacher.identity
         return record
 
     @property

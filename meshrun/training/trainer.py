@@ -14,9 +14,17 @@ from meshrun.io import console
 from meshrun.runtime.devices import host_memory
 from meshrun.runtime.xla import kernel_check, out_of_memory
 from meshrun.runtime.xla.placed_job import PlacedJob
-from meshrun.runtime.xla.programs import TrainStep
+from meshrun.runtime.xla.programs import Tensors, TrainStep
 from meshrun.telemetry.watchdog import Watchdog
-from meshrun.training import memory, plain_fallback, profiling, resume, run_files, schedules
+from meshrun.training import (
+    memory,
+    plain_fallback,
+    profiling,
+    resume,
+    run_files,
+    schedules,
+    teacher_weights,
+)
 from meshrun.training.loop import TrainLoop
 from meshrun.training.train_run import TrainRun
 from meshrun.training.validation import Validation
@@ -93,6 +101,7 @@ def _train_once(
         run.report_stopped_early(validation.reason_to_stop)
         return
     sources = run.variable_sources()
+    taught = teacher_weights.sources(run.job, run.resumed.record if run.resumed else {})
     plan_rows = run.show_plan({"validation": validation.description} if validation else {})
     sources.report(training.variables, training.weight_names)
     run.uses_orbax  # noqa: B018  A format that cannot be written is refused before anything slow.
@@ -110,8 +119,13 @@ def _train_once(
         with watchdog.waiting_for("compile"), kernel_check.blame_kernels(step):
             needed = memory.compile_within(run.job.settings.launch.memory_bytes, step)
         host_memory.release_freed()
-        variables, initializers = training.variables, training.initializers
-        seed = run.job.settings.run.seed
-        # No name here may hold the state, since the first step reuses its memory.
-        last = loop.train(sources.placed(step.mesh, variables, initializers, seed), batches, needed)
+
+        def first_state() -> (
+            Tensors
+        ):  # No name may hold it, since the first step reuses its memory.
+            seed = run.job.settings.run.seed
+            state = sources.placed(step.mesh, training.variables, training.initializers, seed)
+            return state | taught.placed(step.mesh, training.teacher_variables)
+
+        last = loop.train(first_state(), batches, needed)
     run.report_end(last, validation)

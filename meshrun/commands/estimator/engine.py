@@ -27,13 +27,13 @@ from meshrun.prepare.machine_settings import MachineSettings, plan_request, sett
 from meshrun.prepare.situation import Look
 from meshrun.prepare.vocabulary_choice import choose_vocabularies, model_spec
 from meshrun.runtime.devices import runtime
-from meshrun.settings import FIELDS, PREFIX, Request
+from meshrun.settings import FIELDS, PREFIX, Request, fields
 from meshrun.telemetry import run_record
 from meshrun.telemetry.placement import proof
 from meshrun.training import memory, run_files
 from meshrun.training.train_run import TrainRun
 
-_RECIPE = ("optimizer", "adapters")  # Groups of settings.
+_RECIPE = ("optimizer", "adapters", "distillation")  # Groups of settings.
 
 
 def run(request: Request, mode: str) -> None:
@@ -71,6 +71,8 @@ def _refuse_what_it_would_drop(config: Config) -> None:
     if buckets.kind_of(config.request.model_dir or "") == "s3":  # TensorFlow reads it too.
         asked.append("model_dir on s3://")
     asked += ["lora_rank"] if run.lora_rank else []
+    asked += ["report_to"] if fields.parse_trackers(settings.launch.report_to) else []
+    asked += ["target_file on a TPU"] if on_tpu and run.target_file else []
     asked += ["checkpoint_format=orbax"] if settings.launch.checkpoint_format == "orbax" else []
     if asked:
         raise UsageError(

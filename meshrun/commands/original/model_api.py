@@ -39,6 +39,7 @@ def report_unread(flags: argparse.Namespace) -> None:
     if flags.mode and not flags.use_model_api:
         raise UsageError("--mode needs --use_model_api. Without it, bind utils.run.mode.")
     read = ["model_parallelism", *_FLAGS_OF_MODE[flags.mode]] if flags.mode else []
+    read += ["target_file"] if flags.train_file else []
     for name, binding in _NEAREST_BINDING.items():
         if getattr(flags, name) and name not in read:
             reason = (
@@ -86,7 +87,10 @@ def run(flags: argparse.Namespace, request: Request) -> None:
 def _required(flags: argparse.Namespace, name: str) -> str:
     if not getattr(flags, name):
         raise UsageError(f"--mode={flags.mode} needs --{name}.")
-    return str(getattr(flags, name))
+    value = getattr(flags, name)
+    if isinstance(value, tuple) and len(value) > 1:  # Training takes several.
+        raise UsageError(f"--{name} is repeated, and takes only one file. Give it once.")
+    return str(value[0] if isinstance(value, tuple) else value)
 
 
 def _checkpoint_steps(flags: argparse.Namespace) -> int | str | list[int]:

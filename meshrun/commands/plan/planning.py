@@ -81,6 +81,7 @@ def facts(planned: Planned) -> dict[str, Any]:
         footprint, plan.mesh, rows, plan.microbatches, plan.recompute, platform, plan.forms
     )
     weights = sum(map(plan.mesh.shard_bytes, training.weights.values()))
+    teacher = sum(map(plan.mesh.shard_bytes, training.teacher_variables.values()))
     return {
         "target": str(job.target),
         "devices": plan.mesh.size,
@@ -100,7 +101,8 @@ def facts(planned: Planned) -> dict[str, Any]:
         "estimate": parts,
         "memory_parts": {
             "weights": weights,
-            "optimizer": parts["state"] - weights,
+            **({"teacher": teacher} if teacher else {}),
+            "optimizer": parts["state"] - weights - teacher,
             "gradients": parts["gradients"],
             "activations": parts["activations"],
         },

@@ -16,7 +16,7 @@ import numpy as np
 from meshrun.data.batches import hold_out
 from meshrun.data.batches.token_store import BLOCK_EXAMPLES, TokenStore
 from meshrun.data.examples import Examples
-from meshrun.data.readers import text_lines
+from meshrun.data.readers import parallel
 from meshrun.errors import UsageError
 from meshrun.io import console
 from meshrun.settings import Settings
@@ -64,7 +64,8 @@ class Mixture:
     def __init__(self, stores: Sequence[TokenStore], settings: Settings) -> None:
         self.stores = tuple(stores)
         self.split = stores[0].split
-        self.content_id = text_lines.content_id([path for one in stores for path in one.paths])
+        paths = [path for one in stores for path in one.paths]
+        self.content_id = parallel.content_id(paths, stores[0].options)
         self.summary = _sum_of([store.summary for store in stores])
         self.block_count = sum(store.block_count for store in stores)
         # Counted over all hosts, so that each arrives at the same shares.

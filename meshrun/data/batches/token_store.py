@@ -24,7 +24,7 @@ from meshrun.cluster import hosts
 from meshrun.data.batches import statistics
 from meshrun.data.batches.hold_out import Split
 from meshrun.data.examples import Examples
-from meshrun.data.readers import ReadOptions, plausibility, text_lines
+from meshrun.data.readers import ReadOptions, parallel, plausibility
 from meshrun.data.readers.columns import cells
 from meshrun.data.readers.formats import formats
 from meshrun.data.readers.pairs import ExampleReader
@@ -52,7 +52,7 @@ class TokenStore:
         With `rooms`, each feature's texts are cut to that many tokens, and counted whole.
         """
         self.paths, self.split, self.features = list(paths), split, len(vocabularies)
-        self.content_id = text_lines.content_id(paths)
+        self.options, self.content_id = options, parallel.content_id(paths, options)
         files = [(path, formats.of(path).name) for path in paths]
         recipe: list[object] = [self.content_id, files, options, split, rooms, hosts.share()]
         recipe += [words.identity for words in vocabularies]

@@ -7,11 +7,12 @@ import io
 import lzma
 import re
 import sys
+import tempfile
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from meshrun.data.readers import limits
+from meshrun.data.readers import archives, limits
 from meshrun.errors import UsageError, summarize
 from meshrun.io import storage
 
@@ -34,10 +35,13 @@ _OPENERS: dict[bytes, Callable[[Any], Any]] = {
 }
 
 
-def chunks(path: str) -> Iterator[bytes]:
+def chunks(path: str, may_be_archive: bool = False) -> Iterator[bytes]:
     try:
         with _open(path) as file:
             head = file.peek(16)
+            if head.startswith(archives.MAGIC) and not may_be_archive:  # As a workbook is.
+                where = "on standard input" if path == STANDARD_INPUT else f"inside {path}"
+                raise UsageError(f"A zip archive {where} cannot be read. Unpack it.")
             opener = next((one for magic, one in _OPENERS.items() if re.match(magic, head)), None)
             if opener is None:
                 yield from iter(lambda: file.read1(CHUNK_BYTES), b"")
@@ -77,10 +81,30 @@ def _open(path: str) -> Iterator[io.BufferedReader]:
         return
     if not storage.is_file(path):
         raise UsageError(f"{path} is not a file. Check the path.")
-    with storage.open_binary(path) as file:
-        # A connection may fail at any read.
-        read = file.read if storage.is_local(path) else storage.reading(path)(file.read)
-        yield io.BufferedReader(_Counted(read), CHUNK_BYTES)
+    with storage.open_binary(path) as file, contextlib.ExitStack() as scope:
+
+        def buffered(stream: Any) -> io.BufferedReader:
+            # A connection may fail at any read.
+            read = stream.read if storage.is_local(path) else storage.reading(path)(stream.read)
+            return io.BufferedReader(_Counted(read), CHUNK_BYTES)
+
+        plain = buffered(file)
+        is_archive = plain.peek(4).startswith(archives.MAGIC)
+        yield buffered(scope.enter_context(archives.open_data(path, file))) if is_archive else plain
+
+
+@contextlib.contextmanager
+def open_seekable(path: str) -> Iterator[Any]:
+    """Opens a file of a binary format. One in a zip archive is unpacked to the disk first."""
+    if archives.name_of_data(path) == path:
+        with storage.open_binary(path) as file:
+            yield file
+        return
+    with tempfile.TemporaryFile() as unpacked:
+        with storage.writing(tempfile.gettempdir()):
+            unpacked.writelines(chunks(path, may_be_archive=True))
+        unpacked.seek(0)
+        yield unpacked
 
 
 class _Counted(io.RawIOBase):

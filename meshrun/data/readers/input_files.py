@@ -4,12 +4,12 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from meshrun.data.readers import dataset_folders, plausibility, read_options, text_lines
-from meshrun.data.readers.formats import json_files
+from meshrun.data.readers import dataset_folders, line_records, plausibility, text_lines
 from meshrun.data.readers.formats.formats import has_table_name
 from meshrun.data.readers.lines import read_lines, refuse_long
-from meshrun.data.readers.pairs import ExampleReader, Record
+from meshrun.data.readers.pairs import ExampleReader
 from meshrun.data.readers.read_options import ReadOptions
+from meshrun.data.readers.record import Record
 from meshrun.errors import UsageError
 from meshrun.io import console
 from meshrun.settings import Settings
@@ -27,12 +27,8 @@ class InputFiles:
         if self.is_table(pattern):
             refuse_piped_table(pattern)
         self._template = options.template("input")
-        self._line_field = "input"
-        if plain := [path for path in self.paths if not self.is_table(path)]:
-            fix = "Give a table that has them, such as a .csv or .jsonl file."
-            line = f"a line of {_place(plain[0])}"
-            field = read_options.field_of_whole_text(options, "input", line, fix)
-            self._line_field = field or "input"
+        plain = [path for path in self.paths if not self.is_table(path)]
+        self._line_field = line_records.input_field(plain[0], options) if plain else "input"
 
     def is_table(self, path: str) -> bool:
         """Whether the file is read as a table, as any is if the flags describe one."""
@@ -75,40 +71,24 @@ class InputFiles:
     def records(self, reader: ExampleReader) -> Iterator[Record]:
         """Yields the rows, and leaves it to the caller to show the reader's remarks."""
         for path in self.paths:
-            yield from reader.records(path) if self.is_table(path) else self._lines(path, reader)
+            if self.is_table(path):
+                yield from reader.records(path)
+            else:
+                yield from line_records.read(
+                    path, reader.lines(path), self._options, reader.remarks
+                )
 
     def rows(self) -> Iterator[dict[str, Any]]:
         """Yields the cells of the tables' rows, and one blank row for each file of lines."""
         for path in self.paths:
-            records = self.reader().records(path) if self.is_table(path) else [self._line("")]
-            yield from (record.columns for record in records)
+            if self.is_table(path):
+                yield from (record.columns for record in self.reader().records(path))
+            else:
+                yield {self._line_field: ""}
 
     def column_names(self) -> list[str]:
         """Returns the columns of all rows, since JSON objects and a pattern's files may differ."""
         return list(dict.fromkeys(name for row in self.rows() for name in row))
-
-    def _lines(self, path: str, reader: ExampleReader) -> Iterator[Record]:
-        remarks, may_have_columns = reader.remarks, self._options.delimiter is None
-        remarks.path = place = _place(path)
-        remarks.say(f"Reading {place} as one input on each line.")
-        for note in self._options.notes(with_target=False):
-            remarks.say(note)
-        for number, text in reader.lines(path):
-            is_json = number == 1 and json_files.looks_like_json_lines(text)
-            if (is_json or (number == 1 and "\t" in text.strip())) and may_have_columns:
-                what, ending = ("looks like JSON", "jsonl") if is_json else ("has a tab", "tsv")
-                self._options.doubt(
-                    f"The first line of {place} {what}. To read one column, name a .{ending} file, "
-                    "or a file and its --input_column; if each line is one input, give "
-                    "--delimiter=''."
-                )
-            yield self._line(text)
-
-    def _line(self, text: str) -> Record:
-        if not self._template:
-            return line_record(text)
-        name = self._line_field
-        return Record(self._template.fill({name: text.strip()}), "", {name: text})
 
 
 def refuse_piped_table(pattern: str) -> None:
@@ -124,7 +104,7 @@ def lines_of(pattern: str, encoding: str | None) -> Iterator[str]:
     """Yields the files' whole lines, whatever the files are called."""
     for path in paths_of(pattern):
         lines = read_lines(path, encoding, console.notice)
-        yield from (line.text for line in refuse_long(_place(path), lines))
+        yield from (line.text for line in refuse_long(line_records.place_of(path), lines))
 
 
 def pairs_of(pattern: str, settings: Settings) -> Iterator[tuple[str, str]]:
@@ -134,10 +114,6 @@ def pairs_of(pattern: str, settings: Settings) -> Iterator[tuple[str, str]]:
 
 def paths_of(pattern: str, split: str | None = None) -> list[str]:
     return [pattern] if pattern == text_lines.STANDARD_INPUT else text_lines.expand(pattern, split)
-
-
-def _place(path: str) -> str:
-    return "standard input" if path == text_lines.STANDARD_INPUT else path
 
 
 class SeveralInputs:

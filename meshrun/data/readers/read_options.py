@@ -23,7 +23,14 @@ class ReadOptions:
     target_template: str | None = None
     labels: str | None = None
     delimiter: str | None = None  # An empty one says that lines have no columns.
+    sheet: str | None = None
     lenient_reading: bool = False
+    # Which files have their targets elsewhere. Their content counts for a cache, and not these.
+    train_file: tuple[str, ...] = dataclasses.field(default=(), repr=False)
+    target_file: tuple[str, ...] = dataclasses.field(default=(), repr=False)
+    eval_file: tuple[str, ...] = dataclasses.field(default=(), repr=False)
+    eval_target_file: tuple[str, ...] = dataclasses.field(default=(), repr=False)
+    teacher_targets: tuple[str, ...] = dataclasses.field(default=(), repr=False)
 
     def __post_init__(self) -> None:
         for side in SIDES:

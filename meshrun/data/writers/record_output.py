@@ -11,7 +11,7 @@ from typing import Any
 
 from meshrun.cluster import hosts
 from meshrun.data.readers.columns.cells import JsonNumber
-from meshrun.data.readers.pairs import Record
+from meshrun.data.readers.record import Record
 from meshrun.data.writers import line_output
 from meshrun.io import console
 

@@ -11,7 +11,7 @@ import numpy as np
 from meshrun.cluster import hosts
 from meshrun.data.readers.columns.cells import JsonNumber
 from meshrun.data.readers.input_files import SeveralInputs
-from meshrun.data.readers.pairs import Record
+from meshrun.data.readers.record import Record
 from meshrun.data.writers import line_output, overwriting, record_output
 from meshrun.errors import UsageError
 

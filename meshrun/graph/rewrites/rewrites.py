@@ -6,8 +6,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from meshrun.graph.computation import Tensors
+from meshrun.graph.model import loss_weights
 from meshrun.graph.rewrites.attention import AttentionRewriter
 from meshrun.graph.rewrites.kernel_call import KernelCall, like
+from meshrun.graph.training.distillation import DistillationLoss
 from meshrun.layout import Forms, TensorSpec
 from meshrun.libraries import compat
 from meshrun.libraries.compat import mtf, tf, transformer
@@ -22,22 +24,22 @@ def faster_forms(graph: Any, forms: Forms, loss_alone_reads_logits: bool) -> Ite
     if not forms.rewrites:
         yield
         return
-    unused_logits = []
+    unused_logits: list[Any] = []
 
     def compute_loss(model: Any, context: Any, logits: Any, *rest: Any) -> Any:
-        loss = _loss(forms, model, context, logits, *rest) if loss_alone_reads_logits else None
-        if loss is None:
+        sliced = _loss(forms, model, context, logits, *rest) if loss_alone_reads_logits else None
+        if sliced is None:
             return _OWN_LOSS(model, context, logits, *rest)
-        unused_logits.append(logits.operation)
-        return loss
+        unused_logits.extend(sliced[1])
+        return sliced[0]
 
     with (
         faster_attention(graph, forms, for_training=True),
         compat.arithmetic_replaced(compute_loss, _call_sublayers, _dense_product),
     ):
         yield
-    for operation in unused_logits:
-        graph.operations.remove(operation)
+    for logits in unused_logits:
+        graph.operations.remove(logits.operation)
 
 
 @contextlib.contextmanager
@@ -54,7 +56,9 @@ class SoftmaxLoss(KernelCall):
         hidden = operands["hidden"]
         results = {"loss": (mtf.Shape([]), tf.float32)}
         results |= {name: like(operands[name]) for name in ("hidden", "table")}
-        flops = 6 * hidden.size * vocabulary.size
+        self.table_gradient_flops = 2 * hidden.size * vocabulary.size
+        taught = operands["teacher_hidden"].size if "teacher_hidden" in operands else 0
+        flops = 3 * self.table_gradient_flops + 2 * taught * vocabulary.size
         super().__init__("softmax_loss", operands, results, options, flops)
         self._logits_shape = operands["targets"].shape + vocabulary
 
@@ -73,33 +77,48 @@ class SoftmaxLoss(KernelCall):
 
 def _loss(
     forms: Forms, model: Any, context: Any, logits: Any, targets: Any, vocabulary: Any
-) -> Any | None:
-    """Returns the sliced loss, or None unless Mesh-TF's own loss reads one matrix product."""
-    product = logits.operation
-    is_product = isinstance(product, mtf.EinsumOperation) and len(product.inputs) == 2
-    if model._loss_fn or not is_product:
-        return None
-    hidden, table = product.inputs
+) -> tuple[Any, list[Any]] | None:
+    """Returns the sliced loss, with the logits that it does without.
+
+    Returns None unless the loss is Mesh-TF's own or a student's, of plain matrix products.
+    """
+    lesson = model._loss_fn if isinstance(model._loss_fn, DistillationLoss) else None
+    replaced = [logits, *([lesson.taught] if lesson else [])]
     if (
-        targets.shape.dimension_names != ["outer_batch", "batch", "length"]
+        (lesson.students_own if lesson else model._loss_fn)
+        or targets.shape.dimension_names != ["outer_batch", "batch", "length"]
         or targets.shape.dims[0].size != 1
-        or hidden.shape != targets.shape + model.model_dim
-        or set(table.shape.dims) != {model.model_dim, vocabulary}
+        or not all(_is_one_product(one, targets) for one in replaced)
     ):
         return None
-    weights = mtf.to_float(mtf.greater(targets, 0))
-    if model.loss_on_targets_only:
-        weights *= mtf.to_float(mtf.logical_not(transformer.delimited_lm_inputs_mask(targets)))
-    weights /= model.loss_denominator(targets, context.num_microbatches)
+    hidden, table = logits.operation.inputs
+    weights = loss_weights(model, context, targets)
     operands = {"hidden": hidden, "table": table, "targets": targets, "weights": weights}
-    options = {
+    options: dict[str, Any] = {
         "vocabulary_first": table.shape.dims[0] == vocabulary,
         "label_smoothing": float(model.label_smoothing),
         "z_loss": float(model.z_loss),
         "skips_padding": forms.skips_padded_logits,
     }
+    if lesson:
+        operands["teacher_hidden"], operands["teacher_table"] = lesson.taught.operation.inputs
+        options["teacher"] = {
+            "vocabulary_first": operands["teacher_table"].shape.dims[0].name == vocabulary.name,
+            "temperature": lesson.temperature,
+            "true_target_share": lesson.true_target_share,
+        }
     loss = SoftmaxLoss(operands, options, vocabulary).results["loss"]
-    return mtf.cast(loss, context.activation_dtype)  # Layers may add losses of that type.
+    return mtf.cast(loss, context.activation_dtype), replaced  # Layers may add losses of that type.
+
+
+def _is_one_product(logits: Any, targets: Any) -> bool:
+    """Whether the logits are each token's state times one table."""
+    product = logits.operation
+    if not (isinstance(product, mtf.EinsumOperation) and len(product.inputs) == 2):
+        return False
+    hidden, table = product.inputs
+    *rows, width = hidden.shape.dims
+    return rows == targets.shape.dims and set(table.shape.dims) == {width, logits.shape.dims[-1]}
 
 
 class Elementwise(KernelCall):

@@ -1,6 +1,7 @@
 """The two Mesh-TF graphs of a training step: one microbatch's gradients, and the update."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -11,7 +12,8 @@ from meshrun.graph.computation import Computation, Tensors, shape_of
 from meshrun.graph.model import Model, decoder_of, feature_specs
 from meshrun.graph.rewrites import adafactor, rewrites
 from meshrun.graph.summary import GraphSummary
-from meshrun.graph.training import lora
+from meshrun.graph.training import distillation, lora
+from meshrun.job.spec import TeacherSpec
 from meshrun.layout import Dims, TensorSpec
 from meshrun.layout.forms import MESH_TFS_OWN, Forms
 from meshrun.libraries.compat import mtf, tf, tf1
@@ -39,6 +41,7 @@ class TrainingGraphs:
     ensemble_inputs: int | None = None
     forms: Forms = MESH_TFS_OWN
     settings: Settings = dataclasses.field(default_factory=Settings)
+    teacher: TeacherSpec | None = None
 
     def rows(self, batch_size: int) -> int:
         """Returns the rows of a batch. Each member of an ensemble may read a batch of its own."""
@@ -56,15 +59,13 @@ class TrainingGraphs:
 
         def build(mesh: Any, features: Tensors) -> Tensors:
             features = self.model.as_one_sequence(features)
-            has_teacher = self.model.model_type == "bi_student_teacher"
-            with (
-                rewrites.faster_forms(
-                    mesh.graph, self.forms, loss_alone_reads_logits=not has_teacher
-                ),
-                lora.with_adapters(self.settings, self._is_frozen, self.model.new_token_ids),
-            ):
-                _, loss = self.model.logits_and_loss(features, "train", microbatches)
-            trained = self._trained(self._not_frozen(mesh.graph.trainable_variables))
+            loss_alone_reads_logits = self.model.model_type != "bi_student_teacher"
+            with rewrites.faster_forms(mesh.graph, self.forms, loss_alone_reads_logits):
+                loss_fn = self._taught_loss(features)
+                of_teacher = len(mesh.graph.trainable_variables)
+                with lora.with_adapters(self.settings, self._is_frozen, self.model.new_token_ids):
+                    _, loss = self.model.logits_and_loss(features, "train", microbatches, loss_fn)
+            trained = self._trained(self._not_frozen(mesh.graph.trainable_variables[of_teacher:]))
             gradients = mtf.gradients([loss], [variable.value for variable in trained])
             return {LOSS: loss} | {
                 GRADIENT + variable.name: mtf.to_float(gradient)
@@ -115,6 +116,14 @@ class TrainingGraphs:
         is_joined = self.model.is_language_model and "inputs" in self.features
         length = self.lengths["targets"] + (self.lengths["inputs"] if is_joined else 0)
         return float(network._loss_denominator or rows * length)
+
+    def _taught_loss(self, features: Tensors) -> Callable[[Any], Any] | None:
+        """Builds the teacher, if there is one, and returns the student's `loss_fn`."""
+        if not self.teacher:
+            return None
+        logits = distillation.teacher_logits(self.teacher, self.model.mesh, features)
+        shares = self.settings.run.teacher_temperature, self.settings.run.true_target_share
+        return functools.partial(distillation.DistillationLoss, logits, *shares)
 
     def _is_frozen(self, name: str) -> bool:
         return any(_freezes(part, name) for part in self.settings.run.freeze)

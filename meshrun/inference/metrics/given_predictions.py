@@ -8,7 +8,7 @@ from meshrun.data.readers.columns.cells import References, references
 from meshrun.data.readers.columns.columns import ColumnError
 from meshrun.data.readers.formats.formats import has_table_name
 from meshrun.data.readers.input_files import InputFiles, line_record, lines_of
-from meshrun.data.readers.pairs import Record
+from meshrun.data.readers.record import Record
 from meshrun.data.writers import line_output, record_output
 from meshrun.errors import UsageError
 from meshrun.inference.metrics import metric_report, reference_rows, spelling, text_metrics

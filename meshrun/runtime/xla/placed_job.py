@@ -68,9 +68,9 @@ def find_program(job: Job, request: ProgramRequest, builder: Builder) -> Program
             return program
     if not job.is_cacheable:
         return builder.program(job, request)
-    key = repr(
-        [versions.code_digest(), _without_inputs(job), job.model, job.target.platform, request]
-    )
+    teacher = job.training and job.training.teacher
+    models = [_without_inputs(job), job.model, teacher and (teacher.config_text, teacher.model)]
+    key = repr([versions.code_digest(), *models, job.target.platform, request])
     content = cache.get_or_make(
         "programs", key, lambda: job_files.pack(builder.program(job, request))
     )

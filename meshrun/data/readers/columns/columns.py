@@ -86,6 +86,15 @@ def templates_for(
     return found
 
 
+def names_asked_for(options: ReadOptions, needs_target: bool) -> list[str]:
+    """Returns the names, but not the numbers, of the columns that flags and templates need."""
+    templates = templates_for(options, needs_target)
+    fields = (name for template in templates.values() for name in template.required_fields)
+    flags = filter(None, map(options.column, SIDES[: 1 + needs_target]))
+    names = [*(name for name in fields if name not in SIDES), *flags]
+    return [name for name in names if not name.isdecimal()]
+
+
 def are_row_numbers(rows: Sequence[Sequence[str]]) -> bool:
     """Whether the first column counts the rows, from 0 or from 1."""
     firsts = [row[0] for row in rows if row]

@@ -39,8 +39,15 @@ class ExampleMaker:
         return list(dict.fromkeys(field.column for field in fields))
 
     def __call__(self, row: Mapping[str, Any]) -> tuple[str, str]:
-        text = self._fill(0, self.values(0, row))
-        return text, self._target(self.values(1, row)) if len(self.sides) > 1 else ""
+        return self.input(row), self.target(row) if len(self.sides) > 1 else ""
+
+    def input(self, row: Mapping[str, Any]) -> str:
+        return self._fill(0, self.values(0, row))
+
+    def lacks_target(self, row: Mapping[str, Any]) -> bool:
+        """Whether the target's fields are all missing or blank. An empty list is an answer."""
+        values = self.values(1, row).values()
+        return all(one is None or (isinstance(one, str) and not one.strip()) for one in values)
 
     def values(self, side: int, row: Mapping[str, Any]) -> dict[str, Any]:
         return {name: field.value_in(row) for name, field in self.sides[side].fields.items()}
@@ -62,7 +69,8 @@ class ExampleMaker:
         texts = {name: self.text(side, name, value) for name, value in values.items()}
         return self.sides[side].template.fill(texts)
 
-    def _target(self, values: dict[str, Any]) -> str:
+    def target(self, row: Mapping[str, Any]) -> str:
+        values = self.values(1, row)
         lists = [name for name, value in values.items() if isinstance(value, list)]
         if not lists:
             return self._fill(1, values)

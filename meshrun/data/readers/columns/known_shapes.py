@@ -25,6 +25,7 @@ _SPARE = {
     "text": {"instruction", "input", "output"},  # It repeats them.
     "category": {"instruction", "context", "response"},
     "title": {"question", "context"},
+    "plausible_answers": {"question", "context"},  # SQuAD 2.0's wrong ones.
 }
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from meshrun.data.readers import limits
+from meshrun.data.readers import compression, limits
 from meshrun.data.readers.columns import cells, class_names
 from meshrun.data.readers.formats.columnar_batches import Arrow, Parquet
 from meshrun.data.readers.formats.table import Rows, Source, Table
@@ -41,7 +41,7 @@ def _open(source: Source, is_parquet: bool) -> Iterator[Table]:
     except ImportError as error:
         raise UsageError(f"Reading {path} needs pyarrow. Run: pip install pyarrow") from error
 
-    with storage.open_binary(path) as file, storage.reading(path):
+    with compression.open_seekable(path) as file, storage.reading(path):
         try:
             reader = Parquet if file.read(4) == b"PAR1" or is_parquet else Arrow
             yield _table(source, reader(path, file))

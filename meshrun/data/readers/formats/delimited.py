@@ -1,4 +1,4 @@
-"""Opens a TSV or CSV file as a table."""
+"""Opens a TSV or CSV file, or any other rows of cells, as a table."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from meshrun.data.readers import limits
 from meshrun.data.readers.columns import columns
 from meshrun.data.readers.columns.column_choice import Chooser
-from meshrun.data.readers.formats import dialects, headers, json_files
+from meshrun.data.readers.formats import conll, dialects, headers, json_files
 from meshrun.data.readers.formats.table import Rows, Source, Table, distinct_names
 from meshrun.data.readers.read_options import SIDES
 from meshrun.io import console
@@ -17,7 +17,13 @@ def open_table(source: Source) -> Table | None:
     first = next((line.text for line in source.lines() if line.text.strip()), "")
     if not source.options.delimiter and json_files.looks_like_json_lines(first):
         return json_files.open_table(source)
-    form, every_row = dialects.read_rows(source)
+    conll.refuse(source)
+    return table_of(source, *dialects.read_rows(source))
+
+
+def table_of(source: Source, form: str, every_row: Iterator[dialects.Row]) -> Table | None:
+    """Finds the header and the columns. `form` is as in `Table`."""
+    is_sheet = form.startswith("Excel")  # Its rows end at their last value.
     rows = _without_blanks(source, every_row)
     sample = limits.sample_of(rows, lambda row: sum(map(len, row.cells)) + len(row.cells))
     if not sample:
@@ -25,6 +31,9 @@ def open_table(source: Source) -> Table | None:
     widths = [row.width for row in sample]
     fewest = 2 if source.needs_target or max(widths) > 1 else 1
     width = max(fewest, max(sorted(set(widths), reverse=True), key=widths.count))
+    if is_sheet:
+        width = max(width, *widths[:1])
+        sample = [row._replace(cells=[*row.cells, *[""] * (width - row.width)]) for row in sample]
     header = headers.find(source, sample, width)
     if header:
         at, names = header[0], distinct_names(header[1])
@@ -38,11 +47,24 @@ def open_table(source: Source) -> Table | None:
         return dict(zip(names, itertools.chain(cells, itertools.repeat("")), strict=False))
 
     def rows_with(needed: Sequence[str]) -> Rows:
-        least = max(map(names.index, needed)) + 1
+        used = list(map(names.index, needed))
+        least = 0 if is_sheet else max(used) + 1
+        # Elsewhere, further cells may be the rest of a text that has the delimiter in it.
+        is_ragged = is_sheet or (form.startswith("TSV") and len(names) > 2)
+        may_be_wider = is_ragged and not header and source.options.says_what_is("input")
         for row in itertools.chain(sample, rows):
+            is_wider = any(row.cells[len(names) :])
+            if is_wider and may_be_wider:
+                source.remarks.note(
+                    f"Some rows of {source.path} have more than {len(names)} columns. The further "
+                    "ones are left out."
+                )
             if row.problem:
                 yield row.number, columns.BadRowError(row.problem)
-            elif len(row.cells) < least or any(row.cells[len(names) :]):
+            elif bad := [at for at in row.unusable if at in used]:
+                problem = f"column {bad[0] + 1} has {row.unusable[bad[0]]}"
+                yield row.number, columns.BadRowError(problem, "Mend it in Excel, and save")
+            elif len(row.cells) < least or (is_wider and not may_be_wider):
                 found = len(row.cells) if len(row.cells) < least else row.width
                 expected = console.counted(len(names), "column")
                 is_first = sample and row is sample[0]
@@ -56,7 +78,7 @@ def open_table(source: Source) -> Table | None:
 
 def _without_blanks(source: Source, rows: Iterator[dialects.Row]) -> Iterator[dialects.Row]:
     path, remarks, follows_blank = source.path, source.remarks, False
-    for number, cells, problem in rows:
+    for number, cells, problem, unusable in rows:
         if len(cells) > limits.COLUMNS:
             limits.check_columns(f"{path}:{number}", len(cells))
         cells = [cell.strip() for cell in cells]
@@ -66,7 +88,7 @@ def _without_blanks(source: Source, rows: Iterator[dialects.Row]) -> Iterator[di
         if follows_blank and not source.needs_target:  # Later results move up a line.
             remarks.note(f"{path} has blank rows, which are skipped and get no line of output.")
         follows_blank = False
-        yield dialects.Row(number, cells, problem)
+        yield dialects.Row(number, cells, problem, unusable)
 
 
 def _names_by_role(source: Source, sample: Sequence[dialects.Row], width: int) -> list[str]:

@@ -4,7 +4,7 @@ import collections
 import csv
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from meshrun.data.readers import limits
@@ -22,6 +22,7 @@ class Row(NamedTuple):
     number: int  # Of its first line.
     cells: list[str]
     problem: str = ""
+    unusable: Mapping[int, str] = {}  # By index, what a cell holds in place of a value.
 
     @property
     def width(self) -> int:

@@ -6,7 +6,8 @@ To add a format, write a function that opens a `Source` as a `Table`, and add a 
 from collections.abc import Callable
 from typing import NamedTuple
 
-from meshrun.data.readers.formats import columnar, delimited, json_files
+from meshrun.data.readers import archives
+from meshrun.data.readers.formats import columnar, delimited, json_files, workbooks
 from meshrun.data.readers.formats.table import Source, Table, plain_name
 
 
@@ -29,6 +30,7 @@ FORMATS = [
         "Parquet", (".parquet",), columnar.open_parquet, (".pq", ".parquet.gzip"), is_binary=True
     ),
     Format("Arrow", (".arrow",), columnar.open_arrow, (".arrows", ".feather"), is_binary=True),
+    Format("Excel", (), workbooks.open_table, (".xlsx", ".xlsm", ".xls", ".ods"), is_binary=True),
 ]
 
 
@@ -42,6 +44,7 @@ def has_table_name(path: str) -> bool:
 
 
 def _named_by(path: str) -> Format | None:
+    path = archives.name_of_data(path)
     for one in FORMATS:
         name = path.lower() if one.is_binary else plain_name(path)
         if name.endswith((*one.suffixes, *one.rare_suffixes)):

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from meshrun.data.readers.columns import column_names, columns
 from meshrun.data.readers.formats.dialects import Row
 from meshrun.data.readers.formats.table import Source
-from meshrun.data.readers.read_options import SIDES, ReadOptions
+from meshrun.data.readers.read_options import SIDES
 from meshrun.errors import UsageError
 
 _WITHIN_ROWS = 10
@@ -20,7 +20,7 @@ _NUMBER = re.compile(r"[-+]?\d[\d.,:/ -]*([eE][-+]?\d+)?%?|true|false", re.IGNOR
 def find(source: Source, sample: Sequence[Row], width: int) -> tuple[int, list[str]] | None:
     """Returns the header, or None if there is none. `width` is the number of cells in most rows."""
     path, options, needs_target = source.path, source.options, source.needs_target
-    needed = _names_asked_for(options, needs_target)
+    needed = columns.names_asked_for(options, needs_target)
     if options.header == "no":
         if needed:
             raise columns.ColumnError(
@@ -50,7 +50,7 @@ def find(source: Source, sample: Sequence[Row], width: int) -> tuple[int, list[s
         return named, top[named]
     if full is None:
         return None
-    expects_one = full > 0 or source.has_suffix(".csv")
+    expects_one = full > 0 or source.has_suffix(".csv", ".xlsx", ".xlsm")
     verdict = _is_header(top[full], sample[full + 1 :], expects_one)
     if verdict:
         return full, top[full]
@@ -65,14 +65,6 @@ def find(source: Source, sample: Sequence[Row], width: int) -> tuple[int, list[s
             "example. Give --header=yes if it names the columns, or --header=no."
         )
     return None
-
-
-def _names_asked_for(options: ReadOptions, needs_target: bool) -> list[str]:
-    templates = columns.templates_for(options, needs_target)
-    fields = (name for template in templates.values() for name in template.required_fields)
-    flags = filter(None, map(options.column, SIDES[: 1 + needs_target]))
-    names = [*(name for name in fields if name not in SIDES), *flags]
-    return [name for name in names if not name.isdecimal()]
 
 
 def _names_in(row: Row, below: Sequence[Row], width: int) -> list[str]:

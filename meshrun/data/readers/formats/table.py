@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from meshrun.data.readers import compression, limits
+from meshrun.data.readers import archives, compression, limits
 from meshrun.data.readers.columns.class_names import ClassNames
 from meshrun.data.readers.columns.columns import BadRowError
 from meshrun.data.readers.lines import Line, read_lines
@@ -32,8 +32,8 @@ class Source(NamedTuple):
         """Returns the file's lines, decompressed and decoded. Each call starts at the top."""
         return read_lines(self.path, self.options.encoding, self.remarks.note)
 
-    def has_suffix(self, suffix: str) -> bool:
-        return plain_name(self.path).endswith(suffix)
+    def has_suffix(self, *suffixes: str) -> bool:
+        return plain_name(self.path).endswith(suffixes)
 
 
 class Table(NamedTuple):
@@ -63,8 +63,8 @@ class Table(NamedTuple):
 
 
 def plain_name(path: str) -> str:
-    """Returns the path in lower case, without a shard's number or a suffix of compression."""
-    return re.sub(rf"(-\d+-of-\d+|{compression.ENDING})+$", "", path.lower())
+    """Returns the data's name in lower case, without a shard's number or a compression suffix."""
+    return re.sub(rf"(-\d+-of-\d+|{compression.ENDING})+$", "", archives.name_of_data(path).lower())
 
 
 def distinct_names(names: Sequence[str]) -> list[str]:
