@@ -48,9 +48,13 @@ setup(
         # Enough of CUDA for `meshrun plan` to compile for GPUs, without its large libraries.
         "gpu-compiler": GPU_COMPILER,
         "ctranslate2": [CTRANSLATE2],
+        "wandb": ["wandb>=0.19"],
+        "mlflow": ["mlflow>=2.16"],
         "tpu": [f"jax[tpu]=={JAX}"],
         "dev": [
             CTRANSLATE2,
+            "wandb>=0.32",  # It has `wandb leet history`, which reads an offline run.
+            *("mlflow-skinny", "sqlalchemy", "alembic"),  # A server, without the pages.
             "pytest",
             "pytest-xdist",
             "hypothesis",

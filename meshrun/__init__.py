@@ -4,10 +4,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.3.0"
-__all__ = ["Candidate", "Generation", "Model", "Ranked", "TrainResult", "load", "train"]
+__all__ = ["Candidate", "Event", "Generation", "Model", "Ranked", "TrainResult", "load", "train"]
 
 if TYPE_CHECKING:
-    from meshrun.api import Candidate, Generation, Model, Ranked, TrainResult, load, train
+    from meshrun.api import Candidate, Event, Generation, Model, Ranked, TrainResult, load, train
     from meshrun.mtf_model import MtfModel as MtfModel
 else:
 

@@ -34,6 +34,10 @@ class VocabularyError(ProblemAndFixError):
     """The vocabulary is not the checkpoint's. The fix depends on where it came from."""
 
 
+class OwnCodeError(UsageError):
+    """The user's metric or callback has failed. All hosts raise it, so the run can still save."""
+
+
 class PlacementError(MeshrunError):
     """The devices that should do the work are missing or idle."""
 

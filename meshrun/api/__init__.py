@@ -3,5 +3,6 @@
 from meshrun.api.model import Model, load
 from meshrun.api.training import TrainResult, train
 from meshrun.inference.results import Candidate, Generation, Ranked
+from meshrun.telemetry.events import Event
 
-__all__ = ["Candidate", "Generation", "Model", "Ranked", "TrainResult", "load", "train"]
+__all__ = ["Candidate", "Event", "Generation", "Model", "Ranked", "TrainResult", "load", "train"]

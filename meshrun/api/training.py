@@ -4,22 +4,24 @@ import argparse
 import dataclasses
 import hashlib
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from meshrun.api import arguments
 from meshrun.api.model import DataFrame, Model, for_python, load
 from meshrun.checkpoints.directory import DATA_FOLDER
 from meshrun.cli.commands import parser_for
+from meshrun.cli.flags import comma_list
 from meshrun.commands import dispatch, requests
 from meshrun.data.objectives import objectives
 from meshrun.data.readers import ReadOptions
 from meshrun.data.writers import line_output
 from meshrun.errors import UsageError
+from meshrun.inference.metrics import own_metrics
 from meshrun.io import console, storage
 from meshrun.job import job_files
 from meshrun.libraries import versions
-from meshrun.telemetry import metrics
+from meshrun.telemetry import metrics as logs
 from meshrun.training import stop_requests
 
 # A saved config does not have these, and the trained model needs them too.
@@ -31,6 +33,7 @@ _KEPT_FOR_LOADING = {
 
 
 Data = str | os.PathLike[str] | DataFrame | Iterable[Any]
+Metric = str | Callable[..., Any]
 
 
 class TrainResult(NamedTuple):
@@ -43,6 +46,9 @@ def train(
     *,
     model_dir: str | os.PathLike[str],
     validation_data: Data | None = None,
+    metrics: Metric | Iterable[Metric] | Mapping[str, Metric] = (),
+    eval_metric: Metric | None = None,
+    callbacks: Iterable[Any] = (),
     **flags: Any,
 ) -> TrainResult:
     """Trains, or resumes the run in `model_dir`.
@@ -51,12 +57,23 @@ def train(
     DataFrame or a file's path. `flags` are those of `meshrun train`, such as
     `pretrained="google/flan-t5-small"`, `epochs=3` or `learning_rate=1e-3`.
 
+    `metrics` are further ones for validation: names, or functions of `targets` and `predictions`.
+    `eval_metric`, which chooses the best checkpoint, may be such a function too. Each of the
+    `callbacks` is a function of an `Event`, or has any of `on_log`, `on_validation` and `on_save`.
+
     Ctrl-C saves, and then raises KeyboardInterrupt.
     """
     if not (isinstance(model_dir, str | os.PathLike) and os.fspath(model_dir)):
         raise UsageError(f"meshrun.train needs a path as model_dir, not {model_dir!r}.")
     folder = storage.absolute(os.fspath(model_dir))
-    parser = parser_for("train")
+    parser, further = parser_for("train"), _further_metrics(metrics)
+    if callable(eval_metric):
+        named = [one for one in own_metrics.all_of(further) if one.function == eval_metric]
+        further += named or [own_metrics.of(eval_metric)]
+        eval_metric = further[-1].name
+    flags["eval_metric"] = eval_metric
+    if isinstance(flags.get("report_to"), list | tuple):
+        flags["report_to"] = ",".join(map(str, flags["report_to"]))
     parsed = parser.parse(parser.arguments_for(flags, "meshrun.train"))
     settings = requests.settings_of(parsed)  # A bad value fails before anything is written.
     copies: dict[str, str] = {}
@@ -87,10 +104,22 @@ def train(
         storage.write(path, text)
     words = parser.arguments_for({"model_dir": folder, **flags}, "meshrun.train")
     with stop_requests.raise_for_caller(), for_python(bool(parsed.verbose)):
-        dispatch.run("train", parser.parse(words))
+        parsed = parser.parse(words)
+        parsed.metrics, parsed.callbacks = further, _as_list(callbacks)
+        dispatch.run("train", parsed)
     kept = {name: value for name, value in flags.items() if name in _KEPT_FOR_LOADING}
     model = load(folder, **kept)
     return TrainResult(_metrics_at(folder, model.step), model)
+
+
+def _further_metrics(given: Any) -> list[Any]:
+    if isinstance(given, Mapping):
+        return [own_metrics.of(one)._replace(name=str(name)) for name, one in given.items()]
+    return comma_list(given) if isinstance(given, str) else _as_list(given)
+
+
+def _as_list(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, Iterable) else [given] * (given is not None)
 
 
 def _reading_options(parsed: argparse.Namespace, folder: str) -> ReadOptions:
@@ -108,10 +137,10 @@ def _reading_options(parsed: argparse.Namespace, folder: str) -> ReadOptions:
 
 def _metrics_at(folder: str, step: int) -> dict[str, float]:
     found: dict[str, float] = {"step": step}
-    logged = [record for record in metrics.read(folder) if record["step"] <= step]
+    logged = [record for record in logs.read(folder) if record["step"] <= step]
     if logged:
         found |= {name: logged[-1][name] for name in ("loss", "loss_per_token")}
-    for record in metrics.read(folder, metrics.VALIDATION):
+    for record in logs.read(folder, logs.VALIDATION):
         if record["step"] == step:
             found |= {f"validation/{name}": value for name, value in record["metrics"].items()}
     return found

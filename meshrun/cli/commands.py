@@ -35,7 +35,7 @@ COMMANDS = {
     ),
     "train": Command(
         "train or fine-tune a model", "train",
-        [flags.add_job, flags.add_training, flags.add_common],
+        [flags.add_job, flags.add_training, flags.add_further_metrics, flags.add_common],
         f"train {_MODEL} --train_file pairs.csv --epochs 1 --model_dir out",
         f"model_dir {_TRAINING} hold_out input_template",
     ),

@@ -73,6 +73,11 @@ def add_training(parser: Parser) -> None:
     parser.add_settings("profiling", "files", "mixing", "trimming")
 
 
+def add_further_metrics(parser: Parser) -> None:
+    text = "further ones for validation, such as chrf, or your own as module:function"
+    parser.add_argument("--metrics", type=comma_list, metavar="A,B", help=text)
+
+
 def add_search(parser: Parser) -> None:
     parser.add_settings("decoding")
 
@@ -148,7 +153,12 @@ def add_eval(parser: Parser) -> None:
     parser.add_argument("--eval_split", help="of the task (default: validation)")
     parser.add_argument("--output_file", help="where to write the metrics as JSON")
     add = parser.add_argument_group("metrics of a file").add_argument
-    add("--metrics", type=comma_list, metavar="A,B", help="such as accuracy,macro_f1,per_class")
+    add(
+        "--metrics",
+        type=comma_list,
+        metavar="A,B",
+        help="such as accuracy,per_class,module:function",
+    )
     tokenizers = ("13a", "intl", "zh", "char", "none")
     add("--bleu_tokenizer", choices=tokenizers, help="one of sacrebleu's (default: by the script)")
     add("--positive_class", metavar="TEXT", help="the target that f1 is about")

@@ -27,7 +27,7 @@ _COUNTERPARTS = {
     "log_every": "logging_steps logging_strategy",
     "eval_every": "eval_steps eval_strategy evaluation_strategy",
     "eval_examples": "max_eval_samples",
-    "eval_metric": "metric_for_best_model greater_is_better",
+    "eval_metric": "metric_for_best_model",
     "keep_best": "load_best_model_at_end",
     "early_stopping": "early_stopping_patience",
     "precision": "bf16 fp16 dtype torch_dtype",
@@ -55,10 +55,12 @@ _ADVICE = {
     ),
     "save_steps save_strategy": "Give {save_every_minutes}, or bind run.save_checkpoints_steps.",
     "save_total_limit": "Bind run.keep_checkpoint_max with {gin_param}.",
-    "report_to logging_dir run_name": (
-        "A run reports to no service: it writes metrics.jsonl and TensorBoard's events in its "
-        "{model_dir}."
+    "logging_dir run_name": (
+        "A run writes metrics.jsonl and TensorBoard's events in its {model_dir}, whose name it has "
+        "in the trackers of {report_to}."
     ),
+    "greater_is_better": "Higher is better but for the loss, unless you give {lower_is_better}.",
+    "compute_metrics": "Give a function of the targets and the predictions in {metrics}.",
     "resume_from_checkpoint overwrite_output_dir": (
         "The same command resumes the run in its {model_dir}, and a new one starts afresh."
     ),

@@ -62,6 +62,8 @@ def training(flags: Flags) -> Request:
         defaults=defaults,
         bindings=bindings,
         use_saved_config=not flags.gin_file,
+        metrics=getattr(flags, "metrics", None) or (),
+        callbacks=getattr(flags, "callbacks", ()),
     )
 
 

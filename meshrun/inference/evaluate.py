@@ -18,7 +18,13 @@ from meshrun.data.writers import line_output
 from meshrun.data.writers.record_output import Format, record_writer
 from meshrun.errors import UsageError
 from meshrun.inference import program_kinds, score
-from meshrun.inference.metrics import metric_report, reference_rows, spelling, text_metrics
+from meshrun.inference.metrics import (
+    metric_report,
+    own_metrics,
+    reference_rows,
+    spelling,
+    text_metrics,
+)
 from meshrun.inference.metrics.text_metrics import Measured, Selection
 from meshrun.inference.runner import Example
 from meshrun.inference.text_model import TextModel
@@ -78,7 +84,7 @@ def _evaluate_pairs(
     metric_report.say_how_merged(len(pairs), count)
     targets, labels = [target for _, target in pairs], model.runner.job.settings.model.labels
     selection = (asked or Selection.suiting(targets)).for_targets(targets, labels)
-    if selection.names == (text_metrics.LOSS,) and not predictions_file:  # Nothing is decoded.
+    if selection.is_loss_alone and not predictions_file:  # Nothing is decoded.
         loss = loss_per_token(model, model.scored_examples(pairs))
         return count, Measured({text_metrics.LOSS: loss})
     measured, predictions = pair_metrics(model, pairs, selection)
@@ -88,7 +94,9 @@ def _evaluate_pairs(
             for row, prediction in zip(rows, predictions, strict=hosts.is_first()):
                 writer.write(row, {"prediction": prediction})
         line_output.report_written(writer.count, "prediction", predictions_file)
-    if selection.names != (text_metrics.LOSS,):
+    # After the predictions are saved, since a function of the user's may fail.
+    measured.values |= own_metrics.measure(selection.own, pairs, predictions)
+    if not selection.is_loss_alone:
         metric_report.check_classes(targets, predictions)
     return count, measured
 

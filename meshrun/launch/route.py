@@ -4,6 +4,7 @@ The lower half imports jax, and resolving imports gin, so each is imported only 
 """
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -13,7 +14,9 @@ from meshrun.launch.builder import LazyBuilder
 from meshrun.launch.site import Site
 from meshrun.libraries import jax_support
 from meshrun.settings import Request
+from meshrun.telemetry.tracking import trackers
 from meshrun.training import stop_requests
+from meshrun.training.own_code import OwnCode
 
 if TYPE_CHECKING:
     from meshrun.inference.trained_model import TrainedModel
@@ -24,11 +27,13 @@ if TYPE_CHECKING:
 
 def train(request: Request) -> None:
     signals = contextlib.nullcontext() if request.command else stop_requests.raise_for_caller()
+    own_code = OwnCode.of(request)
+    trackers.require_installed(request.settings.get("report_to"))
     with signals, launch(request) as site:
         run, placed = bind_training(site, get_job(site))
         from meshrun.training import trainer
 
-        trainer.train(run, placed, site.began)
+        trainer.train(dataclasses.replace(run, own_code=own_code), placed, site.began)
 
 
 @contextlib.contextmanager

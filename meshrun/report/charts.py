@@ -20,6 +20,7 @@ _STAGES = {
     "compile": "compiling",
     "start_up": "starting up",
     "profile": "profiling",
+    "callback": "callbacks",
 }
 _THROUGHPUT = {
     "tokens_per_second": "Real tokens a second",

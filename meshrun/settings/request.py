@@ -44,6 +44,9 @@ class Request:
     tpu_job_name: str | None = None
     command: Sequence[str] = ()  # Empty for MtfModel.
     is_original: bool = False  # From the original's command line or MtfModel, whose rules hold.
+    # The user's own code. It is never saved, so that no stored config can have code run.
+    metrics: Sequence[Any] = ()  # Further ones for validation: names, or functions.
+    callbacks: Sequence[Any] = ()
 
     @property
     def trains(self) -> bool:

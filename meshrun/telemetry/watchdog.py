@@ -14,6 +14,7 @@ _HINTS = {
     "save": "Check the disk or the bucket.",
     "validation": "A lower --eval_examples makes it shorter.",
     "profile": "Fewer --profile_steps make a smaller trace.",
+    "callback": "Training waits for each of your callbacks to return.",
 }
 
 

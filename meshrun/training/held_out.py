@@ -16,7 +16,8 @@ from meshrun.data.readers.columns import cells
 from meshrun.data.readers.input_files import pairs_of
 from meshrun.errors import UsageError
 from meshrun.inference import evaluate
-from meshrun.inference.metrics import reference_rows, spelling, text_metrics
+from meshrun.inference.metrics import own_metrics, reference_rows, spelling, text_metrics
+from meshrun.inference.metrics.text_metrics import Selection
 from meshrun.inference.text_model import TextModel
 from meshrun.io import console
 from meshrun.job import Job
@@ -33,7 +34,7 @@ class HeldOut:
     measure: Callable[[], tuple[evaluate.Metrics, list[Triple]]]
 
 
-def from_files(job: Job, model: TextModel) -> HeldOut:
+def from_files(job: Job, model: TextModel, further: Selection) -> HeldOut:
     """Returns the examples of --eval_file."""
     settings, objective = job.settings, objectives.named(job.training_spec.objective)
     patterns, limit = settings.run.eval_file, settings.run.eval_examples
@@ -43,7 +44,9 @@ def from_files(job: Job, model: TextModel) -> HeldOut:
             rows = evaluate.text_rows(model, pattern, objective, settings, limit)
             return _of_rows(model, rows, pattern)
         pairs = list(pairs_of(pattern, settings)) if hosts.is_first() else []
-        return _of_pairs(model, _spread_pairs(lambda: pairs, limit, pattern), pattern, settings)
+        return _of_pairs(
+            model, _spread_pairs(lambda: pairs, limit, pattern), pattern, settings, further
+        )
 
     parts = list(map(read, patterns))
     if len(parts) == 1:
@@ -51,13 +54,13 @@ def from_files(job: Job, model: TextModel) -> HeldOut:
     return _combine(dict(zip(_names(patterns), parts, strict=True)))
 
 
-def from_training_files(job: Job, model: TextModel, data: FileData) -> HeldOut:
+def from_training_files(job: Job, model: TextModel, data: FileData, further: Selection) -> HeldOut:
     """Returns what --hold_out set aside. Each source of a mixture is measured separately."""
     stores = [store for store in data.stores if store.summary["held_out"]]
     for store in data.stores:
         if store not in stores:
             console.notice(f"{store.name} is too small for --hold_out, and is only trained on.")
-    parts = [_from_store(job, model, store) for store in stores]
+    parts = [_from_store(job, model, store, further) for store in stores]
     if len(parts) == 1:
         return parts[0]
     names = _names([store.paths[0] for store in stores])
@@ -93,13 +96,15 @@ def _spread_pairs(read: Callable[[], Iterable[Any]], limit: int, source: str) ->
     return hosts.from_first(_spread(read(), count, limit, source, numbers))
 
 
-def _from_store(job: Job, model: TextModel, store: TokenStore) -> HeldOut:
+def _from_store(job: Job, model: TextModel, store: TokenStore, further: Selection) -> HeldOut:
     settings, lengths = job.settings, job.training_spec.lengths
     source, limit = f"the held-out part of {store.name}", settings.run.eval_examples
     words = model.vocabularies.targets
     objective = objectives.named(job.training_spec.objective)
     if objective.transform is None:
-        return _of_pairs(model, _spread_pairs(store.held_out, limit, source), source, settings)
+        return _of_pairs(
+            model, _spread_pairs(store.held_out, limit, source), source, settings, further
+        )
     chosen = hosts.from_first(_spread(store.held_out(), store.summary["held_out"], limit, source))
     lines = Examples.of([[ids] for ids in words.encode([text for (text,) in chosen])])
     transform = objective.transform(lengths, words, settings)
@@ -110,17 +115,22 @@ def _from_store(job: Job, model: TextModel, store: TokenStore) -> HeldOut:
 
 
 def _of_pairs(
-    model: TextModel, pairs: list[tuple[str, str]], source: str, settings: Settings
+    model: TextModel,
+    pairs: list[tuple[str, str]],
+    source: str,
+    settings: Settings,
+    further: Selection,
 ) -> HeldOut:
-    of_file, _, deciding = settings.run.eval_metric.rpartition("/")
+    of_file, _, deciding = own_metrics.plain_name(settings.run.eval_metric).rpartition("/")
     targets, names = [target for _, target in pairs], list(text_metrics.NAMES)
-    selection = text_metrics.Selection.suiting(targets, deciding)
+    is_built_in = deciding in names and deciding not in (one.name for one in further.own)
+    selection = Selection.suiting(targets, *further.names, *[deciding] * is_built_in)
     try:
         selection = selection.for_targets(targets, settings.model.labels)
     except UsageError:
         if not of_file:
             raise
-        selection = text_metrics.Selection.suiting(targets)  # It may be meant for another file.
+        selection = Selection.suiting(targets)  # It may be meant for another file.
         names = [name for name in names if name != deciding]
 
     def measure() -> tuple[evaluate.Metrics, list[Triple]]:
@@ -132,7 +142,20 @@ def _of_pairs(
     rows = f" in {len(pairs):,} rows" if len(examples) < len(pairs) else ""
     description = f"{console.counted(len(examples), 'example')}{rows} of {source}"
     content = pairs if deciding == text_metrics.LOSS else _metric_inputs(model, examples, deciding)
-    return HeldOut(description, content, lambda: names, measure)
+    return with_own_metrics(
+        HeldOut(description, content, lambda: names, measure), further, settings
+    )
+
+
+def with_own_metrics(part: HeldOut, further: Selection, settings: Settings) -> HeldOut:
+    deciding = own_metrics.plain_name(settings.run.eval_metric).rpartition("/")[2]
+
+    def measure() -> tuple[evaluate.Metrics, list[Triple]]:
+        values, triples = part.measure()
+        pairs, predictions = [one[:2] for one in triples], [one[2] for one in triples]
+        return values | own_metrics.measure(further.own, pairs, predictions, deciding), triples
+
+    return dataclasses.replace(part, measure=measure)
 
 
 def _metric_inputs(model: TextModel, examples: list[tuple[str, str]], metric: str) -> list[object]:

@@ -15,14 +15,16 @@ from meshrun.checkpoints.lease import TakenOverError
 from meshrun.checkpoints.saver import DivergedError, Saver, diverged_error
 from meshrun.cluster import hosts
 from meshrun.data.batches.source import Batch, prefetch
-from meshrun.errors import MeshrunError, StoppedError, summarize
+from meshrun.errors import MeshrunError, OwnCodeError, StoppedError, summarize
 from meshrun.io import console
 from meshrun.runtime.xla.placed_job import PlacedJob
 from meshrun.runtime.xla.programs import Tensors, TrainStep
+from meshrun.telemetry.events import Event
 from meshrun.telemetry.placement import proof
 from meshrun.telemetry.watchdog import Watchdog
 from meshrun.training import interrupts
-from meshrun.training.monitor import Monitor
+from meshrun.training.monitor import Listener, Monitor
+from meshrun.training.own_code import Callbacks
 from meshrun.training.profiling import Profiler
 from meshrun.training.resume import spared_steps
 from meshrun.training.save_clock import SaveClock
@@ -50,6 +52,7 @@ class TrainLoop:
         watchdog: Watchdog,
         validation: Validation | None,
         profiled: range,
+        track: Listener,
     ) -> None:
         self._run = run
         self._placed_job = placed
@@ -66,7 +69,8 @@ class TrainLoop:
         )
         self._steps_ahead = _steps_ahead(run)
         self._sent: collections.deque[_Sent] = collections.deque()
-        self._monitor = Monitor(run, step, watchdog)
+        self._callbacks = Callbacks(run.own_code.callbacks)
+        self._monitor = Monitor(run, step, watchdog, [track, self._callbacks.note])
         self._profiler = Profiler(run.directory.path, step)
         self._state: Tensors = {}
         self._position: dict[str, Any] = {}
@@ -88,7 +92,7 @@ class TrainLoop:
         ):
             number = self._run.start
             # A signal saves without validating, so the last launch may have left one undone.
-            while not self._validate(number) and number < self._last:
+            while not (self._validate(number) | self._call_back(number)) and number < self._last:
                 number += 1
                 if self._profiled and number == self._profiled[0]:
                     self._profile(self._profiler.start)
@@ -105,6 +109,7 @@ class TrainLoop:
                     self._save(number, ONLY_AS_NEWEST)
                 if stop and number < self._last:
                     self._finish_saving()
+                    self._callbacks.deliver()
                     raise StoppedError(stop, number)
                 if self._profiled and number == self._profiled[-1]:
                     self._profile(lambda: self._profiler.finish(self._profiled))
@@ -118,13 +123,13 @@ class TrainLoop:
 
     @contextlib.contextmanager
     def _saving_on_failure(self) -> Iterator[None]:
-        """Saves after an error, on a single host only: saving needs all hosts to take part."""
+        """Saves after an error, unless it is one of several hosts': saving needs them all."""
         try:
             yield
         except (StoppedError, DivergedError, TakenOverError):
             raise
-        except Exception:
-            if hosts.share().count == 1:
+        except Exception as error:
+            if hosts.share().count == 1 or isinstance(error, OwnCodeError):
                 self._save_last_good_step()
             raise
 
@@ -237,6 +242,19 @@ class TrainLoop:
             self._run.directory.end_run_at(number)
         return stops
 
+    def _call_back(self, number: int) -> bool:
+        """Tells the callbacks what has happened. Returns whether one has stopped the run."""
+        if not self._callbacks:
+            return False
+        if self._monitor.logs(number):  # So that a stop is at the step that the callback saw.
+            self._collect(leave=0)
+        with self._waiting_for("callback"):
+            self._callbacks.deliver()
+        if self._callbacks.has_stopped and self._saved_step != number:
+            self._save(number)
+            self._callbacks.deliver()
+        return self._callbacks.has_stopped
+
     def _inference_weights(self) -> Tensors:
         settings = self._run.job.settings
         if settings.run.lora_rank:
@@ -257,6 +275,11 @@ class TrainLoop:
             self._saver.start(number, self._state, record, spared, number == self._last)
         self._saved_step = number
         self._clock.restart()
+        if self._callbacks:  # They may open the checkpoint.
+            self._finish_saving()
+            self._callbacks.note(
+                Event("save", number, checkpoint=self._run.directory.prefix(number))
+            )
 
     def _finish_saving(self) -> None:
         with self._waiting_for("save"):

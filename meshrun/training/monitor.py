@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ from meshrun.layout import specs
 from meshrun.runtime.devices.runtime import name_of
 from meshrun.runtime.xla.programs import TrainStep
 from meshrun.telemetry import metrics, run_record, tensorboard
+from meshrun.telemetry.events import Event
 from meshrun.telemetry.health import Health
 from meshrun.telemetry.progress import Progress
 from meshrun.telemetry.throughput import Tally, Throughput
@@ -20,11 +21,15 @@ from meshrun.telemetry.watchdog import Watchdog
 from meshrun.training.train_run import TrainRun
 
 _COMPILED = "/jax/core/compile/backend_compile_duration"  # Also sent for a hit in the cache.
-_PAUSES = ("validation", "save", "profile")
+_PAUSES = ("validation", "save", "profile", "callback")
+Listener = Callable[[Event], None]
 
 
 class Monitor:
-    def __init__(self, run: TrainRun, step: TrainStep, watchdog: Watchdog) -> None:
+    def __init__(
+        self, run: TrainRun, step: TrainStep, watchdog: Watchdog, listeners: Sequence[Listener]
+    ) -> None:
+        self._listeners = listeners
         job, training = run.job, run.training
         self._folder = run.directory.path
         self._log_every = job.settings.run.log_every
@@ -74,7 +79,7 @@ class Monitor:
         if number > self._first:
             self._health.add(tally, self._compilations_in_step, is_last=number == self._last)
         self._compilations_in_step = 0
-        if number % self._log_every == 0 or number in (self._first, self._last):
+        if self.logs(number):
             self._log(number, results, tally, batch)
         if len(self._health.warnings) > self._warnings_saved:
             self._warnings_saved = len(self._health.warnings)
@@ -82,8 +87,14 @@ class Monitor:
         self._progress.pause(paused)
         self._progress.update(number, self._per_token(results))
 
+    def logs(self, number: int) -> bool:
+        return number % self._log_every == 0 or number in (self._first, self._last)
+
     def log_validation(self, record: Mapping[str, Any]) -> None:
-        self._validation.append({**record, "time": time.time()})
+        record = {**record, "time": time.time()}
+        self._validation.append(record)
+        for listener in self._listeners:
+            listener(Event.of_validation(record))
         values = {f"validation/{name}": value for name, value in record["metrics"].items()}
         self._events.scalars(record["step"], values)
 
@@ -124,7 +135,10 @@ class Monitor:
         self._health.compare_memory(memory)
         seconds = {stage: round(spent, 3) for stage, spent in self._seconds.items()}
         others = {"memory_bytes": memory, "seconds": seconds, "time": time.time()}
-        self._training.append({"step": number, **values, **others})
+        record = {"step": number, **values, **others}
+        self._training.append(record)
+        for listener in self._listeners:
+            listener(Event.of_log(record))
         self._events.scalars(number, values | {f"memory_bytes/{d}": b for d, b in memory.items()})
 
     def _per_token(self, results: Mapping[str, float]) -> float:

@@ -23,6 +23,7 @@ from meshrun.runtime.devices import host_memory
 from meshrun.settings import saved_config
 from meshrun.telemetry import plan_table
 from meshrun.training import adapter_sources, finished, resume, teacher_weights
+from meshrun.training.own_code import OwnCode
 
 INIT_FILTER = "tpu_estimator_model_fn.init_variable_filter"
 _HOST_SHARE = 0.75  # Of a host's memory, which is the most that a bundle may take.
@@ -36,6 +37,7 @@ class TrainRun:
     resumed: resume.ResumePoint | None
     data: TrainingData
     command: Sequence[str]
+    own_code: OwnCode = dataclasses.field(default_factory=OwnCode)
 
     @property
     def training(self) -> TrainingSpec:
@@ -68,9 +70,10 @@ class TrainRun:
         return is_finished
 
     def report_end(self, last: int, validation: Any) -> None:
-        if validation and last < self.training.last_step:
-            console.status(f"Stopping early: {validation.reason_to_stop}.")
-        if validation:
+        if last < self.training.last_step:
+            reason = validation and validation.reason_to_stop
+            console.status(f"Stopping early: {reason or 'a callback has asked for it'}.")
+        if validation and validation.summary:
             console.say(validation.summary)
         console.say(f"Finished at step {last:,}. The model is in {self.directory.path}.")
 

@@ -9,12 +9,13 @@ from typing import Any
 
 from meshrun.checkpoints.weights import DamagedCheckpointError
 from meshrun.data.batches import TrainingData, file_data
-from meshrun.errors import MeshrunError
+from meshrun.errors import MeshrunError, UsageError
 from meshrun.io import console
 from meshrun.runtime.devices import host_memory
 from meshrun.runtime.xla import kernel_check, out_of_memory
 from meshrun.runtime.xla.placed_job import PlacedJob
 from meshrun.runtime.xla.programs import Tensors, TrainStep
+from meshrun.telemetry.tracking import trackers
 from meshrun.telemetry.watchdog import Watchdog
 from meshrun.training import (
     memory,
@@ -26,6 +27,7 @@ from meshrun.training import (
     teacher_weights,
 )
 from meshrun.training.loop import TrainLoop
+from meshrun.training.monitor import Listener
 from meshrun.training.train_run import TrainRun
 from meshrun.training.validation import Validation
 
@@ -50,15 +52,23 @@ def train(run: TrainRun, placed: PlacedJob, began: float) -> None:
     """Trains the run to its last step. `began` is the `time.perf_counter` of the launch."""
     try:
         if run.report_if_finished():
-            return
+            with _tracking(run):  # A tracker gets what it has missed.
+                return
     except DamagedCheckpointError as error:
         run = _from_earlier_checkpoint(run, error)
+    further = run.own_code.further
+    if (further.names or further.own) and not run.training.validation:
+        raise UsageError("Metrics need data to validate on. Give --eval_file or --hold_out.")
     run.report_changes()
     memory.check_estimate(run.job)
     data_facts = run.data.describe()
     with contextlib.closing(Watchdog(run.job.settings.launch.stall_seconds, began)) as watchdog:
         while retry := _try_training(run, placed, watchdog, data_facts):
             run, placed = retry, dataclasses.replace(placed, job=retry.job)
+
+
+def _tracking(run: TrainRun) -> contextlib.AbstractContextManager[Listener]:
+    return trackers.reporting(run.job, run.directory.path, run.start, bool(run.resumed))
 
 
 def _try_training(
@@ -99,7 +109,8 @@ def _train_once(
     validation = Validation(run, placed) if training.validation else None
     if validation and validation.reason_to_stop:
         run.report_stopped_early(validation.reason_to_stop)
-        return
+        with _tracking(run):
+            return
     sources = run.variable_sources()
     taught = teacher_weights.sources(run.job, run.resumed.record if run.resumed else {})
     plan_rows = run.show_plan({"validation": validation.description} if validation else {})
@@ -114,7 +125,12 @@ def _train_once(
     placed.builder.release()
     run_files.save_run(run)
     run_files.save_facts(run, plan_rows, data_facts)
-    with contextlib.closing(TrainLoop(run, placed, step, watchdog, validation, profiled)) as loop:
+    with (
+        _tracking(run) as track,
+        contextlib.closing(
+            TrainLoop(run, placed, step, watchdog, validation, profiled, track)
+        ) as loop,
+    ):
         console.say("Compiling the training step...")
         with watchdog.waiting_for("compile"), kernel_check.blame_kernels(step):
             needed = memory.compile_within(run.job.settings.launch.memory_bytes, step)

@@ -2,12 +2,15 @@
 
 import hashlib
 import math
+import shlex
 from typing import Any
 
 from meshrun.checkpoints import selection
 from meshrun.cluster import hosts
 from meshrun.data.batches import FileData
-from meshrun.errors import UsageError, suggest
+from meshrun.data.objectives import objectives
+from meshrun.errors import OwnCodeError, UsageError, suggest
+from meshrun.inference.metrics import own_metrics
 from meshrun.inference.runner import Runner
 from meshrun.inference.text_model import TextModel
 from meshrun.io import console
@@ -33,12 +36,8 @@ class Validation:
         runner = Runner(placed, is_proved=True)
         self._model = TextModel(runner, placed.vocabularies, training.validation)
         self._held_out = self._examples(run)
-        self._metric = name = self._settings.eval_metric
-        if name != "loss" and name not in (known := self._held_out.metric_names()):
-            raise UsageError(
-                f"This validation has no metric {name!r}.{suggest(name, known)} "
-                f"--eval_metric can be {console.listed(known, 12)}."
-            )
+        self._metric = own_metrics.plain_name(self._settings.eval_metric)
+        self._check_metrics(run)
         gap = max(1, math.ceil((training.last_step - training.first_step) / _TIMES_IN_A_RUN))
         self._every = self._settings.eval_every or min(gap, _LONGEST_GAP)
         digest = hashlib.sha256(repr(self._held_out.content).encode())
@@ -53,7 +52,8 @@ class Validation:
     @property
     def best_step(self) -> int | None:
         """Returns the earliest step with the best score. NaN is never the best."""
-        sign = 1 if self._metric.rpartition("/")[2] == "loss" else -1
+        is_loss = self._metric.rpartition("/")[2] == "loss"
+        sign = 1 if is_loss or self._settings.lower_is_better else -1
         ranked = [step for step, score in self._scores.items() if not math.isnan(score)]
         return min(ranked, key=lambda step: (sign * self._scores[step], step), default=None)
 
@@ -68,6 +68,8 @@ class Validation:
     @property
     def summary(self) -> str:
         best = self.best_step
+        if not self._scores:  # A callback stopped the run before any.
+            return ""
         if best is None:
             return f"No checkpoint is the best, since {self._metric} was NaN at every validation."
         is_default = best == selection.default_step(self._directory)
@@ -87,6 +89,8 @@ class Validation:
         values, triples = self._held_out.measure()
         self._model.runner.use({})  # On a CPU it holds transposed copies.
         self._builder.release()
+        if self._metric not in values:  # Only now is it known what the user's functions return.
+            raise OwnCodeError(self._no_such_metric(list(values)))
         self._scores[step] = hosts.from_first(values[self._metric])
         is_best = self.best_step == step
         line = "  ".join(f"{name} {value:.4g}" for name, value in values.items())
@@ -111,14 +115,41 @@ class Validation:
             "samples": [dict(zip(keys, triple, strict=True)) for triple in samples],
         }
 
+    def _check_metrics(self, run: TrainRun) -> None:
+        asked, further = self._settings.eval_metric, run.own_code.further
+        own = [metric.name for metric in further.own]
+        if own_metrics.is_named_so(asked) and self._metric.rpartition("/")[2] not in own:
+            raise UsageError(
+                f"This run's saved settings name the metric {asked}, which would run code. If you "
+                f"trust that, add {shlex.quote(f'--eval_metric={asked}')}."
+            )
+        is_text = objectives.named(run.training.objective).reads_text
+        if (own or further.names) and (is_text or run.job.model.model_type == "lm"):
+            raise UsageError(
+                "This run validates on plain text, with no predictions. Drop the metrics."
+            )
+        if further.names and run.job.validates_on_tasks:
+            raise UsageError(f"A task has its own metrics. {further.names[0]} needs --eval_file.")
+        if self._metric != "loss" and not own:
+            known = self._held_out.metric_names()
+            if self._metric not in known:
+                raise UsageError(f"{self._no_such_metric(known)} If it is your own, give it again.")
+
+    def _no_such_metric(self, known: list[str]) -> str:
+        return (
+            f"This validation has no metric {self._metric!r}.{suggest(self._metric, known)} "
+            f"--eval_metric can be {console.listed(known, 12)}."
+        )
+
     def _examples(self, run: TrainRun) -> held_out.HeldOut:
+        further = run.own_code.further
         if self._settings.hold_out:
             assert isinstance(run.data, FileData)
-            return held_out.from_training_files(run.job, self._model, run.data)
+            return held_out.from_training_files(run.job, self._model, run.data, further)
         if self._settings.eval_file:
-            return held_out.from_files(run.job, self._model)
-        of_tasks: held_out.HeldOut = self._builder.held_out(run.job, self._model)
-        return of_tasks
+            return held_out.from_files(run.job, self._model, further)
+        of_tasks = self._builder.held_out(run.job, self._model)
+        return held_out.with_own_metrics(of_tasks, further, run.job.settings)
 
     def _earlier_scores(self, start: int) -> dict[int, float]:
         records = hosts.from_first(metrics.read(self._directory.path, metrics.VALIDATION))

@@ -324,9 +324,15 @@ def copy_of(case, folder):
     return Path(shutil.copytree(REFERENCE / case, folder / case))
 
 
-def tiny_huggingface_model(folder):
-    """The reference T5 1.1 before its training."""
-    start = f"--pretrained={REFERENCE / 't5_1_1' / 'model.ckpt-0'}"
+def student_and_teachers(folder):
+    """The reference T5 1.1 before its training, and after it, and the trained T5 1.0."""
+    models = [("t5_1_1", 0), ("t5_1_1", 1200), ("t5_1_0", 1200)]
+    return [tiny_huggingface_model(folder / f"{case}-{n}", case, n) for case, n in models]
+
+
+def tiny_huggingface_model(folder, case="t5_1_1", step=0):
+    """By default, the reference T5 1.1 before its training."""
+    start = f"--pretrained={REFERENCE / case / f'model.ckpt-{step}'}"
     vocabulary = f"--vocabulary={VOCABULARY}"
     succeed("export", start, vocabulary, "--format=huggingface", f"--export_dir={folder}")
     return folder

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from support import REFERENCE, TOY, bind, copy_of, lines, refuse, succeed
 
 from meshrun.data.readers.input_files import InputFiles
-from meshrun.data.readers.pairs import Record
 from meshrun.data.readers.read_options import ReadOptions
+from meshrun.data.readers.record import Record
 from meshrun.data.writers import line_output
 from meshrun.data.writers.record_output import Format, RecordWriter, record_writer
 from meshrun.errors import UsageError

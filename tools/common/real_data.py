@@ -20,8 +20,8 @@ def _sst2(path: Path) -> Pairs:
         yield f"sst2 sentence: {sentence}", ("negative", "positive")[int(label)]
 
 
-def _mrpc(folder: Path) -> Pairs:
-    for line in _lines(folder / "mrpc.train.tsv")[1:]:
+def _mrpc(path: Path) -> Pairs:
+    for line in _lines(path)[1:]:
         label, _, _, first, second = line.split("\t")
         text = f"mrpc sentence1: {first} sentence2: {second}"
         yield text, ("not_equivalent", "equivalent")[int(label)]
@@ -32,13 +32,18 @@ def _newstest(folder: Path, year: int) -> Pairs:
     return zip((f"translate English to German: {text}" for text in english), german, strict=True)
 
 
-def _squad(folder: Path) -> Pairs:
+def squad_with_all_answers(folder: Path) -> Iterator[tuple[str, list[str]]]:
     with zipfile.ZipFile(folder / "dev-v1.1.json.zip") as archive:
         articles = json.loads(archive.read("dev-v1.1.json"))["data"]
     for paragraph in (paragraph for article in articles for paragraph in article["paragraphs"]):
         for asked in paragraph["qas"]:
             text = f"question: {asked['question']} context: {paragraph['context']}"
-            yield text, asked["answers"][0]["text"]
+            yield text, [answer["text"] for answer in asked["answers"]]
+
+
+def _sts(folder: Path) -> Pairs:
+    for cells in (line.split("\t") for line in _lines(folder / "sts-test.tsv")):
+        yield f"stsb sentence1: {cells[5]} sentence2: {cells[6]}", cells[4]
 
 
 def sts_sentences(folder: Path) -> list[str]:
@@ -48,10 +53,12 @@ def sts_sentences(folder: Path) -> list[str]:
 READERS: dict[str, Callable[[Path], Pairs]] = {
     "SST-2": lambda folder: _sst2(folder / "sst2.train_8000.tsv"),
     "SST-2 dev": lambda folder: _sst2(folder / "sst2.dev.tsv"),
-    "MRPC": _mrpc,
+    "MRPC": lambda folder: _mrpc(folder / "mrpc.train.tsv"),
+    "MRPC test": lambda folder: _mrpc(folder / "msr_paraphrase_test.txt"),
+    "STS-B test": _sts,
     "newstest2013": lambda folder: _newstest(folder, 2013),
     "newstest2014": lambda folder: _newstest(folder, 2014),
-    "SQuAD": _squad,
+    "SQuAD": lambda folder: ((text, every[0]) for text, every in squad_with_all_answers(folder)),
 }
 
 

@@ -1,4 +1,4 @@
-"""A plain PyTorch loop, and PEFT, for tools/checks/fine_tuning.py. Runs in .venv-peers.
+"""A plain PyTorch loop and PEFT, for the checks of fine-tuning and distillation. In .venv-peers.
 
 python fine_tune.py new_adapters MODEL FOLDER
 python fine_tune.py losses MODEL REQUEST.json RESULT.json [ADAPTERS]
@@ -37,7 +37,17 @@ def new_adapters(name: str, folder: str) -> None:
     peft.get_peft_model(load(name), config).save_pretrained(folder)
 
 
+def divergence(ours: torch.Tensor, theirs: torch.Tensor, temperature: float) -> torch.Tensor:
+    both = [torch.log_softmax(logits / temperature, -1) for logits in (ours, theirs)]
+    return temperature**2 * torch.nn.functional.kl_div(
+        *both, reduction="batchmean", log_target=True
+    )
+
+
 def losses(model: torch.nn.Module, request: dict) -> list[float]:
+    teacher = load(request["teacher"]) if "teacher" in request else None
+    if kept := request.get("decoder_layers"):
+        model.decoder.block = torch.nn.ModuleList(model.decoder.block[index] for index in kept)
     trained = {name: value for name, value in model.named_parameters() if value.requires_grad}
     spared = {name for name in trained if "layer_norm" in name or "bias" in name}
     groups = [
@@ -59,6 +69,12 @@ def losses(model: torch.nn.Module, request: dict) -> list[float]:
             batch["labels"].flatten(),
             label_smoothing=request["label_smoothing"],
         )
+        if teacher:
+            with torch.no_grad():
+                taught = teacher(**batch, use_cache=False).logits
+            real, share = batch["labels"] >= 0, request["true_target_share"]
+            soft = divergence(logits[real], taught[real], request["teacher_temperature"])
+            loss = share * loss + (1 - share) * soft
         loss.backward()
         torch.nn.utils.clip_grad_norm_(trained.values(), request["max_grad_norm"])
         optimizer.step()

@@ -31,6 +31,7 @@ from meshrun.settings import FIELDS, PREFIX, Request, fields
 from meshrun.telemetry import run_record
 from meshrun.telemetry.placement import proof
 from meshrun.training import memory, run_files
+from meshrun.training.own_code import OwnCode
 from meshrun.training.train_run import TrainRun
 
 _RECIPE = ("optimizer", "adapters", "distillation")  # Groups of settings.
@@ -72,6 +73,8 @@ def _refuse_what_it_would_drop(config: Config) -> None:
         asked.append("model_dir on s3://")
     asked += ["lora_rank"] if run.lora_rank else []
     asked += ["report_to"] if fields.parse_trackers(settings.launch.report_to) else []
+    asked += ["callbacks"] if config.request.callbacks else []
+    asked += ["metrics on a TPU"] if on_tpu and config.request.metrics else []
     asked += ["target_file on a TPU"] if on_tpu and run.target_file else []
     asked += ["checkpoint_format=orbax"] if settings.launch.checkpoint_format == "orbax" else []
     if asked:
@@ -128,7 +131,15 @@ def _train(config: Config, site: Site, look: Look, devices: list[str]) -> None:
     assert data.opened is not None
     job = inputs.complete(job)
     job = dataclasses.replace(job, settings=job.settings.updated(checkpoint_format="bundle"))
-    run = TrainRun(job, site.directory, site.lock, site.resumed, data.opened, site.request.command)
+    run = TrainRun(
+        job,
+        site.directory,
+        site.lock,
+        site.resumed,
+        data.opened,
+        site.request.command,
+        OwnCode.of(site.request),
+    )
     training, options, directory = run.training, job.settings.launch, site.directory
     if run.report_if_finished():
         return

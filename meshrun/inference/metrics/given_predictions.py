@@ -11,7 +11,13 @@ from meshrun.data.readers.input_files import InputFiles, line_record, lines_of
 from meshrun.data.readers.record import Record
 from meshrun.data.writers import line_output, record_output
 from meshrun.errors import UsageError
-from meshrun.inference.metrics import metric_report, reference_rows, spelling, text_metrics
+from meshrun.inference.metrics import (
+    metric_report,
+    own_metrics,
+    reference_rows,
+    spelling,
+    text_metrics,
+)
 from meshrun.inference.metrics.text_metrics import Selection
 from meshrun.io import console
 from meshrun.settings import Settings
@@ -55,6 +61,9 @@ def evaluate_predictions(
     chosen = (selection or Selection.suiting(targets)).for_targets(targets, settings.model.labels)
     as_written = spelling.of_predictions(predictions)
     measured = text_metrics.measure(targets, predictions, chosen, as_written)
+    inputs = [examples[number][0] for number, _ in answers]
+    answered = list(zip(inputs, targets, strict=True))
+    measured.values |= own_metrics.measure(chosen.own, answered, predictions)
     metric_report.show(f"{predictions_file} ({console.counted(len(answers), 'example')})", measured)
     return {"examples": len(answers), **measured.as_json()}
 

@@ -16,7 +16,7 @@ import numpy as np
 from meshrun.data.readers.columns.cells import references
 from meshrun.data.readers.columns.templates import parse_labels
 from meshrun.errors import UsageError, suggest
-from meshrun.inference.metrics import label_metrics, segmentation
+from meshrun.inference.metrics import label_metrics, own_metrics, segmentation
 from meshrun.inference.metrics.label_metrics import Figure, Pair
 from meshrun.inference.metrics.spelling import Spelling
 
@@ -43,6 +43,11 @@ class Selection:
     names: tuple[str, ...] = dataclasses.field(default_factory=lambda: DEFAULT)
     bleu_tokenizer: str | None = None  # None leaves it to the references' script.
     positive_class: str | None = None  # None leaves it to the classes' names.
+    own: tuple[own_metrics.OwnMetric, ...] = ()  # `own_metrics.measure` calls them.
+
+    @property
+    def is_loss_alone(self) -> bool:
+        return self.names == (LOSS,) and not self.own
 
     @classmethod
     def suiting(cls, targets: Sequence[str], *further: str) -> "Selection":
@@ -65,20 +70,22 @@ class Selection:
 
     @classmethod
     def from_flags(
-        cls, names: Sequence[str], bleu_tokenizer: str | None, positive_class: str | None
+        cls, asked: Sequence[Any], bleu_tokenizer: str | None, positive_class: str | None
     ) -> "Selection":
-        known = list(METRICS)
-        for name in names or [""]:
+        """`asked` has names and functions, or the names of functions as `module:function`."""
+        known, own = list(METRICS), own_metrics.all_of(asked)
+        names = [one for one in asked if isinstance(one, str) and not own_metrics.is_named_so(one)]
+        for name in names if asked else [""]:
             if name not in known:
                 raise UsageError(
                     f"There is no metric {name!r}.{suggest(name, known)} "
-                    f"--metrics can have {', '.join(known)}."
+                    f"--metrics can have {', '.join(known)}, or your own as module:function."
                 )
         if bleu_tokenizer and "bleu" not in names:
             raise UsageError("--bleu_tokenizer needs bleu. Add it to --metrics.")
         if positive_class and "f1" not in names:
             raise UsageError("--positive_class needs f1. Add it to --metrics.")
-        return cls(tuple(dict.fromkeys(names)), bleu_tokenizer, positive_class)
+        return cls(tuple(dict.fromkeys(names)), bleu_tokenizer, positive_class, own)
 
 
 @dataclasses.dataclass

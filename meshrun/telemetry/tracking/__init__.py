@@ -1,0 +1,1 @@
+"""--report_to: mirrors a run's settings, metrics and samples in W&B and MLflow."""
