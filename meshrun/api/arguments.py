@@ -13,11 +13,14 @@ from meshrun.data.readers import SIDES, ReadOptions, limits, read_options
 from meshrun.data.readers.columns import cells, class_names, columns, known_shapes
 from meshrun.data.readers.columns.class_names import ClassNames
 from meshrun.data.readers.columns.example_maker import ExampleMaker
-from meshrun.data.readers.pairs import ExampleReader
+from meshrun.data.readers.columns.templates import Template
+from meshrun.data.readers.formats.table import Table
+from meshrun.data.readers.pairs import ExampleReader, as_examples
 from meshrun.errors import UsageError
 
 Cell = str | list[str] | None  # None is a bad one that the reader is to skip.
 Pair = tuple[Cell, Cell]
+_NO_DICT = columns.BadRowError("it is no dict", "Give a dict for each row")
 
 
 def texts(name: str, values: Any) -> list[str]:
@@ -52,9 +55,17 @@ def inputs(values: Any, options: ReadOptions) -> Iterable[str]:
 
 def _each_input(values: Any, options: ReadOptions) -> Iterator[str]:
     template = options.template("input")
-    if not template:
-        return each_text("inputs", values)
     items, has_columns = _items(values)
+    if has_columns:
+        items, is_reshaped = _as_examples("inputs", items, options, needs_target=False)
+        template = template or (Template.of_field("input") if is_reshaped else None)
+        options = (
+            options
+            if options.input_template
+            else dataclasses.replace(options, input_template="{input}")
+        )
+    if not template:
+        return each_text("inputs", values if _is_frame(values) else items)
     if has_columns:
         rows = _field_texts("inputs", items, _features(values), options, needs_target=False)
         return map(template.fill, rows)
@@ -77,6 +88,9 @@ def rows_to_save(name: str, data: Any, options: ReadOptions) -> list[dict[str, A
     """Returns the data as JSON objects that, read with the run's flags, give the same examples."""
     items, has_columns = _items(data)
     classes = _features(data)
+    if has_columns:
+        items, is_reshaped = _as_examples(name, items, options, needs_target=True)
+        data = None if is_reshaped else data  # No longer a DataFrame's columns.
     if has_columns and not (options.says_what_is("input") or options.lenient_reading):
         sample, items = _sample(items)
         names = list(dict.fromkeys(itertools.chain(*sample)))
@@ -111,6 +125,34 @@ def _of_known_shape(
     keys = {filled.target_column: options.target_column or "target"}
     rows = _field_texts(name, items, classes, filled, needs_target=True)
     return [{keys.get(k, k.removesuffix("?")): value for k, value in r.items()} for r in rows]
+
+
+def _as_examples(
+    name: str, items: Iterable[Any], options: ReadOptions, needs_target: bool
+) -> tuple[Iterator[Any], bool]:
+    """Returns a row for each example, and whether the items were chats or nested records."""
+    rest = iter(items)
+    first = list(itertools.islice(rest, 1))  # No more, since the items may come as they are needed.
+    every, sample = itertools.chain(first, rest), list(map(cells.from_python, first))
+    rows = (
+        (f"Row {number}", cells.from_python(one) if isinstance(one, Mapping) else _NO_DICT)
+        for number, one in enumerate(every)
+    )
+    given = Table("", list(sample[0]) if sample else [], sample, lambda _: rows)
+    table = as_examples(given, options, needs_target)
+    if table is given:
+        return every, False
+
+    def examples(table: Table) -> Iterator[dict[str, Any]]:
+        for place, row in table.rows(table.names):
+            if not isinstance(row, columns.BadRowError):
+                yield {key: row.get(key) for key in table.names}
+            elif needs_target and options.skip_bad_rows:
+                yield dict.fromkeys(table.names)  # The reader skips and counts it.
+            else:
+                raise UsageError(f"{place} of {name}: {row.problem}. {row.fix}.")
+
+    return examples(table) if table else iter(()), True
 
 
 def _sample(items: Iterable[Any]) -> tuple[list[dict[str, Any]], Iterator[Any]]:

@@ -112,7 +112,7 @@ def test_on_the_command_a_metric_that_raises_saves_and_a_saved_one_is_not_run(fe
 
 
 def test_a_key_that_no_function_returns_stops_at_the_first_validation(few, tmp_path):
-    with pytest.raises(UsageError, match="has no metric 'recal'. Did you mean recall"):
+    with pytest.raises(UsageError, match=r"has no metric 'recal'\. Did you mean recall"):
         train(tmp_path / "run", few, metrics=[lambda *_: {"recall": 1}], eval_metric="recal")
     assert saved_steps(tmp_path / "run") == [2]
 

@@ -45,7 +45,7 @@ def test_an_absurd_keyword_is_one_message(keyword, tmp_path):
         ("predict --num_beams=4", "name for --beam_size."),
         ("predict --max-new-tokens 4", "name for --max_decode_length."),
         ("predict --do_sample", "A --temperature above 0 samples"),
-        ("train --report_to=wandb", "reports to no service"),
+        ("train --run_name=a", "in the trackers of --report_to"),
         ("train --per_device_train_batch_size=8", "--batch_size is the whole batch"),
         ("train --source_prefix=a", "'summarize: {input}'"),
         ("train --num_beams=4", "--beam_size, which does not apply here"),

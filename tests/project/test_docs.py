@@ -31,7 +31,7 @@ FOREIGN_FLAGS = {
     "--no",
     "--strip",
     "--wheels",
-    *("--parts", "--minutes", "--torch_python", "--data", "--text"),
+    *("--parts", "--minutes", "--torch_python", "--data", "--text", "--work"),
 }
 
 

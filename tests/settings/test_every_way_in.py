@@ -45,6 +45,9 @@ TEXTS = {
     "freeze": [("encoder",), ("embeddings", "block_00[01]")],
     "train_file": [(HELD_OUT,)],
     "eval_file": [(str(PAIRS),)],
+    "target_file": [(str(PAIRS),)],
+    "eval_target_file": [(str(PAIRS),)],
+    "report_to": ["wandb,mlflow", "none"],
     "num_samples": [1],
     "mbr": [False],
     "precision": ["float32", "bfloat16", "float16"],
@@ -121,6 +124,10 @@ def test_a_flag_a_binding_a_keyword_and_a_job_agree(name, job, tiny_run, data):
     request = support.request_of(command, f"--job={job}", *model, *as_flags(name, value))
     if field.job is None:
         with pytest.raises(UsageError, match=f"--{name} is settled"):
+            job_folder.open_job(request)
+        return
+    if name == "teacher":  # tests/training/test_distillation.py has a job with one.
+        with pytest.raises(UsageError, match="The job has no --teacher"):
             job_folder.open_job(request)
         return
     with console.muted():

@@ -1,4 +1,4 @@
-"""--report_to, with W&B offline and an MLflow server on loopback, read back by their own clients."""
+"""--report_to, with W&B offline and MLflow on loopback, read back by their own clients."""
 
 import importlib.util
 import json
@@ -94,7 +94,7 @@ def mlflow_history(client, run, name):
 def wandb_says(*arguments):
     done = subprocess.run([BIN / "wandb", "leet", *arguments], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    return done.stdout
+    return json.loads(done.stdout)
 
 
 def own_history(folder):
@@ -163,12 +163,14 @@ def test_a_killed_and_resumed_run_is_in_each_tracker_once_and_whole(mlflow_clien
     assert (run.data.params["eval_every"], run.data.tags["changed/last_step"]) == ("10", "40")
     assert len(mlflow_client.list_artifacts(run.info.run_id, "samples")) == 4
 
-    print(wandb_says("runs", folder / "wandb"))
-    print(wandb_says("summary", folder / "wandb"))
-    print(wandb_says("history", folder / "wandb", "--keys", "train/loss,validation/loss"))
-    print(wandb_says("inspect", folder / "wandb", "--json")[-3000:])
-    print(out)
-    assert 0
+    (run,) = wandb_says("runs", folder / "wandb")["runs"]
+    assert (run["state"], run["name"]) == ("finished", "run")
+    rows = wandb_says("history", run["file"], "--keys", ",".join(expected))["rows"]
+    for name, points in expected.items():
+        step = name.replace("loss", "step")
+        assert [(row[step], row[name]) for row in rows if name in row] == points
+    assert wandb_says("summary", run["file"])["config"]["last_step"] == 40
+    assert len(list(folder.glob("wandb/offline-run-*/files/media/table/validation/*"))) == 4
 
 
 def test_a_tracker_that_is_down_harms_nothing_and_later_gets_it_all(tiny_run, tmp_path, request):
@@ -207,10 +209,8 @@ def test_nothing_is_sent_unless_this_command_asks(tmp_path, monkeypatch):
         config.write("meshrun/report_to = 'wandb'\n")
     succeed("train", f"--model_dir={tmp_path}", "--steps=4", "--cpu_devices=1")
     assert "tracking" not in json.loads((tmp_path / "run.json").read_text())
-    asked = support.run(
-        "train", f"--model_dir={tmp_path}", "--steps=4", "--cpu_devices=1", "--report_to=wandb"
-    )
-    assert "it reported" in asked.err
+    with pytest.raises(AssertionError, match="it reported"):
+        support.run(*tiny(tmp_path), "--steps=4", "--report_to=wandb")
 
 
 def test_mistakes(tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""--teacher and --keep_decoder_layers: against PyTorch's recorded losses, and as users meet them."""
+"""--teacher and --keep_decoder_layers: against PyTorch's recorded losses, and in use."""
 
 import json
 import shutil

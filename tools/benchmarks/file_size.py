@@ -1,6 +1,6 @@
 """Memory and time for a file and for one ten times as large, and for files beyond each limit.
 
-python tools/benchmarks/file_size.py [formats] [commands] [limits]
+python tools/benchmarks/file_size.py [formats] [published] [commands] [limits]
 
 A row gives the larger file's rows, its memory and its time, each with its ratio to the smaller's.
 """
@@ -8,6 +8,7 @@ A row gives the larger file's rows, its memory and its time, each with its ratio
 import bz2
 import concurrent.futures
 import gzip
+import json
 import lzma
 import os
 import sys
@@ -34,8 +35,16 @@ READ_ALL = """
 import sys
 from meshrun.data.readers.pairs import ExampleReader
 from meshrun.data.readers.read_options import ReadOptions
-print(sum(1 for _ in ExampleReader(ReadOptions()).pairs(sys.argv[1])), "examples")"""
-ROWS, PREDICTED_ROWS = 50_000, 3_000
+options = ReadOptions(train_file=sys.argv[1:2], target_file=sys.argv[2:])
+print(sum(1 for _ in ExampleReader(options).pairs(sys.argv[1])), "examples")"""
+ROWS, PUBLISHED_ROWS, PREDICTED_ROWS = 50_000, 20_000, 3_000
+PUBLISHED = (
+    "nested.json",
+    "parallel.input parallel.target",
+    "chats.jsonl",
+    "pairs.csv.zip",
+    "pairs.xlsx",
+)
 CAP = ["timeout", "10", "prlimit", f"--data={2**30}"]
 WRITERS: dict[str, Callable[[Any, Path], None]] = {
     "pairs.tsv": lambda table, path: table.to_csv(path, sep="\t", index=False),
@@ -110,6 +119,37 @@ def formats(folder: Path) -> None:
         show(f"Reading {name}", sizes[1], *(cost(reading[n], f"{n} examples") for n in sizes))
 
 
+def write_published(folder: Path, rows: int) -> None:
+    import pandas
+
+    folder.mkdir()
+    plain = workload.write_pairs(folder / "plain", rows)
+    table = pandas.read_csv(plain, sep="\t", names=["input", "target"])
+    table.to_csv(folder / "pairs.csv.zip", index=False)
+    table.to_excel(folder / "pairs.xlsx", index=False)
+    pairs = table.to_numpy().tolist()
+    for side in table:
+        (folder / f"parallel.{side}").write_text("\n".join(table[side]))
+    roles = ("user", "assistant")
+    turns = (
+        [{"role": r, "content": c} for r, c in zip(roles, pair, strict=True)] for pair in pairs
+    )
+    (folder / "chats.jsonl").write_text("\n".join(json.dumps({"messages": one}) for one in turns))
+    asked = [{"question": question, "answer": answer} for question, answer in pairs]
+    articles = [{"qas": asked[start : start + 100]} for start in range(0, rows, 100)]
+    (folder / "nested.json").write_text(json.dumps({"data": articles}))
+
+
+def published(folder: Path) -> None:
+    sizes = (PUBLISHED_ROWS, 10 * PUBLISHED_ROWS)
+    for size in sizes:
+        apart(write_published, folder / str(size), size)
+    for names in PUBLISHED:
+        files = {n: [folder / str(n) / name for name in names.split()] for n in sizes}
+        costs = (cost([sys.executable, "-c", READ_ALL, *files[n]], f"{n} examples") for n in sizes)
+        show(f"Reading {names}", sizes[1], *costs)
+
+
 def commands(folder: Path) -> None:
     def train(rows: int) -> tuple[float, float]:
         pairs = workload.write_pairs(folder / f"train-{rows}.tsv", rows)
@@ -138,7 +178,7 @@ def limits(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (formats, commands, limits)}
+    parts = {part.__name__: part for part in (formats, published, commands, limits)}
     for chosen in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as scratch:
             os.environ["MESHRUN_CACHE_DIR"] = f"{scratch}/cache"

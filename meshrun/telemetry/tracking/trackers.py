@@ -78,11 +78,10 @@ def _describe(job: Job, folder: str, is_resumed: bool) -> dict[str, Any]:
         run_record.update(folder, tracking=known)
     names = (name for name, f in FIELDS.items() if f.section is not Section.LAUNCH)
     settings = {n: job.settings[n] for n in names if FIELDS[n].group != "internal"}
-    training = job.training_spec
     settings |= {
-        "pretrained": training.warm_start and training.warm_start.source,
+        "pretrained": saved_config.literals_in(job.config_text).get("run.init_checkpoint"),
         "batch_size": job.plan.batch_size,
-        "last_step": training.last_step,
+        "last_step": job.training_spec.last_step,
         **{f"plan/{name}": text for name, text in facts.get("plan", {}).items()},
     }
     path = storage.absolute(folder).rstrip("/")

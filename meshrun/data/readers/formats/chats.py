@@ -12,7 +12,12 @@ from meshrun.data.readers.read_options import SIDES, ReadOptions
 _COLUMNS = (["messages"], ["conversations"], ["conversation"], ["prompt", "completion"], ["prompt"])
 _KEYS = (("role", "content"), ("from", "value"))  # OpenAI's, and ShareGPT's.
 _USER, _ASSISTANT = "user", "assistant"
-_ROLES = {"human": _USER} | dict.fromkeys(("gpt", "chatgpt", "bot", "model"), _ASSISTANT)
+_ROLES = {
+    **dict.fromkeys((_USER, "human", "prompter"), _USER),
+    **dict.fromkeys((_ASSISTANT, "gpt", "chatgpt", "bot", "model"), _ASSISTANT),
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("tool", "function", "observation"), "tool"),
+}
 
 
 def as_pairs(table: Table, options: ReadOptions, needs_target: bool) -> Table:
@@ -70,8 +75,10 @@ def _turn(turn: Any) -> tuple[str, str]:
     if not (keys and isinstance(turn[keys[0]], str)):
         raise BadRowError("a turn has no role")
     role, content = turn[keys[0]].strip().lower(), turn.get(keys[1])
+    if role not in _ROLES:  # It might be the assistant's, misspelled.
+        raise BadRowError(f"a turn has the role {role[:30]!r}", "Call it user, assistant or system")
     parts = content if isinstance(content, list) else [content]
     texts = [part.get("text") if isinstance(part, dict) else part for part in parts]
     if turn.get("tool_calls") or not all(isinstance(text, str) for text in texts):
-        raise BadRowError(f"a turn of {role!r} has something else than text, such as a tool call")
-    return _ROLES.get(role, role), "\n".join(map(str, texts)).strip()
+        raise BadRowError(f"a turn of {role!r} lacks its text, or has a tool call or an image")
+    return _ROLES[role], "\n".join(map(str, texts)).strip()

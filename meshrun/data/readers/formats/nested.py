@@ -27,7 +27,7 @@ def flatten(table: Table, options: ReadOptions, needs_target: bool) -> Table | N
     rows = (one for place, row in table.rows(table.names) for one in _inner(place, row, lists))
     flat = Table.of(f"{table.form}, with an example for each of {'.'.join(lists)}", rows)
     classes = {_without(lists, field): names for field, names in table.classes.items()}
-    return flat and flat._replace(classes=classes)
+    return flat and flat._replace(names=flat.every_name, classes=classes)
 
 
 def _lists_to_examples(
