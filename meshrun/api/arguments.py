@@ -1,5 +1,6 @@
 """Checks Python's lists and tables, and turns them into the text that a model reads."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -13,9 +14,9 @@ from meshrun.data.readers import SIDES, ReadOptions, limits, read_options
 from meshrun.data.readers.columns import cells, class_names, columns, known_shapes
 from meshrun.data.readers.columns.class_names import ClassNames
 from meshrun.data.readers.columns.example_maker import ExampleMaker
-from meshrun.data.readers.columns.templates import Template
 from meshrun.data.readers.formats.table import Table
-from meshrun.data.readers.pairs import ExampleReader, as_examples
+from meshrun.data.readers.pairs import ExampleReader
+from meshrun.data.readers.table_reader import as_examples
 from meshrun.errors import UsageError
 
 Cell = str | list[str] | None  # None is a bad one that the reader is to skip.
@@ -54,16 +55,12 @@ def inputs(values: Any, options: ReadOptions) -> Iterable[str]:
 
 
 def _each_input(values: Any, options: ReadOptions) -> Iterator[str]:
-    template = options.template("input")
     items, has_columns = _items(values)
     if has_columns:
         items, is_reshaped = _as_examples("inputs", items, options, needs_target=False)
-        template = template or (Template.of_field("input") if is_reshaped else None)
-        options = (
-            options
-            if options.input_template
-            else dataclasses.replace(options, input_template="{input}")
-        )
+        if is_reshaped and not options.input_template:
+            options = dataclasses.replace(options, input_template="{input}")
+    template = options.template("input")
     if not template:
         return each_text("inputs", values if _is_frame(values) else items)
     if has_columns:
@@ -101,14 +98,34 @@ def rows_to_save(name: str, data: Any, options: ReadOptions) -> list[dict[str, A
     is_nested = any("." in (options.column(side) or "") for side in SIDES)
     if has_columns and (classes or is_nested or columns.templates_for(options, True)):
         return list(_field_texts(name, items, classes, options, needs_target=True))
+    keys = _keys_of_pairs(options)
+    found = pairs(name, data if _is_frame(data) else items, options)
+    return [dict(zip(keys, pair, strict=True)) for pair in found]
+
+
+def rows_for_teacher(name: str, data: Any, options: ReadOptions) -> list[dict[str, Any]]:
+    """Does the same for data in which targets may be missing, and inputs may be plain strings."""
+    data = list(data) if isinstance(data, Iterator) else data
+    with contextlib.suppress(UsageError):  # If that is for another cause, reading will name it.
+        return rows_to_save(name, data, options)
+    items, rows = _items(data)[0], []
+    for item in items if _is_ordered(items) and not _is_frame(items) else ():
+        row = [item, None] if isinstance(item, str) else cells.from_python(item)
+        is_pair = isinstance(row, list) and len(row) == 2
+        rows.append(dict(zip(_keys_of_pairs(options), row, strict=True)) if is_pair else row)
+    if rows and all(isinstance(row, dict) for row in rows):
+        return rows
+    return rows_to_save(name, data, options)  # It says what is wrong.
+
+
+def _keys_of_pairs(options: ReadOptions) -> list[str]:
     keys = _saved_keys(options)
     for index, side in enumerate(SIDES):
         field = read_options.field_of_whole_text(options, side, "a pair", "Give dicts.")
         keys[index] = field or keys[index]
     if keys[0] == keys[1]:
         raise UsageError(f"The input and the target are both {keys[0]!r}. Give dicts, not pairs.")
-    found = pairs(name, data if _is_frame(data) else items, options)
-    return [dict(zip(keys, pair, strict=True)) for pair in found]
+    return keys
 
 
 def _of_known_shape(

@@ -91,7 +91,9 @@ def train(
         if objectives.chosen(settings).reads_text:
             raise UsageError(f"The objective {parsed.objective} needs a text file as {name}.")
         with for_python(bool(parsed.verbose)):
-            rows = arguments.rows_to_save(name, given, _reading_options(parsed, folder))
+            is_taught = parsed.teacher and name == "data"
+            convert = arguments.rows_for_teacher if is_taught else arguments.rows_to_save
+            rows = convert(name, given, _reading_options(parsed, folder))
         text = "".join(line_output.json_line(row) + "\n" for row in rows)
         # Named by its content, so that the same call resumes and other data replaces nothing.
         digest = hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -6,6 +6,7 @@ interrupted launch loses one part at most.
 
 import contextlib
 import dataclasses
+import gc
 import hashlib
 import itertools
 import json
@@ -31,7 +32,7 @@ from meshrun.layout import gpu_options
 from meshrun.libraries import versions
 from meshrun.models import locate, teachers, vocabulary_files
 from meshrun.settings import CHOSEN, FIELDS, PREFIX, Assignment, Request, Settings
-from meshrun.settings.statements import last_value
+from meshrun.settings.statements import is_plain, last_assignment, last_value
 
 if TYPE_CHECKING:
     from meshrun.inference.text_model import TextModel
@@ -62,7 +63,8 @@ def complete(resolved: Resolved, open_model: OpenModel) -> Resolved:
     model_type = last_value(resolved.statements, "run.model_type")
     if not (request.trains and settings.run.teacher and resolved.trains_on_files):
         return resolved
-    if not request.needs_weights or objectives.chosen(settings, model_type).reads_text:
+    is_at_hand = request.needs_weights or all(map(storage.exists, settings.run.train_file))
+    if not is_at_hand or objectives.chosen(settings, model_type).reads_text:
         return resolved
     with console.muted():
         settings = first_look.with_known_templates(settings.run.train_file, settings)
@@ -80,7 +82,8 @@ def complete(resolved: Resolved, open_model: OpenModel) -> Resolved:
         for path, count in zip(paths, counts, strict=True)
     ]
     if any(file.gaps_left for file in files):
-        _write(files, request, settings, weights, open_model)
+        _write(files, resolved, settings, weights, open_model)
+        gc.collect()  # Its weights leave the devices before training's arrive.
     folders = [file.folder for file in files]
     return dataclasses.replace(
         resolved,
@@ -118,15 +121,15 @@ def _folder(model_dir: str, path: str, settings: Settings, teacher: Weights) -> 
 
 def _write(
     files: list[_File],
-    training: Request,
+    resolved: Resolved,
     settings: Settings,
     teacher: Weights,
     open_model: OpenModel,
 ) -> None:
-    request = _request_to_predict(training, settings, teacher)
+    request = _request_to_predict(resolved, settings, teacher)
     with console.muted():  # Mistakes show before the slow part.
         first_look.check_files(settings.run.eval_file, settings, are_pairs=True)
-    storage.check_writable(str(training.model_dir))
+    storage.check_writable(str(resolved.request.model_dir))
     total, dropped = sum(file.gaps_left for file in files), 0
     console.say(f"Writing the teacher's targets for {console.counted(total, 'input')}.")
     # The runtime starts here, and training goes on with it.
@@ -156,7 +159,7 @@ def _write(
         )
 
 
-def _request_to_predict(training: Request, settings: Settings, teacher: Weights) -> Request:
+def _request_to_predict(resolved: Resolved, settings: Settings, teacher: Weights) -> Request:
     """Returns a request for the teacher on the run's devices, once its vocabulary is checked."""
     of_devices = [name for name, field in FIELDS.items() if field.group == "devices"]
     given = {name: settings[name] for name in of_devices if name not in _OF_TRAINING_ALONE}
@@ -165,7 +168,7 @@ def _request_to_predict(training: Request, settings: Settings, teacher: Weights)
         "max_decode_length": settings.run.target_sequence_length or USUAL_LIMIT,
         "seed": settings.run.seed,
     }
-    named, start = settings.launch.vocabulary, training.pretrained
+    named, start = settings.launch.vocabulary, resolved.request.pretrained
     with console.muted():
         student = locate.open_weights(start, False, settings.launch.lora_base) if start else None
         own = vocabulary_files.of_weights(teacher)
@@ -178,8 +181,10 @@ def _request_to_predict(training: Request, settings: Settings, teacher: Weights)
         given["vocabulary"] = named or (student and student.folder)
         given["extra_ids"] = settings.launch.extra_ids
     given = {name: value for name, value in given.items() if value != FIELDS[name].default}
-    request = teachers.request_to_use(training, teacher.name, "predict")
-    return dataclasses.replace(request, settings=given)
+    request = teachers.request_to_use(resolved.request, teacher.name, "predict")
+    devices = last_assignment(resolved.statements, "run.mesh_devices")
+    bindings = [devices] if devices and devices.origin.is_users and is_plain(devices.value) else []
+    return dataclasses.replace(request, settings=given, bindings=bindings)
 
 
 def _targets(
@@ -201,7 +206,7 @@ def _targets(
 def _write_them_first(path: str, teacher: str) -> UsageError:
     command = ["meshrun", "predict", f"--pretrained={teacher}", f"--input_file={path}"]
     return UsageError(
-        f"{path} has inputs without targets, and a job's lengths depend on those. Write them "
+        f"{path} has inputs without targets, and the rows' lengths depend on those. Write them "
         f"first, with `{shlex.join(command)} --output_file=targets.txt` and any --input_template, "
         "and give that file as --target_file."
     )

@@ -217,5 +217,8 @@ def held_out(config: Config, model: TextModel) -> HeldOut:
 def _task_metrics(task: TaskExamples, predictions: list[str]) -> evaluate.Metrics:
     if not task.metric_functions:
         written = spelling.of_vocabulary(task.vocabularies.targets)
-        return text_metrics.measure(task.texts("targets"), predictions, Selection(), written).values
+        targets = task.texts("targets")
+        return text_metrics.measure(
+            targets, predictions, Selection.suiting(targets), written
+        ).values
     return task.metrics(task.postprocessed(predictions), are_scores=False)[0]

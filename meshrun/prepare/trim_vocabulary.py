@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from meshrun.config.inheritance import paths_in
 from meshrun.data.objectives import objectives
-from meshrun.data.readers import ReadOptions, first_look, text_lines
+from meshrun.data.readers import ReadOptions, first_look, parallel, text_lines
 from meshrun.data.readers.columns import cells
 from meshrun.data.readers.columns.templates import parse_labels
 from meshrun.data.readers.formats.formats import has_table_name
@@ -79,7 +79,7 @@ def _texts(config: Config) -> Iterator[str]:
     if not (named or own):
         raise UsageError("--trim_vocabulary has no files to go by. Name one after the flag.")
     own_paths, paths = text_lines.expand(own), text_lines.expand([*own, *named])
-    text_lines.content_id(paths)  # So that a cached job notices when they change.
+    parallel.content_id(paths, ReadOptions.of(settings))  # So that a cached job sees changes.
     reads_text = objectives.chosen(settings, config.values.model_type).reads_text
     if not reads_text:
         settings = first_look.with_known_templates(list(filter(has_table_name, paths)), settings)

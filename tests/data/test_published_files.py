@@ -217,7 +217,7 @@ def test_templates_labels_patterns_and_references_with_parallel_files(tmp_path):
         ["rate: fine\tenough", "It is yes"],
         ["rate: bad", "It is no"],
     ]
-    assert "1 file of targets for 2" in refuse(
+    assert "1 file of targets with 2" in refuse(
         "data", tmp_path / "*.in", f"--target_file={tmp_path}/0.out"
     )
     second = written(tmp_path / "second", "Offen.\nKalt.\n")
@@ -343,6 +343,7 @@ def test_a_workbooks_cells(tmp_path):
         message = refuse("data", workbook(tmp_path / "a.xlsx", cells=[*TABLE, ["Hi.", cell]]))
         assert f"a.xlsx:4: column 2 has {problem}" in message
     assert "Save it as .xlsx" in refuse("data", written(tmp_path / "a.xls", b"\xd0\xcf\x11\xe0"))
+    assert "Name a .csv" in refuse("predict", f"--input_file={PAIRS}", "--output_file=a.xlsx")
     assert "as a workbook" in refuse("data", zipped(tmp_path / "b.xlsx", {"a.csv": CSV}))
 
 

@@ -7,8 +7,11 @@ import numpy as np
 import pytest
 import support
 from support import DATA, PAIRS, REFERENCE, bind, lines, losses, refuse, succeed, thorough
+from two_hosts import finish, launch  # noqa: F401
 
-from meshrun.data.readers import parallel
+import meshrun
+from meshrun.data.readers import ReadOptions, parallel
+from meshrun.errors import UsageError
 from meshrun.launch import teacher_targets
 from meshrun.prepare.shallow_decoder import evenly_spaced
 
@@ -174,6 +177,47 @@ def test_inputs_without_targets_get_the_teachers_and_a_stop_loses_one_part(
     assert "10 to 12" in out and "Writing" not in out and "starts over" not in out
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "gaps"),
+    [
+        ("a.txt", "One, two.\n\nThree.\n", ["One, two.", "Three."]),
+        ("a.csv", 'id,text\n1,"One, two."\n2,Three.\n', ["One, two.", "Three."]),
+        ("a.csv", "text\nOne, two.\nThree.\n", ["One, two.", "Three."]),
+        ("a.csv", "text,label\nOne.,yes\nThree.,\n", ["Three."]),
+        ("a.txt", "One is here.\tIt is so indeed.\nThree.\t\n", ["Three."]),
+        (
+            "a.jsonl",
+            '{"text": "One.", "answer": []}\n{"text": "Three.", "answer": null}',
+            ["Three."],
+        ),
+        ("a.jsonl", '{"messages": [{"role": "user", "content": "Three."}]}', ["Three."]),
+        ("a.csv", "text,score,stars\nOne.,1,2\n", "cannot tell which"),
+        ("a.jsonl", '{"text": "One."}\n' * 300 + '{"text": "Two.", "label": "yes"}', "Later rows"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_which_inputs_lack_a_target(name, text, gaps, tmp_path):
+    (tmp_path / name).write_text(text)
+
+    def found():
+        return list(teacher_targets._inputs_without_targets(str(tmp_path / name), ReadOptions()))
+
+    if isinstance(gaps, str):
+        with pytest.raises(UsageError, match=gaps):
+            found()
+    else:
+        assert found() == gaps
+
+
+def test_python_gives_inputs_alone(home, tmp_path):
+    recipe = dict(flag[2:].split("=") for flag in EXPECTED["flags"])
+    data = iter(["spell: 6 0", ("spell: 1", None), ("spell: 2", "nine")])
+    flags = {"teacher": home / "teacher", "keep_decoder_layers": 1, "cpu_devices": 1}
+    assert meshrun.train(data, model_dir=tmp_path, **flags, **recipe).model.step == 10
+    (folder,) = tmp_path.glob("data/teacher-*")
+    assert list(parallel.teachers_targets(str(folder))) == ["six zero", "one"]
+
+
 def test_a_job_is_taught_too(home, tmp_path):
     models = shallow(home, "")[1:3]
     succeed("prepare", tmp_path / "job", *models, *RECIPE, ONE)
@@ -183,6 +227,31 @@ def test_a_job_is_taught_too(home, tmp_path):
     np.testing.assert_allclose(losses(tmp_path / "run"), EXPECTED["shallow"], atol=1e-4)
     unlabelled = ["prepare", tmp_path / "other", *models, f"--train_file={REFERENCE}/inputs.txt"]
     assert "meshrun predict" in refuse(*unlabelled, "--steps=1")
+
+
+@pytest.mark.thorough
+def test_two_hosts_write_targets_and_learn_from_them(home, launch, tmp_path):  # noqa: F811
+    flags = [*shallow(home, tmp_path), *EXPECTED["flags"], f"--train_file={REFERENCE}/inputs.txt"]
+    assert "on 2 hosts" in finish(launch(*flags))[0].out
+    (folder,) = (tmp_path / "data").iterdir()
+    assert list(parallel.teachers_targets(str(folder))) == lines(REFERENCE / "t5_1_1/greedy.txt")
+
+
+@pytest.mark.thorough
+def test_a_language_model_is_taught_on_plain_text(tmp_path):
+    """A student that is its teacher has nothing to learn from it."""
+    flags = [
+        *bind("run.model_type = 'lm'", "make_layer_stack.layers = [@SelfAttention]"),
+        "--steps=1",
+    ]
+    succeed(*support.tiny(tmp_path / "lm"), *flags)
+    models = [f"--pretrained={tmp_path}/lm", f"--teacher={tmp_path}/lm", f"--train_file={PAIRS}"]
+    flags = ["--true_target_share=0", "--dropout=0", "--steps=1", ONE]
+    succeed("train", f"--model_dir={tmp_path}/run", *models, *flags)
+    assert abs(losses(tmp_path / "run")[0]) < 1e-6
+    assert "has model_type 'lm'" in refuse(
+        *support.tiny(tmp_path / "other"), models[1], "--steps=1"
+    )
 
 
 @pytest.mark.thorough

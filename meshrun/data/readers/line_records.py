@@ -44,7 +44,7 @@ def input_field(path: str, options: ReadOptions) -> str:
 def target_maker(paths: Sequence[str], options: ReadOptions, remarks: Remarks) -> ExampleMaker:
     """Returns what applies the target's template and labels to a row with a "target"."""
     for path in paths:
-        if not (formats.of(path).is_delimited):
+        if not formats.of(path).is_delimited:
             raise UsageError(
                 f"{path} is {formats.of(path).name}, and a file of targets has one on each line. "
                 "Save them as plain text, or in one table with their inputs."

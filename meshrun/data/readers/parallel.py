@@ -42,7 +42,7 @@ def _matched(
         return [(left[0], right)]
     if len(left) != len(right):
         raise UsageError(
-            f"There are {console.counted(len(right), 'file')} of targets for "
+            f"Cannot pair {console.counted(len(right), 'file')} of targets with "
             f"{len(left):,} of --{flag}. Give one for each, in their order."
         )
     return [(path, [own]) for path, own in zip(left, right, strict=True)]
@@ -55,8 +55,10 @@ def teachers_folders(options: ReadOptions) -> dict[str, str]:
 
 
 def parts_in(folder: str) -> list[str]:
-    names = sorted(name for name in storage.names_in(folder) if name.endswith(PART_SUFFIX))
-    return [os.path.join(folder, name) for name in names if name[0].isdecimal()]
+    names = (
+        name for name in storage.names_in(folder) if name.removesuffix(PART_SUFFIX).isdecimal()
+    )
+    return [os.path.join(folder, name) for name in sorted(names)]
 
 
 def teachers_targets(folder: str) -> Iterator[str | None]:

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 import sentencepiece
 
-from meshrun.data.tokenizers.token_ids import EOS, PAD
+from meshrun.data.tokenizers.token_ids import EOS, PAD, UNKNOWN
 from meshrun.errors import UsageError, summarize
 
 # SentencePiece skips long lines, so texts are cut up, at a space where there is one.
@@ -36,7 +36,7 @@ def learn(stretches: list[str], size: int, byte_fallback: bool) -> bytes:
             vocab_size=size,
             pad_id=PAD,
             eos_id=EOS,
-            unk_id=2,
+            unk_id=UNKNOWN,
             bos_id=-1,
             character_coverage=0.99995,
             required_chars=_ALWAYS_KNOWN,

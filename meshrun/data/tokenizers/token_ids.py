@@ -9,6 +9,7 @@ from meshrun.job.special_ids import PAD as PAD
 
 MOST_IDS, MOST_EXTRA_IDS = 2**21, 10_000
 SPECIAL_TOKENS = ("<pad>", "</s>", "<unk>")  # In the order of their ids.
+UNKNOWN = SPECIAL_TOKENS.index("<unk>")
 SENTINEL = re.compile(r"<extra_id_\d+>")
 
 

@@ -23,7 +23,6 @@ Description = dict[str, Any]  # The parsed file.
 _Model = sentencepiece_model_pb2.ModelProto
 _SPACE = verbatim.SPACE
 _METASPACE = {"type": "Metaspace", "replacement": _SPACE, "prepend_scheme": "always", "split": True}
-_UNKNOWN = 2
 _SENTINEL_AFTER_TEXT = re.compile(rf"(?<=\S)(?={SENTINEL.pattern})")
 
 
@@ -163,7 +162,12 @@ def from_sentencepiece(model_file: bytes, extra_ids: int) -> Description:
             "special_tokens": {"</s>": {"id": "</s>", "ids": [EOS], "tokens": ["</s>"]}},
         },
         "decoder": _METASPACE,
-        "model": {"type": "Unigram", "unk_id": _UNKNOWN, "vocab": vocab, "byte_fallback": False},
+        "model": {
+            "type": "Unigram",
+            "unk_id": token_ids.UNKNOWN,
+            "vocab": vocab,
+            "byte_fallback": False,
+        },
     }
 
 
@@ -172,14 +176,16 @@ def to_sentencepiece(described: Description, count: int, keeps_spaces: bool = Fa
     model = _Model()
     kinds = model.SentencePiece
     for number, (piece, score) in enumerate(described["model"]["vocab"][:count]):
-        kind = {PAD: kinds.CONTROL, EOS: kinds.CONTROL, _UNKNOWN: kinds.UNKNOWN}.get(number)
+        kind = {PAD: kinds.CONTROL, EOS: kinds.CONTROL, token_ids.UNKNOWN: kinds.UNKNOWN}.get(
+            number
+        )
         if SENTINEL.fullmatch(piece.removeprefix(_SPACE)):
             piece, kind = _SPACE + piece.removeprefix(_SPACE), kinds.USER_DEFINED  # As in seqio.
         model.pieces.add(piece=piece, score=score, type=kind or kinds.NORMAL)
     if keeps_spaces:
         model.normalizer_spec.remove_extra_whitespaces = False
     trainer = model.trainer_spec
-    trainer.pad_id, trainer.eos_id, trainer.unk_id, trainer.bos_id = PAD, EOS, _UNKNOWN, -1
+    trainer.pad_id, trainer.eos_id, trainer.unk_id, trainer.bos_id = PAD, EOS, token_ids.UNKNOWN, -1
     for step in steps_of(described["normalizer"], "normalizers"):
         if step["type"] == "Precompiled":
             rules = base64.b64decode(step["precompiled_charsmap"])
@@ -205,7 +211,7 @@ def is_like_sentencepiece(described: Description, may_lack_rules: bool = False) 
         and last["type"] == "Metaspace"
         and last.get("add_prefix_space", True)
         and last.get("prepend_scheme") != "never"
-        and (tuple(names[:3]), model.get("unk_id")) == (SPECIAL_TOKENS, _UNKNOWN)
+        and (tuple(names[:3]), model.get("unk_id")) == (SPECIAL_TOKENS, token_ids.UNKNOWN)
         and len(names) == len(model["vocab"])
         and all(
             token["content"] in SPECIAL_TOKENS

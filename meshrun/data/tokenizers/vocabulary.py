@@ -110,7 +110,7 @@ class Bytes:
         self.spec: VocabularySpec | None = VocabularySpec(None, extra_ids, added=added)
         self.size = max([BYTE_IDS + extra_ids, *(token.id + 1 for token in added)])
         self.extra_ids = extra_ids
-        self.unk_id = 2
+        self.unk_id = token_ids.UNKNOWN
         self.bos_ids: list[int] = []
         self.identity = f"bytes+{extra_ids}{added or ''}"
         # Mesh-TF would take a typed <pad> for the end of the example, so that stays text.

@@ -50,6 +50,8 @@ def check_destination(path: str, inputs: Iterable[str]) -> None:
     """Checks that the output can be written, and is none of the files that `inputs` name."""
     if path != STANDARD_OUTPUT and any(overwriting.would_replace(path, one) for one in inputs):
         raise UsageError(f"The output {path} would overwrite an input. Name another file.")
+    if path.lower().endswith((".xlsx", ".zip")):  # They are read, so people will try.
+        raise UsageError(f"meshrun writes no such file as {path}. Name a .csv or .jsonl file.")
     if storage.is_folder(path):
         raise UsageError(f"The output {path} is a folder. Name a file.")
     storage.check_writable(os.path.dirname(path))

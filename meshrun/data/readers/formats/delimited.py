@@ -10,6 +10,7 @@ from meshrun.data.readers.formats import conll, dialects, headers, json_files
 from meshrun.data.readers.formats.table import Rows, Source, Table, distinct_names
 from meshrun.data.readers.read_options import SIDES
 from meshrun.io import console
+from meshrun.settings.fields import TAB_SPELLINGS
 
 
 def open_table(source: Source) -> Table | None:
@@ -18,12 +19,18 @@ def open_table(source: Source) -> Table | None:
     if not source.options.delimiter and json_files.looks_like_json_lines(first):
         return json_files.open_table(source)
     conll.refuse(source)
-    return table_of(source, *dialects.read_rows(source))
+    has_tabs = "\t" in first and source.options.delimiter in (None, "\t", *TAB_SPELLINGS)
+    return table_of(source, *dialects.read_rows(source), has_tabs=has_tabs)
 
 
-def table_of(source: Source, form: str, every_row: Iterator[dialects.Row]) -> Table | None:
-    """Finds the header and the columns. `form` is as in `Table`."""
-    is_sheet = form.startswith("Excel")  # Its rows end at their last value.
+def table_of(
+    source: Source,
+    form: str,
+    every_row: Iterator[dialects.Row],
+    has_tabs: bool = False,
+    is_sheet: bool = False,
+) -> Table | None:
+    """Finds the header and the columns. A sheet's rows end at their last value."""
     rows = _without_blanks(source, every_row)
     sample = limits.sample_of(rows, lambda row: sum(map(len, row.cells)) + len(row.cells))
     if not sample:
@@ -43,15 +50,16 @@ def table_of(source: Source, form: str, every_row: Iterator[dialects.Row]) -> Ta
         form, repeated = f"{form}, with no header", []
         names = _names_by_role(source, sample, width)
 
+    # Elsewhere, further cells may be the rest of a text that has the delimiter in it.
+    is_ragged = is_sheet or (has_tabs and len(names) > 2)
+    may_be_wider = is_ragged and not header and _names_all_by_number(source)
+
     def as_dict(cells: list[str]) -> dict[str, str]:
         return dict(zip(names, itertools.chain(cells, itertools.repeat("")), strict=False))
 
     def rows_with(needed: Sequence[str]) -> Rows:
         used = list(map(names.index, needed))
         least = 0 if is_sheet else max(used) + 1
-        # Elsewhere, further cells may be the rest of a text that has the delimiter in it.
-        is_ragged = is_sheet or (form.startswith("TSV") and len(names) > 2)
-        may_be_wider = is_ragged and not header and source.options.says_what_is("input")
         for row in itertools.chain(sample, rows):
             is_wider = any(row.cells[len(names) :])
             if is_wider and may_be_wider:
@@ -74,6 +82,15 @@ def table_of(source: Source, form: str, every_row: Iterator[dialects.Row]) -> Ta
                 yield row.number, as_dict(row.cells)
 
     return Table(form, names, [as_dict(row.cells) for row in sample], rows_with, {}, bool(header))
+
+
+def _names_all_by_number(source: Source) -> bool:
+    def is_numbered(side: str) -> bool:
+        template = source.options.template(side)
+        asked = template.fields if template else [source.options.column(side) or ""]
+        return all(name.removesuffix("?").isdecimal() for name in asked)
+
+    return all(map(is_numbered, SIDES[: 1 + source.needs_target]))
 
 
 def _without_blanks(source: Source, rows: Iterator[dialects.Row]) -> Iterator[dialects.Row]:

@@ -42,7 +42,7 @@ def open_table(source: Source) -> Table | None:
     name = _choose_sheet(source, book)
     if name is None:
         return None
-    return delimited.table_of(source, f"Excel, sheet {name!r}", book.rows(name))
+    return delimited.table_of(source, f"Excel, sheet {name!r}", book.rows(name), is_sheet=True)
 
 
 def _choose_sheet(source: Source, book: "_Workbook") -> str | None:
