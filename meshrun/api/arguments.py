@@ -108,7 +108,7 @@ def rows_for_teacher(name: str, data: Any, options: ReadOptions) -> list[dict[st
     data = list(data) if isinstance(data, Iterator) else data
     with contextlib.suppress(UsageError):  # If that is for another cause, reading will name it.
         return rows_to_save(name, data, options)
-    items, rows = _items(data)[0], []
+    items, rows = _items(data)[0], list[Any]()
     for item in items if _is_ordered(items) and not _is_frame(items) else ():
         row = [item, None] if isinstance(item, str) else cells.from_python(item)
         is_pair = isinstance(row, list) and len(row) == 2

@@ -105,16 +105,11 @@ def _count_gaps(path: str, options: ReadOptions) -> int:
 
 
 def _folder(model_dir: str, path: str, settings: Settings, teacher: Weights) -> str:
-    """Returns a folder that is named for all that decides the texts."""
+    """Returns a folder that is named for the file's content, how it is read, and the teacher."""
     options = ReadOptions.of(settings)
     stated = (field.name for field in dataclasses.fields(options) if field.repr)
     reading = {name: settings[name] for name in stated if settings[name] != FIELDS[name].default}
-    recipe = [
-        parallel.content_id([path], options),
-        reading,
-        teacher.identity,
-        settings.run.given_lengths,
-    ]
+    recipe = [parallel.content_id([path], options), reading, teacher.identity]
     digest = hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()[:16]
     return storage.absolute(os.path.join(model_dir, DATA_FOLDER, f"teacher-{digest}"))
 
@@ -146,7 +141,7 @@ def _write(
             inputs = itertools.islice(inputs, first * PART_INPUTS, None)
             for number in range(first, -(-file.gaps // PART_INPUTS)):
                 texts = list(itertools.islice(inputs, PART_INPUTS))
-                written = _targets(trained.model, texts, settings, progress)
+                written = _targets(trained.model, texts, progress)
                 dropped += written.count(None)
                 if hosts.is_first():
                     part = os.path.join(file.folder, f"{number:08d}{parallel.PART_SUFFIX}")
@@ -165,7 +160,7 @@ def _request_to_predict(resolved: Resolved, settings: Settings, teacher: Weights
     given = {name: settings[name] for name in of_devices if name not in _OF_TRAINING_ALONE}
     given |= {
         "input_sequence_length": settings.run.input_sequence_length,
-        "max_decode_length": settings.run.target_sequence_length or USUAL_LIMIT,
+        "max_decode_length": max(settings.run.target_sequence_length or 0, USUAL_LIMIT),
         "seed": settings.run.seed,
     }
     named, start = settings.launch.vocabulary, resolved.request.pretrained
@@ -187,18 +182,12 @@ def _request_to_predict(resolved: Resolved, settings: Settings, teacher: Weights
     return dataclasses.replace(request, settings=given, bindings=bindings)
 
 
-def _targets(
-    model: "TextModel", texts: list[str], settings: Settings, progress: Progress
-) -> list[str | None]:
+def _targets(model: "TextModel", texts: list[str], progress: Progress) -> list[str | None]:
     """Returns the predictions, with None for each that is not fit to learn from."""
-    words, may_be_cut = model.vocabularies.targets, bool(settings.run.target_sequence_length)
-    found = (
-        beams[0].ids for beams in model.decode(model.encode("inputs", texts), on_end=progress.add)
-    )
+    words, inputs = model.vocabularies.targets, model.encode("inputs", texts)
+    found = (beams[0].ids for beams in model.decode(inputs, on_end=progress.add))
     return [
-        words.decode(ids).strip()
-        if (may_be_cut or EOS in ids) and words.unk_id not in ids
-        else None
+        words.decode(ids).strip() if EOS in ids and words.unk_id not in ids else None
         for ids in found
     ]
 
