@@ -132,7 +132,8 @@ def main(data: Path, work: Path) -> None:
         sides = by_meshrun(name, data, work), by_transformers(name, data, work)
         for (metric, paper), ours, theirs in zip(task.paper.items(), *sides, strict=True):
             print(f"| {name} | `{metric}` | {ours:.2f} | {theirs:.2f} | {paper:g} |", flush=True)
-            apart += [f"{name}'s {metric}"] * (abs(ours - theirs) > AGREEMENT)
+            if not abs(ours - theirs) <= AGREEMENT:
+                apart.append(f"{name}'s {metric}")
     if apart:
         raise SystemExit(f"More than {AGREEMENT} apart: {', '.join(apart)}")
 
