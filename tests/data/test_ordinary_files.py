@@ -237,7 +237,7 @@ def archive(kind):
         ("a.csv", "version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "Git LFS pointer"),
         ("a.tar", archive("w"), "is a tar archive"),
         ("a.tar.gz", archive("w:gz"), "is a tar archive"),
-        ("a.csv.zip", archive("zip"), "is a zip archive"),
+        ("a.zip.gz", gzip.compress(archive("zip"), mtime=0), "is a zip archive"),
         ("a.csv", "<!DOCTYPE html>\n<html>\n", "is a web page"),
         ("a.json", '{"train": [{"a": "b"}], "test": [{"a": "c"}]}', "not one table"),
         ("a.jsonl", '{"input": "so fun \\ud83d", "target": "x"}', "half of a character, \\ud83d"),

@@ -319,6 +319,7 @@ def test_archives_that_cannot_be_read(tmp_path):
 
 
 def test_a_workbooks_sheets(tmp_path):
+    assert read(written(tmp_path / "really_text.xls", CSV.replace(",", "\t"))) == DOORS
     path = tmp_path / "a.xlsx"
     titled = [["Doors"], [], *([None, *row] for row in TABLE)]
     assert read(workbook(path, hidden=[["a", "b"]], pairs=titled)) == DOORS
@@ -342,7 +343,7 @@ def test_a_workbooks_cells(tmp_path):
     ]:
         message = refuse("data", workbook(tmp_path / "a.xlsx", cells=[*TABLE, ["Hi.", cell]]))
         assert f"a.xlsx:4: column 2 has {problem}" in message
-    assert "Save it as .xlsx" in refuse("data", written(tmp_path / "a.xls", b"\xd0\xcf\x11\xe0"))
+    assert "Save it as .xlsx" in refuse("data", written(tmp_path / "a.xlsx", b"\xd0\xcf\x11\xe0"))
     assert "Name a .csv" in refuse("predict", f"--input_file={PAIRS}", "--output_file=a.xlsx")
     assert "as a workbook" in refuse("data", zipped(tmp_path / "b.xlsx", {"a.csv": CSV}))
 

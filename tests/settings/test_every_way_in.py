@@ -45,8 +45,8 @@ TEXTS = {
     "freeze": [("encoder",), ("embeddings", "block_00[01]")],
     "train_file": [(HELD_OUT,)],
     "eval_file": [(str(PAIRS),)],
-    "target_file": [(str(PAIRS),)],
-    "eval_target_file": [(str(PAIRS),)],
+    "target_file": [(str(DATA / "files" / "parallel.target"),)],
+    "eval_target_file": [(str(REFERENCE / "targets.txt"),)],
     "report_to": ["wandb,mlflow", "none"],
     "num_samples": [1],
     "mbr": [False],
@@ -126,8 +126,9 @@ def test_a_flag_a_binding_a_keyword_and_a_job_agree(name, job, tiny_run, data):
         with pytest.raises(UsageError, match=f"--{name} is settled"):
             job_folder.open_job(request)
         return
-    if name == "teacher":  # tests/training/test_distillation.py has a job with one.
-        with pytest.raises(UsageError, match="The job has no --teacher"):
+    # The job reads these, and they do not suit it.
+    if problem := {"teacher": "The job has no --teacher", "target_file": "has 2 lines"}.get(name):
+        with pytest.raises(UsageError, match=problem):
             job_folder.open_job(request)
         return
     with console.muted():

@@ -20,7 +20,7 @@ _ENOUGH_LETTERS, _CLEAR_LEAD = 4, 2
 _AS_TABLE = "To read it as a table, give it uncompressed, as a file whose name ends in .parquet"
 _NOT_TEXT = {
     "application/x-tar": "a tar archive. Unpack it, and name a file in it",
-    "application/zip": "a zip archive. Unpack it, and name a file in it",
+    "application/zip": "a zip archive, compressed again. Unpack it, and name a file in it",
     "application/vnd.apache.parquet": f"Parquet, not text. {_AS_TABLE}",
 }
 

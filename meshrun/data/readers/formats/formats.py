@@ -30,7 +30,7 @@ FORMATS = [
         "Parquet", (".parquet",), columnar.open_parquet, (".pq", ".parquet.gzip"), is_binary=True
     ),
     Format("Arrow", (".arrow",), columnar.open_arrow, (".arrows", ".feather"), is_binary=True),
-    Format("Excel", (), workbooks.open_table, (".xlsx", ".xlsm", ".xls", ".ods"), is_binary=True),
+    Format("Excel", (), workbooks.open_table, (".xlsx", ".xlsm"), is_binary=True),
 ]
 
 

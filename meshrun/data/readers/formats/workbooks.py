@@ -30,7 +30,7 @@ _DAMAGE = (OSError, EOFError, LookupError, ValueError, TypeError, SyntaxError, z
 def open_table(source: Source) -> Table | None:
     path, scope = source.path, source.files
     file = scope.enter_context(compression.open_seekable(path))
-    if not file.read(4).startswith(archives.MAGIC) or source.has_suffix(".ods"):
+    if not file.read(4).startswith(archives.MAGIC):
         raise UsageError(
             f"{path} is no .xlsx workbook, or has a password. Save it as .xlsx without one, or as "
             "CSV in UTF-8."
