@@ -136,9 +136,8 @@ def _train_once(
             needed = memory.compile_within(run.job.settings.launch.memory_bytes, step)
         host_memory.release_freed()
 
-        def first_state() -> (
-            Tensors
-        ):  # No name may hold it, since the first step reuses its memory.
+        # No name here may hold the state, since the first step reuses its memory.
+        def first_state() -> Tensors:
             seed = run.job.settings.run.seed
             state = sources.placed(step.mesh, training.variables, training.initializers, seed)
             return state | taught.placed(step.mesh, training.teacher_variables)

@@ -67,6 +67,8 @@ def _explain_damage(path: str) -> Iterator[None]:
             yield
     except UsageError:
         raise
+    except ImportError as error:
+        raise UsageError(f"Reading {path} needs openpyxl. Run: pip install openpyxl") from error
     except _DAMAGE as error:
         raise UsageError(
             f"Cannot read {path} as a workbook: {summarize(error).rstrip('.')}. Save it again as "
