@@ -22,8 +22,10 @@ import real_data
 from figures import spread
 from measure import passes_in_turns
 
+from meshrun.models import locate, vocabulary_files
+
 MESHRUN = [sys.executable, "-m", "meshrun"]
-TEACHER, LIMIT, PASSES, TIMED_SENTENCES = "google-t5/t5-small", 128, 3, 500
+TEACHER, LIMIT, PASSES, TIMED_SENTENCES = "google-t5/t5-small", 128, 5, 500
 TEMPLATE = "--input_template=translate English to German: {input}"
 RECIPE = ["--keep_decoder_layers=2", "--epochs=3", "--schedule=linear", "--keep_vocabulary"]
 TARGETS = "--target_file=newstest2013.en-de.de"
@@ -62,14 +64,21 @@ def speed(data: Path, work: Path) -> None:
     models = {"The teacher": TEACHER, "The student": work / f"student-{len(STUDENTS) - 1}"}
     flags = [f"--limit={LIMIT}", "--whole_inputs"]
     commands = {
-        name: [sys.executable, script, model, texts, PASSES, 1, work / "out", *flags]
+        name: [sys.executable, script, model, texts, PASSES, 1, work / name, *flags]
         for name, model in models.items()
     }
     times = {
         name: spread(one) for name, one in passes_in_turns(commands, os.environ, PASSES).items()
     }
+    words, rates = vocabulary_files.of_weights(locate.open_weights(TEACHER)).targets, []
+    print("| Model | Time | Speed | Tokens written | A second | Speed |\n|---|---|---|---|---|---|")
     for name, (seconds, shown) in times.items():
-        print(f"| {name} | {shown} | {times['The teacher'][0] / seconds:.2f}x |")
+        tokens = sum(len(ids) + 1 for ids in words.encode(json.loads((work / name).read_text())))
+        rates.append(tokens / seconds)
+        by_text = f"{shown} | {times['The teacher'][0] / seconds:.2f}x"
+        print(
+            f"| {name} | {by_text} | {tokens:,} | {rates[-1]:,.0f} | {rates[-1] / rates[0]:.2f}x |"
+        )
 
 
 if __name__ == "__main__":
