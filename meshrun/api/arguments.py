@@ -55,6 +55,8 @@ def inputs(values: Any, options: ReadOptions) -> Iterable[str]:
 
 
 def _each_input(values: Any, options: ReadOptions) -> Iterator[str]:
+    if not (options.input_template or isinstance(values, Sized)):  # A stream is not read ahead.
+        return each_text("inputs", values)
     items, has_columns = _items(values)
     if has_columns:
         items, is_reshaped = _as_examples("inputs", items, options, needs_target=False)

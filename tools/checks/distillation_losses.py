@@ -1,6 +1,6 @@
 """Compares ten losses of distillation with a plain PyTorch loop's, on the same batches.
 
-    python tools/checks/distillation.py [FOLDER]
+    python tools/checks/distillation_losses.py [FOLDER]
 
 Needs tools/peers/install. It rewrites tests/fixtures/transformers/distilled.json.
 With FOLDER, which has the data sets that docs/benchmarks.md lists, it also checks t5-small.
